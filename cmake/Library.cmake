@@ -1,0 +1,28 @@
+# Contraction is off so that a * b + c rounds the same on every compiler and processor; code that
+# wants a fused multiply-add says so.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+add_compile_definitions(_GNU_SOURCE)
+set(NIBBLE_WARNINGS -Wall -Wextra -Wshadow -Wconversion -Wmissing-prototypes -Werror)
+
+if(NIBBLE_SANITIZE)
+  add_compile_options(-fsanitize=${NIBBLE_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${NIBBLE_SANITIZE})
+endif()
+
+# nibble_library(NAME SOURCES file... USES library...)
+#
+# Makes the current folder the library nibble_NAME, whose headers are included as "NAME/file.h".
+# They are published through a link in a folder of their own, so a library that is not in USES
+# cannot be included: the compiler enforces the layering.
+function(nibble_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "SOURCES;USES")
+  set(include_dir ${PROJECT_BINARY_DIR}/include/${name})
+  file(MAKE_DIRECTORY ${include_dir})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${include_dir}/${name} SYMBOLIC)
+
+  add_library(nibble_${name} STATIC ${ARG_SOURCES})
+  target_include_directories(nibble_${name} PUBLIC ${include_dir})
+  target_compile_options(nibble_${name} PRIVATE ${NIBBLE_WARNINGS})
+  target_link_libraries(nibble_${name} PUBLIC ${ARG_USES})
+endfunction()

@@ -1,0 +1,179 @@
+/* The one table of device operations. The transformer is written once against it; each back end
+ * fills all of it.
+ *
+ * Memory. Tensors and weights point into device memory, which the host must not touch. Structs are
+ * host memory and are read before the call returns. Every tensor may have a row stride. Outputs
+ * come first and overlap no input, unless a comment says "in place".
+ *
+ * Order. Operations are enqueued on a stream and run in order. They allocate nothing and report
+ * nothing: a failure surfaces at `synchronize`. One thread at a time may use a stream.
+ *
+ * Bits. A result depends on the arguments and the kind of device alone, never on the thread count,
+ * the limits or timing.
+ *
+ * Types. A tensor with no stated type has the table's activation_dtype. Sums are made in fp32.
+ *
+ * Letters: T packed tokens, D hidden size, F intermediate size, V vocabulary, H query heads,
+ * K key/value heads, d head size, I inputs and O outputs of a linear, r LoRA rank. */
+#pragma once
+
+#include "base/error.h"
+#include "base/tensor.h"
+#include "base/weight.h"
+
+/* Each back end defines these for itself. */
+typedef struct nb_device nb_device;
+typedef struct nb_stream nb_stream;
+
+/* Upper bounds on what a stream will be asked, from which it sizes its scratch memory. */
+typedef struct {
+    int64_t token_count;    /* T */
+    int64_t key_count;      /* keys that one query can see: the longest example, or the KV cache */
+    int64_t feature_count;  /* I, and O summed over a linear's parts, leaving out the head's V */
+    int64_t hidden_size;    /* D */
+    int64_t vocab_size;     /* V */
+    int64_t loss_row_count; /* rows in one call of head_loss; 0 if it is never called */
+    int32_t head_count, kv_head_count, head_size;
+    int32_t rank; /* 0 without an adapter */
+} nb_kernel_limits;
+
+enum { NB_MAX_LINEAR_PARTS = 3 };
+
+/* One module of the model: x W^T + bias + lora_scale * (dropout(x) A^T) B^T. */
+typedef struct {
+    nb_weight weight; /* [O, I], any format */
+    nb_weight bias;   /* [1, O], or absent */
+    nb_tensor a, b;   /* [r, I] and [O, r]; absent if the module is not adapted */
+    /* fp32, shaped as a and b: where linear_backward stores their gradients. */
+    nb_tensor a_gradient, b_gradient;
+    uint32_t dropout_site; /* differs for each layer and module */
+} nb_linear_part;
+
+/* Modules that read the same input, such as q, k and v, with their outputs side by side. */
+typedef struct {
+    nb_linear_part parts[NB_MAX_LINEAR_PARTS];
+    int part_count;
+    float lora_scale;
+} nb_linear;
+
+/* Dropout of a LoRA's input; kernels/dropout.h defines the mask. A zeroed struct means none. */
+typedef struct {
+    float probability;
+    nb_tensor token_keys; /* int64 [1, T] */
+} nb_dropout;
+
+/* What happens to each head of q and k between its projection and attention. */
+typedef struct {
+    int32_t head_count, kv_head_count, head_size;
+    nb_weight q_norm, k_norm; /* [1, d]: RMSNorm of each head, before the rotation; or absent */
+    float norm_eps;
+    nb_tensor positions; /* int32 [1, T] */
+    nb_tensor rotations; /* fp32 [positions, d]: d/2 cosines, then d/2 sines */
+} nb_rope;
+
+/* Causal attention within each example. Query head j reads key/value head j / (H / K). */
+typedef struct {
+    int32_t head_count, kv_head_count, head_size;
+    int32_t window;           /* position p sees n if 0 <= p - n < window; 0 for no window */
+    nb_tensor example_starts; /* int32 [1, examples + 1]: each example's first row, then T */
+    int32_t longest_example;
+    /* Keys before the first query, from a KV cache. Only forward, and with one example. */
+    int32_t cached_count;
+} nb_attention;
+
+typedef struct {
+    nb_dtype activation_dtype;
+    /* The most rows that head_loss should get. Fixed, as a product's shape may change its bits. */
+    int64_t loss_chunk_rows;
+
+    /* -- Devices, streams and memory -- */
+
+    /* `thread_count` is the host threads that this device may use. */
+    nb_device *(*device_open)(int index, int thread_count, nb_error *err);
+    void (*device_close)(nb_device *device);
+    /* Such as "cpu avx512". Devices of one kind compute the same bits. */
+    const char *(*device_kind)(const nb_device *device);
+    /* Measures the device's best rate for activation_dtype, in under a second. */
+    double (*measure_peak_flops)(nb_device *device);
+
+    /* Aligned to 256 bytes, with undefined content. */
+    void *(*allocate)(nb_device *device, size_t size_bytes, nb_error *err);
+    void (*release)(nb_device *device, void *memory);
+    /* Makes constant host bytes readable by the device, which may borrow them until `unplace`. */
+    const void *(*place)(nb_device *device, const void *host, size_t size_bytes, nb_error *err);
+    void (*unplace)(nb_device *device, const void *placed);
+
+    /* The device memory that stream_open will take for these limits. */
+    size_t (*scratch_bytes)(const nb_device *device, const nb_kernel_limits *limits);
+    nb_stream *(*stream_open)(nb_device *device, const nb_kernel_limits *limits, nb_error *err);
+    void (*stream_close)(nb_stream *s);
+    /* Waits for everything enqueued so far. */
+    bool (*synchronize)(nb_stream *s, nb_error *err);
+
+    /* The host memory is in use until the next synchronize. */
+    void (*upload)(nb_stream *s, void *device_memory, const void *host, size_t size_bytes);
+    void (*download)(nb_stream *s, void *host, const void *device_memory, size_t size_bytes);
+    /* t = 0, of any type. */
+    void (*zero)(nb_stream *s, nb_tensor t);
+    /* y = x, of one shape. x may be fp32. */
+    void (*copy)(nb_stream *s, nb_tensor y, nb_tensor x);
+
+    /* -- Rows -- */
+
+    /* y[t] = table[tokens[t]], for table [V, D] and int32 tokens [1, T]. */
+    void (*embed)(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens);
+    /* y[i] = x[rows[i]], for int32 rows [1, y.rows]. */
+    void (*gather_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+    /* y[rows[i]] = x[i], for distinct int32 rows [1, x.rows]. Other rows of y stay as they are. */
+    void (*scatter_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+
+    /* -- The transformer -- */
+
+    /* y[T, D] = w * (x / sqrt(mean_D(x^2) + eps)) */
+    void (*rms_norm)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
+    /* dx[T, D] += the gradient of rms_norm's x, given dy. */
+    void (*rms_norm_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                              const nb_weight *w, float eps);
+
+    /* y[T, sum of O] = residual + the parts' outputs for x[T, I]. The residual may be absent, and y
+     * may be fp32. u[T, part_count * r] keeps dropout(x) A^T of part p in columns p * r and on, for
+     * the backward pass; it may be absent if no part is adapted. */
+    void (*linear)(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
+                   const nb_linear *linear, const nb_dropout *dropout);
+    /* dx[T, I] = the gradient of linear's x, given dy; skipped if dx is absent. Overwrites each
+     * adapted part's a_gradient and b_gradient. */
+    void (*linear_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
+                            const nb_linear *linear, const nb_dropout *dropout);
+
+    /* y[T, (H + K) d] = x, the heads of q and then k, each normed if it has a norm and then
+     * rotated: the pair (a, b) at i and i + d/2 becomes (a cos - b sin, b cos + a sin). */
+    void (*rope)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
+    /* In place: turns the gradient of rope's y into that of its x. */
+    void (*rope_backward)(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
+
+    /* o[T, H d] = softmax(q k^T / sqrt(d)) v, for q[T, H d] and k, v[cached_count + T, K d].
+     * fp32 log_sums[T, H] keeps each softmax's log-sum-exp, in a base of the back end's choice. */
+    void (*attention)(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
+                      nb_tensor v, const nb_attention *attention);
+    /* dq, dk, dv = the gradients of attention's q, k and v, given d_o. */
+    void (*attention_backward)(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
+                               nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                               nb_tensor k, nb_tensor v, const nb_attention *attention);
+
+    /* y[T, F] = silu(gate) * up, for gate_up[T, 2 F]. */
+    void (*swiglu)(nb_stream *s, nb_tensor y, nb_tensor gate_up);
+    /* In place: turns gate_up into its gradient, given dy. */
+    void (*swiglu_backward)(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
+
+    /* fp32 losses[1, n] = the cross-entropy of the logits x[n, D] head[V, D]^T against int32
+     * labels[1, n]. dx[n, D] = scale * the gradient of their sum; skipped if dx is absent. The
+     * logits live in the stream's scratch memory. Logits with NaN or +inf give a loss that is not
+     * finite. */
+    void (*head_loss)(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
+                      const nb_weight *head, nb_tensor labels, float scale);
+
+    /* int64 sum[1, N] += round(fp32 gradient[1, N] * NB_GRADIENT_SCALE), ties to even. A value for
+     * which |value| < limit is false adds nothing and sets int32 fault[1, 1] to 1. */
+    void (*accumulate)(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient,
+                       float limit);
+} nb_kernels;

@@ -1,0 +1,64 @@
+#include "base/cpu.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+bool nb_cpu_supports(nb_isa isa)
+{
+#if defined(__x86_64__)
+    /* Every processor with AVX2 and FMA has F16C, which not every compiler can ask about. */
+    if (isa == NB_ISA_AVX2)
+        return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (isa == NB_ISA_AVX512)
+        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+               __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#elif defined(__aarch64__)
+    if (isa == NB_ISA_NEON)
+        return true;
+#endif
+    return isa == NB_ISA_PORTABLE;
+}
+
+nb_isa nb_cpu_best_isa(void)
+{
+    nb_isa isa = NB_ISA_COUNT - 1;
+    while (!nb_cpu_supports(isa))
+        isa--;
+    return isa;
+}
+
+const char *nb_isa_name(nb_isa isa)
+{
+    static const char *const names[NB_ISA_COUNT] = {"portable", "neon", "avx2", "avx512"};
+    return names[isa];
+}
+
+/* cpu.max is "QUOTA PERIOD", or "max PERIOD" when there is no quota. */
+static long quota_cores(long unlimited)
+{
+    nb_error ignored;
+    nb_buffer text = {0};
+    long cores = unlimited;
+    if (nb_read_file(&text, "/sys/fs/cgroup/cpu.max", 4096, &ignored)) {
+        char *rest;
+        long quota = strtol(text.data, &rest, 10);
+        long period = strtol(rest, NULL, 10);
+        if (quota > 0 && period > 0)
+            cores = NB_CEIL_DIV(quota, period);
+    }
+    nb_buffer_free(&text);
+    return cores;
+}
+
+int nb_cpu_count(void)
+{
+    cpu_set_t allowed;
+    long cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                     ? CPU_COUNT(&allowed)
+                     : sysconf(_SC_NPROCESSORS_ONLN);
+    long quota = quota_cores(cores);
+    return (int)NB_MAX(NB_MIN(cores, quota), 1);
+}

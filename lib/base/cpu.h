@@ -1,0 +1,19 @@
+/* What this machine's processor offers. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef enum {
+    NB_ISA_PORTABLE, /* whatever the compiler's baseline gives */
+    NB_ISA_NEON,
+    NB_ISA_AVX2,   /* with FMA and F16C */
+    NB_ISA_AVX512, /* F, BW, DQ and VL */
+    NB_ISA_COUNT
+} nb_isa;
+
+bool nb_cpu_supports(nb_isa isa);
+nb_isa nb_cpu_best_isa(void);
+const char *nb_isa_name(nb_isa isa);
+
+/* The cores that this process may use, given its affinity and its control group's quota. */
+int nb_cpu_count(void);

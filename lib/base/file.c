@@ -1,0 +1,205 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/random.h"
+
+bool nb_path_exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+bool nb_is_directory(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+static char *parent_of(const char *path)
+{
+    char *copy = nb_strdup(path);
+    char *parent = nb_strdup(dirname(copy));
+    free(copy);
+    return parent;
+}
+
+bool nb_make_directories(const char *path, nb_error *err)
+{
+    if (nb_is_directory(path))
+        return true;
+    char *parent = parent_of(path);
+    bool ok = strcmp(parent, path) == 0 || nb_make_directories(parent, err);
+    free(parent);
+    if (!ok || mkdir(path, 0777) == 0)
+        return ok;
+    if (errno != EEXIST)
+        return nb_fail_errno(err, "cannot create the folder %s", path);
+    /* Another process may just have made it. */
+    return nb_is_directory(path) || nb_fail(err, "%s is a file, but a folder is needed", path);
+}
+
+const char *nb_getenv(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+char *nb_user_cache_path(const char *name)
+{
+    const char *cache = nb_getenv("XDG_CACHE_HOME"), *home = nb_getenv("HOME");
+    if (cache)
+        return nb_format("%s/%s", cache, name);
+    return home ? nb_format("%s/.cache/%s", home, name) : NULL;
+}
+
+bool nb_read_file(nb_buffer *content, const char *path, size_t limit_bytes, nb_error *err)
+{
+    enum { READ_BYTES = 1 << 16 };
+    FILE *file = fopen(path, "rbe");
+    if (!file)
+        return nb_fail_errno(err, "cannot read %s", path);
+    nb_buffer_truncate(content, 0);
+    size_t count;
+    do {
+        count = fread(nb_buffer_extend(content, READ_BYTES), 1, READ_BYTES, file);
+        nb_buffer_truncate(content, content->size - READ_BYTES + count);
+    } while (count == READ_BYTES && content->size <= limit_bytes);
+
+    bool ok = !ferror(file) || nb_fail_errno(err, "cannot read %s", path);
+    fclose(file);
+    if (ok && content->size > limit_bytes)
+        return nb_fail(err, "%s is larger than the limit of %s; check that it is the right file",
+                       path, nb_bytes_text((double)limit_bytes).text);
+    return ok;
+}
+
+bool nb_read_number(const char *path, const char *key, int64_t *number)
+{
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return false;
+    bool found = false;
+    char line[256];
+    while (!found && fgets(line, sizeof line, file))
+        found = strncmp(line, key, strlen(key)) == 0 &&
+                sscanf(line + strlen(key), "%" SCNd64, number) == 1;
+    fclose(file);
+    return found;
+}
+
+bool nb_write_all(int descriptor, const void *data, size_t size_bytes, const char *path,
+                  nb_error *err)
+{
+    for (size_t done = 0; done < size_bytes;) {
+        ssize_t written = write(descriptor, (const char *)data + done, size_bytes - done);
+        if (written < 0 && errno != EINTR)
+            return nb_fail_errno(err, "cannot write %s", path);
+        done += (size_t)NB_MAX(written, 0);
+    }
+    return true;
+}
+
+bool nb_map_file(nb_mapping *mapping, const char *path, nb_error *err)
+{
+    *mapping = (nb_mapping){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return nb_fail_errno(err, "cannot read %s", path);
+    struct stat status;
+    bool ok = fstat(descriptor, &status) == 0 || nb_fail_errno(err, "cannot read %s", path);
+    if (ok && !S_ISREG(status.st_mode))
+        ok = nb_fail(err, "%s is not a regular file", path);
+    if (ok && status.st_size > 0) {
+        void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+        ok = data != MAP_FAILED || nb_fail_errno(err, "cannot map %s", path);
+        if (ok)
+            *mapping = (nb_mapping){data, (size_t)status.st_size};
+    }
+    close(descriptor);
+    return ok;
+}
+
+void nb_unmap_file(nb_mapping *mapping)
+{
+    if (mapping->data)
+        munmap((void *)mapping->data, mapping->size_bytes);
+    *mapping = (nb_mapping){0};
+}
+
+struct nb_atomic_file {
+    char *path;
+    char *temporary_path;
+    int descriptor;
+    bool committed;
+};
+
+nb_atomic_file *nb_atomic_file_open(const char *path, mode_t mode, nb_error *err)
+{
+    nb_atomic_file *file = nb_alloc(1, sizeof *file);
+    file->path = nb_strdup(path);
+    file->temporary_path = nb_format("%s.%016" PRIx64 ".tmp", path, nb_system_random());
+    file->descriptor = open(file->temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (file->descriptor < 0) {
+        nb_fail_errno(err, "cannot write %s", path);
+        nb_atomic_file_free(file);
+        return NULL;
+    }
+    return file;
+}
+
+bool nb_atomic_file_write(nb_atomic_file *file, const void *data, size_t size_bytes, nb_error *err)
+{
+    return nb_write_all(file->descriptor, data, size_bytes, file->path, err);
+}
+
+bool nb_atomic_file_commit(nb_atomic_file *file, nb_error *err)
+{
+    if (fsync(file->descriptor) != 0 || rename(file->temporary_path, file->path) != 0)
+        return nb_fail_errno(err, "cannot write %s", file->path);
+    file->committed = true;
+
+    /* Makes the new name durable where the file system can; the content is safe either way. */
+    char *parent = parent_of(file->path);
+    int folder = open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    free(parent);
+    if (folder >= 0) {
+        fsync(folder);
+        close(folder);
+    }
+    return true;
+}
+
+void nb_atomic_file_free(nb_atomic_file *file)
+{
+    if (!file)
+        return;
+    if (file->descriptor >= 0) {
+        close(file->descriptor);
+        if (!file->committed)
+            unlink(file->temporary_path);
+    }
+    free(file->path);
+    free(file->temporary_path);
+    free(file);
+}
+
+bool nb_write_file(const char *path, const void *data, size_t size_bytes, mode_t mode,
+                   nb_error *err)
+{
+    nb_atomic_file *file = nb_atomic_file_open(path, mode, err);
+    bool ok = file && nb_atomic_file_write(file, data, size_bytes, err) &&
+              nb_atomic_file_commit(file, err);
+    nb_atomic_file_free(file);
+    return ok;
+}

@@ -1,0 +1,47 @@
+/* Files and folders. Every error names its path. */
+#pragma once
+
+#include <stdint.h>
+#include <sys/types.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+bool nb_path_exists(const char *path);
+bool nb_is_directory(const char *path);
+/* Like mkdir -p. */
+bool nb_make_directories(const char *path, nb_error *err);
+/* A variable's value, or NULL if it is unset or empty. */
+const char *nb_getenv(const char *name);
+/* $XDG_CACHE_HOME/name or ~/.cache/name, which the caller frees; NULL if there is no home. */
+char *nb_user_cache_path(const char *name);
+
+/* Replaces the buffer's content with the file's, and refuses more than limit_bytes. */
+bool nb_read_file(nb_buffer *content, const char *path, size_t limit_bytes, nb_error *err);
+/* Reads the integer after `key` at the start of a line of a small file, as /proc has them. */
+bool nb_read_number(const char *path, const char *key, int64_t *number);
+/* Writes all of data to an open file; `path` is for the message. */
+bool nb_write_all(int descriptor, const void *data, size_t size_bytes, const char *path,
+                  nb_error *err);
+
+/* A whole file, mapped read-only. */
+typedef struct {
+    const uint8_t *data;
+    size_t size_bytes;
+} nb_mapping;
+
+bool nb_map_file(nb_mapping *mapping, const char *path, nb_error *err);
+void nb_unmap_file(nb_mapping *mapping); /* accepts a zeroed mapping */
+
+/* A file that appears under its name whole and on disk, or not at all. */
+typedef struct nb_atomic_file nb_atomic_file;
+
+nb_atomic_file *nb_atomic_file_open(const char *path, mode_t mode, nb_error *err);
+bool nb_atomic_file_write(nb_atomic_file *file, const void *data, size_t size_bytes, nb_error *err);
+bool nb_atomic_file_commit(nb_atomic_file *file, nb_error *err);
+/* Discards what was not committed. Accepts NULL. */
+void nb_atomic_file_free(nb_atomic_file *file);
+
+/* The four above in one call. */
+bool nb_write_file(const char *path, const void *data, size_t size_bytes, mode_t mode,
+                   nb_error *err);

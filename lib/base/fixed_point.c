@@ -1,0 +1,13 @@
+#include "base/fixed_point.h"
+
+bool nb_add_exactly(int64_t *sum, const int64_t *addend, int64_t count)
+{
+    /* Overflow is a sign unlike both operands'. Without a branch, the loop is vectorized. */
+    uint64_t overflow = 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t a = (uint64_t)sum[i], b = (uint64_t)addend[i], total = a + b;
+        overflow |= (a ^ total) & (b ^ total);
+        sum[i] = (int64_t)total;
+    }
+    return overflow >> 63 == 0;
+}

@@ -1,0 +1,16 @@
+/* The few macros that every library shares. */
+#pragma once
+
+#define NB_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define NB_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define NB_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define NB_CEIL_DIV(n, d) (((n) + (d)-1) / (d))
+#define NB_ROUND_UP(n, multiple) (NB_CEIL_DIV(n, multiple) * (multiple))
+#define NB_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
+
+/* For our own bugs, never for input. It stays on in every build. */
+#define NB_ASSERT(condition) ((condition) ? (void)0 : nb_abort(__FILE__, __LINE__, #condition))
+_Noreturn void nb_abort(const char *file, int line, const char *broken_condition);
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
+               "files and messages are read in place, so the host must be 64-bit little-endian");

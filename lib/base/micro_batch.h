@@ -1,0 +1,29 @@
+/* Examples laid end to end, without padding: the unit of work that a device computes. */
+#pragma once
+
+#include <stdint.h>
+
+/* The longest example and the largest micro-batch. At this size a lease still fits one message. */
+enum { NB_MAX_MICRO_BATCH_TOKENS = 1 << 18 };
+
+/* Owns its arrays. */
+typedef struct {
+    int32_t token_count;
+    int32_t example_count;
+    int32_t *tokens; /* [token_count] */
+    /* [token_count]: 1 where the token is a target, predicted from those before it in its example.
+     * Never 1 for an example's first token. */
+    uint8_t *is_target;
+    int32_t *example_lengths; /* [example_count] */
+    int64_t *example_ids;     /* [example_count]: indices in the data set, which key dropout */
+} nb_micro_batch;
+
+/* Upper bounds over all of a job's micro-batches, from which a device plans its memory. */
+typedef struct {
+    int32_t token_count;
+    int32_t example_length;
+} nb_micro_batch_limits;
+
+/* With zeroed arrays. */
+nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count);
+void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */

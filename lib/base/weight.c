@@ -1,0 +1,37 @@
+#include "base/weight.h"
+
+#include "base/macros.h"
+#include "base/tensor.h"
+
+const float nb_nf4_levels[16] = {
+    -1.0F,          -0.696192801F, -0.525073051F, -0.394917488F, -0.284441382F, -0.18477343F,
+    -0.0910500363F, 0.0F,          0.0795802996F, 0.160930201F,  0.246112302F,  0.337915242F,
+    0.440709829F,   0.562617004F,  0.722956836F,  1.0F,
+};
+
+void nb_weight_decode(float *out, const nb_weight *w, int64_t first, int64_t count)
+{
+    const uint16_t *halves = w->values;
+    const uint8_t *pairs = w->values;
+    switch (w->format) {
+    case NB_WEIGHT_F32:
+        memcpy(out, (const float *)w->values + first, (size_t)count * sizeof *out);
+        break;
+    case NB_WEIGHT_BF16:
+        for (int64_t i = 0; i < count; i++)
+            out[i] = nb_bf16_to_float(halves[first + i]);
+        break;
+    case NB_WEIGHT_F16:
+        for (int64_t i = 0; i < count; i++)
+            out[i] = nb_f16_to_float(halves[first + i]);
+        break;
+    case NB_WEIGHT_NF4:
+        for (int64_t i = first; i < first + count; i++) {
+            int code = i % 2 ? pairs[i / 2] & 15 : pairs[i / 2] >> 4;
+            out[i - first] = nb_nf4_levels[code] * nb_nf4_block_scale(w, i / NB_NF4_BLOCK_VALUES);
+        }
+        break;
+    case NB_WEIGHT_ABSENT:
+        NB_ASSERT(w->format != NB_WEIGHT_ABSENT);
+    }
+}

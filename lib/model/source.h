@@ -1,0 +1,24 @@
+/* Where a model's files are: in a folder, or on the Hugging Face hub behind the standard cache.
+ * Files are downloaded only when asked for, all from one commit. */
+#pragma once
+
+#include "base/buffer.h"
+#include "model/config.h"
+
+typedef struct nb_model_source nb_model_source;
+
+/* `model` is a folder or a hub name such as "Qwen/Qwen3-8B". A folder wins. */
+nb_model_source *nb_model_source_open(const char *model, nb_error *err);
+void nb_model_source_free(nb_model_source *source); /* accepts NULL */
+
+/* The folder that holds the files fetched so far. Borrowed. */
+const char *nb_model_source_folder(const nb_model_source *source);
+
+/* Reads and parses config.json. `json`, unless NULL, receives its text. The end tokens include
+ * those of generation_config.json. */
+bool nb_model_source_config(nb_model_source *source, nb_model_config *config, nb_buffer *json,
+                            nb_error *err);
+/* Brings whichever of tokenizer.json and its companions the model has into the folder. */
+bool nb_model_source_fetch_tokenizer(nb_model_source *source, nb_error *err);
+/* Brings the safetensors files into the folder. */
+bool nb_model_source_fetch_weights(nb_model_source *source, nb_error *err);

@@ -1,0 +1,48 @@
+/* A data file as tokenized, labelled examples in file order. Immutable once loaded. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+typedef struct nb_dataset nb_dataset;
+
+/* A view into the data set. It has at least one target, and position 0 is never one. */
+typedef struct {
+    int64_t row;  /* the row's place in the file, from 0, not counting blank lines */
+    int64_t line; /* from 1, for messages */
+    int32_t length;
+    int32_t target_count;
+    const int32_t *tokens;    /* [length] */
+    const uint8_t *is_target; /* [length] */
+} nb_example;
+
+/* Gives the model's tokenizer, which the caller keeps owning. Called at most once, from the loading
+ * thread, and only if a row holds text: rows of input_ids need no tokenizer. */
+typedef const nb_tokenizer *nb_tokenizer_provider(void *context, nb_error *err);
+
+typedef struct {
+    const char *path;
+    nb_tokenizer_provider *tokenizer;
+    void *tokenizer_context;
+    int32_t vocab_size;         /* the embedding's rows, which bound the ids; 0 if unknown */
+    int32_t fallback_end_token; /* for a tokenizer that names none; or -1 */
+    int32_t max_length;
+    int thread_count;
+} nb_dataset_options;
+
+typedef struct {
+    int64_t row_count;
+    int64_t example_count; /* the rows that were not dropped; at least 1 */
+    int64_t cut_count;     /* examples cut to max_length */
+    int64_t dropped_count; /* rows left without a target */
+    int64_t token_count;
+    int64_t target_count;
+    int32_t longest_example;
+} nb_dataset_counts;
+
+/* Refuses a bad row by file, line and field, and a file that leaves no example. Logs one line of
+ * counts, and a warning if rows were cut or dropped. */
+nb_dataset *nb_dataset_load(const nb_dataset_options *options, nb_error *err);
+void nb_dataset_free(nb_dataset *dataset); /* accepts NULL */
+
+nb_dataset_counts nb_dataset_count(const nb_dataset *dataset);
+nb_example nb_dataset_example(const nb_dataset *dataset, int64_t index);

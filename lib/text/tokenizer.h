@@ -1,0 +1,37 @@
+/* A tokenizer.json BPE tokenizer, byte-level or byte-fallback. It gives the ids that the tokenizers
+ * library gives, and refuses by name any component that it lacks. Immutable, so thread-safe. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+typedef struct nb_tokenizer nb_tokenizer;
+
+/* A growing list. A zeroed struct is empty. */
+typedef struct {
+    int32_t *ids;
+    size_t count;
+    size_t capacity;
+} nb_tokens;
+
+void nb_tokens_push(nb_tokens *tokens, int32_t id);
+void nb_tokens_free(nb_tokens *tokens);
+
+/* Reads tokenizer.json, and the end token from the files beside it. */
+nb_tokenizer *nb_tokenizer_load(const char *folder, nb_error *err);
+void nb_tokenizer_free(nb_tokenizer *tokenizer); /* accepts NULL */
+
+/* The id of eos_token, or -1 if the tokenizer's files name none. */
+int32_t nb_tokenizer_end_token(const nb_tokenizer *tokenizer);
+
+/* Appends the ids of UTF-8 text, which may hold NULs. `add_special_tokens` adds what the
+ * tokenizer's post-processor puts around a text, such as a start token. */
+bool nb_tokenizer_encode(const nb_tokenizer *tokenizer, nb_tokens *out, const char *text,
+                         size_t size_bytes, bool add_special_tokens, nb_error *err);
+
+/* Appends valid UTF-8, with U+FFFD for broken characters. Ids outside the vocabulary give nothing.
+ */
+void nb_tokenizer_decode(const nb_tokenizer *tokenizer, nb_buffer *out, const int32_t *ids,
+                         size_t count, bool skip_special_tokens);
