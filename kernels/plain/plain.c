@@ -1,0 +1,459 @@
+/* Sums are made in double, so that this is the better of any two results that a test compares. */
+#include "kernels/plain/plain.h"
+
+#include <math.h>
+
+#include "base/fixed_point.h"
+#include "kernels/dropout.h"
+#include "kernels/host/host.h"
+
+static double weight_at(const nb_weight *w, int64_t row, int64_t col)
+{
+    float value;
+    nb_weight_decode(&value, w, row * w->cols + col, 1);
+    return value;
+}
+
+static double at(nb_tensor t, int64_t row, int64_t col)
+{
+    return nb_row(t, row)[col];
+}
+
+static double dot(const float *a, const float *b, int64_t count)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)a[i] * b[i];
+    return sum;
+}
+
+static void add_scaled(float *y, double scale, const float *x, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        y[i] = (float)(y[i] + scale * x[i]);
+}
+
+static void embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens)
+{
+    (void)s;
+    for (int64_t t = 0; t < y.rows; t++)
+        nb_weight_decode(nb_row(y, t), table, nb_index_at(tokens, t) * y.cols, y.cols);
+}
+
+/* -- RMSNorm -- */
+
+static double inverse_rms(const float *x, int64_t count, float eps)
+{
+    return 1 / sqrt(dot(x, x, count) / (double)count + eps);
+}
+
+static void norm_row(float *y, const float *x, const nb_weight *w, float eps)
+{
+    double scale = inverse_rms(x, w->cols, eps);
+    for (int64_t i = 0; i < w->cols; i++)
+        y[i] = (float)(weight_at(w, 0, i) * x[i] * scale);
+}
+
+/* dx = the gradient, or dx += it. dx may be dy. */
+static void norm_row_backward(float *dx, bool add, const float *dy, const float *x,
+                              const nb_weight *w, float eps)
+{
+    double scale = inverse_rms(x, w->cols, eps), mean = 0;
+    for (int64_t i = 0; i < w->cols; i++)
+        mean += weight_at(w, 0, i) * dy[i] * x[i] * scale / (double)w->cols;
+    for (int64_t i = 0; i < w->cols; i++)
+        dx[i] =
+            (float)((add ? dx[i] : 0) + scale * (weight_at(w, 0, i) * dy[i] - x[i] * scale * mean));
+}
+
+static void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps)
+{
+    (void)s;
+    for (int64_t t = 0; t < x.rows; t++)
+        norm_row(nb_row(y, t), nb_row(x, t), w, eps);
+}
+
+static void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                              const nb_weight *w, float eps)
+{
+    (void)s;
+    for (int64_t t = 0; t < x.rows; t++)
+        norm_row_backward(nb_row(dx, t), true, nb_row(dy, t), nb_row(x, t), w, eps);
+}
+
+/* -- Linear -- */
+
+/* What dropout multiplies x[t, i] by. */
+static double mask(const nb_dropout *dropout, const nb_linear_part *part, int64_t t, int64_t i)
+{
+    if (dropout->probability == 0)
+        return 1;
+    const int64_t *token_keys = dropout->token_keys.data;
+    bool kept = nb_dropout_keeps(nb_dropout_row_key(token_keys[t], part->dropout_site), (uint32_t)i,
+                                 nb_dropout_threshold(dropout->probability));
+    return kept / (1 - (double)dropout->probability);
+}
+
+static int64_t rank_of(const nb_linear_part *part)
+{
+    return part->a.data ? part->a.rows : 0;
+}
+
+/* Output o of one part, for token t. u[r] is that token's dropout(x) A^T. */
+static double part_output(const nb_linear_part *part, float lora_scale, const float *x,
+                          const float *u, int64_t o)
+{
+    double sum = part->bias.format ? weight_at(&part->bias, 0, o) : 0;
+    for (int64_t i = 0; i < part->weight.cols; i++)
+        sum += x[i] * weight_at(&part->weight, o, i);
+    return part->a.data ? sum + lora_scale * dot(u, nb_row(part->b, o), rank_of(part)) : sum;
+}
+
+static void linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
+                   const nb_linear *l, const nb_dropout *dropout)
+{
+    (void)s;
+    for (int64_t t = 0; t < x.rows; t++) {
+        int64_t col = 0;
+        for (int p = 0; p < l->part_count; p++) {
+            const nb_linear_part *part = &l->parts[p];
+            float *part_u = part->a.data ? nb_row(u, t) + p * rank_of(part) : NULL;
+            for (int64_t j = 0; part_u && j < rank_of(part); j++) {
+                double sum = 0;
+                for (int64_t i = 0; i < x.cols; i++)
+                    sum += mask(dropout, part, t, i) * at(x, t, i) * at(part->a, j, i);
+                part_u[j] = (float)sum;
+            }
+            for (int64_t o = 0; o < part->weight.rows; o++, col++)
+                nb_row(y, t)[col] =
+                    (float)((residual.data ? at(residual, t, col) : 0) +
+                            part_output(part, l->lora_scale, nb_row(x, t), part_u, o));
+        }
+    }
+}
+
+/* du[T, r] = lora_scale * dy B */
+static void lora_hidden_gradient(double *du, nb_tensor dy, const nb_linear_part *part, float scale)
+{
+    int64_t r = rank_of(part);
+    for (int64_t t = 0; t < dy.rows; t++) {
+        for (int64_t j = 0; j < r; j++) {
+            du[t * r + j] = 0;
+            for (int64_t o = 0; o < dy.cols; o++)
+                du[t * r + j] += scale * at(dy, t, o) * at(part->b, o, j);
+        }
+    }
+}
+
+/* dB = lora_scale * dy^T u, and dA = du^T dropout(x). */
+static void lora_gradients(const nb_linear_part *part, float scale, nb_tensor dy, nb_tensor x,
+                           nb_tensor u, const double *du, const nb_dropout *dropout)
+{
+    int64_t r = rank_of(part);
+    for (int64_t j = 0; j < r; j++) {
+        for (int64_t o = 0; o < dy.cols; o++) {
+            double sum = 0;
+            for (int64_t t = 0; t < x.rows; t++)
+                sum += scale * at(dy, t, o) * at(u, t, j);
+            nb_row(part->b_gradient, o)[j] = (float)sum;
+        }
+        for (int64_t i = 0; i < x.cols; i++) {
+            double sum = 0;
+            for (int64_t t = 0; t < x.rows; t++)
+                sum += du[t * r + j] * mask(dropout, part, t, i) * at(x, t, i);
+            nb_row(part->a_gradient, j)[i] = (float)sum;
+        }
+    }
+}
+
+/* dx += dy W + dropout(du A) */
+static void add_input_gradient(nb_tensor dx, nb_tensor dy, const double *du,
+                               const nb_linear_part *part, const nb_dropout *dropout)
+{
+    int64_t r = rank_of(part);
+    for (int64_t t = 0; t < dx.rows; t++) {
+        for (int64_t i = 0; i < dx.cols; i++) {
+            double sum = at(dx, t, i);
+            for (int64_t o = 0; o < dy.cols; o++)
+                sum += at(dy, t, o) * weight_at(&part->weight, o, i);
+            for (int64_t j = 0; j < r; j++)
+                sum += mask(dropout, part, t, i) * du[t * r + j] * at(part->a, j, i);
+            nb_row(dx, t)[i] = (float)sum;
+        }
+    }
+}
+
+static void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
+                            const nb_linear *l, const nb_dropout *dropout)
+{
+    double *du = s->scratch;
+    if (dx.data)
+        nb_host_zero(s, dx);
+    int64_t col = 0;
+    for (int p = 0; p < l->part_count; p++) {
+        const nb_linear_part *part = &l->parts[p];
+        nb_tensor part_dy = nb_tensor_cols(dy, col, part->weight.rows);
+        col += part->weight.rows;
+        if (part->a.data) {
+            nb_tensor part_u = nb_tensor_cols(u, p * rank_of(part), rank_of(part));
+            lora_hidden_gradient(du, part_dy, part, l->lora_scale);
+            lora_gradients(part, l->lora_scale, part_dy, x, part_u, du, dropout);
+        }
+        if (dx.data)
+            add_input_gradient(dx, part_dy, du, part, dropout);
+    }
+}
+
+/* -- RoPE -- */
+
+/* In place. A direction of -1 turns back, which is also the gradient. */
+static void rotate(float *head, const nb_rope *r, int64_t t, double direction)
+{
+    const float *rotation = nb_row(r->rotations, nb_index_at(r->positions, t));
+    for (int i = 0, half = r->head_size / 2; i < half; i++) {
+        double a = head[i], b = head[half + i];
+        double cosine = rotation[i], sine = direction * rotation[half + i];
+        head[i] = (float)(a * cosine - b * sine);
+        head[half + i] = (float)(b * cosine + a * sine);
+    }
+}
+
+static void rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *r)
+{
+    nb_host_copy(s, y, x);
+    for (int64_t t = 0; t < x.rows; t++) {
+        for (int64_t h = 0; h < r->head_count + r->kv_head_count; h++) {
+            const nb_weight *norm = h < r->head_count ? &r->q_norm : &r->k_norm;
+            float *head = nb_row(y, t) + h * r->head_size;
+            if (norm->format)
+                norm_row(head, head, norm, r->norm_eps);
+            rotate(head, r, t, 1);
+        }
+    }
+}
+
+static void rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *r)
+{
+    (void)s;
+    for (int64_t t = 0; t < gradient.rows; t++) {
+        for (int64_t h = 0; h < r->head_count + r->kv_head_count; h++) {
+            const nb_weight *norm = h < r->head_count ? &r->q_norm : &r->k_norm;
+            float *head = nb_row(gradient, t) + h * r->head_size;
+            rotate(head, r, t, -1);
+            if (norm->format)
+                norm_row_backward(head, false, head, nb_row(x, t) + h * r->head_size, norm,
+                                  r->norm_eps);
+        }
+    }
+}
+
+/* -- Attention -- */
+
+static double log_sum_exp(const double *x, int64_t count)
+{
+    double max = -INFINITY, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        max = fmax(max, x[i]);
+    for (int64_t i = 0; i < count; i++)
+        sum += exp(x[i] - max);
+    return max + log(sum);
+}
+
+/* Query t sees the keys from this one up to its own, cached_count + t. */
+static int64_t first_key(const nb_attention *a, int64_t t)
+{
+    int64_t example = 0;
+    while (nb_index_at(a->example_starts, example + 1) <= t)
+        example++;
+    int64_t start = nb_index_at(a->example_starts, example);
+    return a->window ? NB_MAX(start, a->cached_count + t - a->window + 1) : start;
+}
+
+static float *query_head(nb_tensor x, const nb_attention *a, int64_t t, int64_t h)
+{
+    return nb_row(x, t) + h * a->head_size;
+}
+
+/* The key or value head that query head h reads. */
+static float *shared_head(nb_tensor x, const nb_attention *a, int64_t n, int64_t h)
+{
+    return nb_row(x, n) + h / (a->head_count / a->kv_head_count) * a->head_size;
+}
+
+static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
+                      nb_tensor v, const nb_attention *a)
+{
+    int64_t d = a->head_size;
+    double *scores = s->scratch;
+    for (int64_t t = 0; t < q.rows; t++) {
+        int64_t first = first_key(a, t), count = a->cached_count + t + 1 - first;
+        for (int64_t h = 0; h < a->head_count; h++) {
+            for (int64_t n = 0; n < count; n++)
+                scores[n] = dot(query_head(q, a, t, h), shared_head(k, a, first + n, h), d) /
+                            sqrt((double)d);
+            double log_sum = log_sum_exp(scores, count);
+            nb_row(log_sums, t)[h] = (float)log_sum;
+            for (int64_t n = 0; n < count; n++)
+                scores[n] = exp(scores[n] - log_sum);
+            for (int64_t i = 0; i < d; i++) {
+                double sum = 0;
+                for (int64_t n = 0; n < count; n++)
+                    sum += scores[n] * shared_head(v, a, first + n, h)[i];
+                query_head(o, a, t, h)[i] = (float)sum;
+            }
+        }
+    }
+}
+
+static void attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
+                               nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                               nb_tensor k, nb_tensor v, const nb_attention *a)
+{
+    int64_t d = a->head_size;
+    double scale = 1 / sqrt((double)d);
+    nb_host_zero(s, dq);
+    nb_host_zero(s, dk);
+    nb_host_zero(s, dv);
+    for (int64_t t = 0; t < q.rows; t++) {
+        for (int64_t h = 0; h < a->head_count; h++) {
+            const float *query = query_head(q, a, t, h), *d_out = query_head(d_o, a, t, h);
+            double mean_dp = dot(d_out, query_head(o, a, t, h), d);
+            for (int64_t n = first_key(a, t); n <= t; n++) {
+                const float *key = shared_head(k, a, n, h);
+                double p = exp(scale * dot(query, key, d) - at(log_sums, t, h));
+                double d_score = scale * p * (dot(d_out, shared_head(v, a, n, h), d) - mean_dp);
+                add_scaled(query_head(dq, a, t, h), d_score, key, d);
+                add_scaled(shared_head(dk, a, n, h), d_score, query, d);
+                add_scaled(shared_head(dv, a, n, h), p, d_out, d);
+            }
+        }
+    }
+}
+
+/* -- SwiGLU, the loss and the sum -- */
+
+static double sigmoid(double x)
+{
+    return 1 / (1 + exp(-x));
+}
+
+static void swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+{
+    (void)s;
+    for (int64_t t = 0; t < y.rows; t++) {
+        for (int64_t i = 0; i < y.cols; i++) {
+            double gate = at(gate_up, t, i), up = at(gate_up, t, y.cols + i);
+            nb_row(y, t)[i] = (float)(gate * sigmoid(gate) * up);
+        }
+    }
+}
+
+static void swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy)
+{
+    (void)s;
+    for (int64_t t = 0; t < dy.rows; t++) {
+        for (int64_t i = 0; i < dy.cols; i++) {
+            double gate = at(gate_up, t, i), up = at(gate_up, t, dy.cols + i), sig = sigmoid(gate);
+            nb_row(gate_up, t)[i] = (float)(at(dy, t, i) * up * sig * (1 + gate * (1 - sig)));
+            nb_row(gate_up, t)[dy.cols + i] = (float)(at(dy, t, i) * gate * sig);
+        }
+    }
+}
+
+static void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
+                      const nb_weight *head, nb_tensor labels, float scale)
+{
+    const nb_linear_part part = {.weight = *head};
+    double *logits = s->scratch;
+    for (int64_t t = 0; t < x.rows; t++) {
+        int64_t label = nb_index_at(labels, t);
+        for (int64_t n = 0; n < head->rows; n++)
+            logits[n] = part_output(&part, 0, nb_row(x, t), NULL, n);
+        double log_sum = log_sum_exp(logits, head->rows);
+        nb_row(losses, 0)[t] = (float)(log_sum - logits[label]);
+
+        double *d_logits = logits;
+        for (int64_t n = 0; n < head->rows; n++)
+            d_logits[n] = scale * (exp(logits[n] - log_sum) - (n == label));
+        for (int64_t i = 0; dx.data && i < x.cols; i++) {
+            double sum = 0;
+            for (int64_t n = 0; n < head->rows; n++)
+                sum += d_logits[n] * weight_at(head, n, i);
+            nb_row(dx, t)[i] = (float)sum;
+        }
+    }
+}
+
+static void accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient,
+                       float limit)
+{
+    (void)s;
+    const float *values = gradient.data;
+    for (int64_t i = 0; i < gradient.cols; i++) {
+        if (fabsf(values[i]) < limit)
+            ((int64_t *)sum.data)[i] += llrintf(values[i] * NB_GRADIENT_SCALE);
+        else
+            *(int32_t *)fault.data = 1;
+    }
+}
+
+/* -- The table -- */
+
+static nb_device *device_open(int index, int thread_count, nb_error *err)
+{
+    (void)index, (void)thread_count, (void)err;
+    return nb_host_device_new("cpu plain", 1, NULL);
+}
+
+static double burn(void)
+{
+    enum { COUNT = 1 << 20 };
+    volatile double sum = 1;
+    for (int i = 0; i < COUNT; i++)
+        sum = sum * 0.5 + 1;
+    return 2.0 * COUNT;
+}
+
+static double measure_peak_flops(nb_device *device)
+{
+    return nb_host_measure_flops(device, burn);
+}
+
+/* Room for one of: du, a query's scores, a token's logits. */
+static size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits)
+{
+    (void)device;
+    int64_t longest_row = NB_MAX(limits->key_count, limits->vocab_size);
+    return (size_t)NB_MAX(limits->token_count * limits->rank, longest_row) * sizeof(double);
+}
+
+static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
+{
+    return nb_host_stream_new(device, limits, scratch_bytes(device, limits), err);
+}
+
+const nb_kernels *nb_plain_kernels(void)
+{
+    static const nb_kernels table = {
+        NB_HOST_KERNELS,
+        .loss_chunk_rows = 64,
+        .device_open = device_open,
+        .measure_peak_flops = measure_peak_flops,
+        .scratch_bytes = scratch_bytes,
+        .stream_open = stream_open,
+        .embed = embed,
+        .rms_norm = rms_norm,
+        .rms_norm_backward = rms_norm_backward,
+        .linear = linear,
+        .linear_backward = linear_backward,
+        .rope = rope,
+        .rope_backward = rope_backward,
+        .attention = attention,
+        .attention_backward = attention_backward,
+        .swiglu = swiglu,
+        .swiglu_backward = swiglu_backward,
+        .head_loss = head_loss,
+        .accumulate = accumulate,
+    };
+    return &table;
+}
