@@ -1,0 +1,23 @@
+/* The tensors of one or many safetensors files, by name. A reader takes the tensors that it
+ * understands, and then asks for what is left, so that nothing is silently ignored. */
+#pragma once
+
+#include "model/formats/safetensors.h"
+
+#define NB_WEIGHTS_FILE "model.safetensors"
+#define NB_WEIGHTS_INDEX_FILE "model.safetensors.index.json"
+
+typedef struct nb_checkpoint nb_checkpoint;
+
+/* A model's folder: its one weights file, or else the files that its index lists. */
+nb_checkpoint *nb_checkpoint_open_folder(const char *folder, nb_error *err);
+nb_checkpoint *nb_checkpoint_open_file(const char *path, nb_error *err);
+void nb_checkpoint_free(nb_checkpoint *checkpoint); /* accepts NULL */
+
+/* Marks a tensor as understood and lends it, or returns NULL if there is none of that name. */
+const nb_stored_tensor *nb_checkpoint_take(nb_checkpoint *checkpoint, const char *name);
+/* Takes the first tensor that nobody has taken, or returns NULL. */
+const nb_stored_tensor *nb_checkpoint_take_leftover(nb_checkpoint *checkpoint);
+
+/* The files that a folder's index lists, as the keys of an object that the caller releases. */
+json_t *nb_checkpoint_list_files(const char *folder, nb_error *err);

@@ -1,0 +1,179 @@
+#include "model/hub/cache.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+
+bool nb_hub_id_parse(nb_hub_id *id, const char *text)
+{
+    if (!text)
+        return false;
+    text += strncmp(text, "W/", 2) == 0 ? 2 : 0;
+    text += *text == '"';
+    size_t length = strspn(text, "0123456789abcdef");
+    if ((length != 40 && length != 64) || text[length + strspn(text + length, "\"\n")] != '\0')
+        return false;
+    *id = (nb_hub_id){0};
+    memcpy(id->text, text, length);
+    return true;
+}
+
+nb_hub_cache nb_hub_cache_of(const char *root, const char *model)
+{
+    int owner_length = (int)strcspn(model, "/");
+    char *name = nb_format("models--%.*s--%s", owner_length, model, model + owner_length + 1);
+    nb_hub_cache cache = {.folder = nb_format("%s/%s", root, name),
+                          .lock_folder = nb_format("%s/.locks/%s", root, name)};
+    free(name);
+    return cache;
+}
+
+void nb_hub_cache_free(nb_hub_cache *cache)
+{
+    free(cache->folder);
+    free(cache->lock_folder);
+    free(cache->snapshot);
+    *cache = (nb_hub_cache){0};
+}
+
+static bool make_parent(const char *path, nb_error *err)
+{
+    char *parent = nb_format("%.*s", (int)(strrchr(path, '/') - path), path);
+    bool ok = nb_make_directories(parent, err);
+    free(parent);
+    return ok;
+}
+
+static void choose_commit(nb_hub_cache *cache, const nb_hub_id *commit)
+{
+    cache->commit = *commit;
+    free(cache->snapshot);
+    cache->snapshot = nb_format("%s/snapshots/%s", cache->folder, commit->text);
+}
+
+bool nb_hub_cache_use_last_commit(nb_hub_cache *cache)
+{
+    char *path = nb_format("%s/refs/main", cache->folder);
+    nb_buffer text = {0};
+    nb_hub_id commit;
+    nb_error ignored;
+    bool known =
+        nb_read_file(&text, path, sizeof commit, &ignored) && nb_hub_id_parse(&commit, text.data);
+    if (known)
+        choose_commit(cache, &commit);
+    nb_buffer_free(&text);
+    free(path);
+    return known && nb_is_directory(cache->snapshot);
+}
+
+bool nb_hub_cache_use_commit(nb_hub_cache *cache, const nb_hub_id *commit, nb_error *err)
+{
+    /* Writing nothing when nothing changed lets a read-only cache serve. */
+    if (nb_hub_cache_use_last_commit(cache) && strcmp(cache->commit.text, commit->text) == 0)
+        return true;
+    choose_commit(cache, commit);
+    char *path = nb_format("%s/refs/main", cache->folder);
+    bool ok = nb_make_directories(cache->snapshot, err) && make_parent(path, err) &&
+              nb_write_file(path, commit->text, strlen(commit->text), 0666, err);
+    free(path);
+    return ok || nb_fail(err, "%s; point HF_HOME at a folder that can be written", err->message);
+}
+
+static char *path_of(const nb_hub_cache *cache, const char *area, const char *file)
+{
+    return nb_format("%s/%s/%s/%s", cache->folder, area, cache->commit.text, file);
+}
+
+static bool area_has(const nb_hub_cache *cache, const char *area, const char *file)
+{
+    char *path = path_of(cache, area, file);
+    bool exists = nb_path_exists(path);
+    free(path);
+    return exists;
+}
+
+bool nb_hub_cache_has(const nb_hub_cache *cache, const char *file)
+{
+    return area_has(cache, "snapshots", file);
+}
+
+bool nb_hub_cache_knows_absent(const nb_hub_cache *cache, const char *file)
+{
+    return area_has(cache, ".no_exist", file);
+}
+
+void nb_hub_cache_note_absent(const nb_hub_cache *cache, const char *file)
+{
+    char *path = path_of(cache, ".no_exist", file);
+    nb_error ignored;
+    if (make_parent(path, &ignored))
+        nb_write_file(path, "", 0, 0666, &ignored);
+    free(path);
+}
+
+static bool is_still_named(int descriptor, const char *path)
+{
+    struct stat held, named;
+    return fstat(descriptor, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
+}
+
+/* Returns a descriptor that holds the lock until it is closed, or -1. On a file system without
+ * flock it holds nothing, and the checksum is what catches two writers. */
+static int take_lock(const char *path, const char *file, nb_error *err)
+{
+    for (;;) {
+        int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664);
+        if (descriptor < 0) {
+            nb_fail_errno(err, "cannot create the lock %s", path);
+            return -1;
+        }
+        if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+            nb_log("waiting for another process that is downloading %s", file);
+            while (flock(descriptor, LOCK_EX) != 0 && errno == EINTR)
+                continue;
+        }
+        /* Some versions of Python's filelock remove the file as they release it. */
+        if (is_still_named(descriptor, path))
+            return descriptor;
+        close(descriptor);
+    }
+}
+
+static bool link_blob(const nb_hub_cache *cache, const char *file, const nb_hub_id *etag,
+                      nb_error *err)
+{
+    if (nb_hub_cache_has(cache, file))
+        return true;
+    char *path = path_of(cache, "snapshots", file);
+    char *target = nb_format("../../blobs/%s", etag->text);
+    unlink(path); /* a link whose blob was deleted */
+    bool ok = symlink(target, path) == 0 || errno == EEXIST ||
+              nb_fail_errno(err, "cannot create the link %s", path);
+    free(target);
+    free(path);
+    return ok;
+}
+
+bool nb_hub_cache_add(const nb_hub_cache *cache, const char *file, const nb_hub_id *etag,
+                      nb_blob_maker *make, void *context, nb_error *err)
+{
+    char *blob = nb_format("%s/blobs/%s", cache->folder, etag->text);
+    char *lock_path = nb_format("%s/%s.lock", cache->lock_folder, etag->text);
+    bool ok = make_parent(blob, err) && make_parent(lock_path, err);
+    int lock = ok ? take_lock(lock_path, file, err) : -1;
+    ok = lock >= 0 && (nb_path_exists(blob) || make(context, blob, err)) &&
+         link_blob(cache, file, etag, err);
+    if (lock >= 0)
+        close(lock);
+    free(lock_path);
+    free(blob);
+    return ok;
+}

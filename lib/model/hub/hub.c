@@ -1,0 +1,209 @@
+#include "model/hub/hub.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "model/hub/download.h"
+
+enum { MAX_NAME_PART_LENGTH = 96 };
+
+struct nb_hub_model {
+    char *name;
+    nb_hub_settings settings;
+    nb_hub_cache cache;
+    nb_http *http; /* NULL when only the cache answers */
+};
+
+static bool is_name_part(const char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        if (!isalnum((unsigned char)text[i]) && !strchr("_.-", text[i]))
+            return false;
+    return length > 0 && length <= MAX_NAME_PART_LENGTH && !strchr(".-", text[0]);
+}
+
+bool nb_is_hub_name(const char *text)
+{
+    const char *slash = strchr(text, '/');
+    return slash && is_name_part(text, (size_t)(slash - text)) &&
+           is_name_part(slash + 1, strlen(slash + 1)) && !strstr(text, "--") && !strstr(text, "..");
+}
+
+static char *url_of(const nb_hub_model *model, const char *revision, const char *file)
+{
+    char *escaped = nb_http_escape(model->http, file);
+    char *url =
+        nb_format("%s/%s/resolve/%s/%s", model->settings.endpoint, model->name, revision, escaped);
+    free(escaped);
+    return url;
+}
+
+static bool has_error_code(const nb_hub_model *model, const char *code)
+{
+    const char *given = nb_http_header(model->http, "X-Error-Code");
+    return given && strcmp(given, code) == 0;
+}
+
+/* Returns the last status, as nb_http_head does. */
+static int look_up(const nb_hub_model *model, const char *url, bool retries, nb_error *err)
+{
+    for (int retry = 0;; retry++) {
+        int status = nb_http_head(model->http, url, err);
+        if (status != 0)
+            nb_fail(err, "the hub answered with HTTP status %d", status);
+        if (!retries || !nb_http_wait_to_retry(model->http, retry, err))
+            return status;
+    }
+}
+
+static bool is_found(int status)
+{
+    return status >= 200 && status < 400;
+}
+
+/* Completes the message of a failed look_up. */
+static bool explain(const nb_hub_model *model, int status, nb_error *err)
+{
+    if (status == 0)
+        return nb_fail(err, "%s; check the network and HF_ENDPOINT", err->message);
+    const char *token_remedy = model->settings.token ? "check that your token may read it"
+                                                     : "set HF_TOKEN to a token that may read it";
+    if (has_error_code(model, "GatedRepo"))
+        return nb_fail(err, "the hub's model is gated; accept its terms at %s/%s and %s",
+                       model->settings.endpoint, model->name, token_remedy);
+    if (has_error_code(model, "RevisionNotFound"))
+        return nb_fail(err, "the hub's model has no main branch; download it into a folder");
+
+    const char *said = nb_http_header(model->http, "X-Error-Message");
+    if (said)
+        nb_fail(err, "%s: %.200s", err->message, said);
+    if (status == 401 || status == 403 || status == 404)
+        return nb_fail(err,
+                       "the hub shows no such model (%s); check the spelling, or if it is private, "
+                       "%s",
+                       err->message, token_remedy);
+    return nb_fail(err, "%s; try again later", err->message);
+}
+
+static bool ask_for_commit(nb_hub_model *model, nb_hub_id *commit, bool retries, nb_error *err)
+{
+    char *url = url_of(model, "main", "config.json");
+    int status = look_up(model, url, retries, err);
+    free(url);
+    /* The hub names the commit even when it lacks the file. */
+    if (!is_found(status) && !(status == 404 && has_error_code(model, "EntryNotFound")))
+        return explain(model, status, err);
+    return nb_hub_id_parse(commit, nb_http_header(model->http, "X-Repo-Commit")) ||
+           nb_fail(err, "%s names no commit, so it is not a hub; check HF_ENDPOINT and any proxy",
+                   model->settings.endpoint);
+}
+
+/* The name may be a mistyped folder, so a failure speaks of both. */
+static bool choose_commit(nb_hub_model *model, nb_error *err)
+{
+    bool cached = nb_hub_cache_use_last_commit(&model->cache);
+    if (model->settings.offline)
+        return cached ||
+               nb_fail(err,
+                       "there is no folder %s, and no such model in %s; correct the name, "
+                       "or unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it",
+                       model->name, model->settings.cache);
+    model->http = nb_http_new(&model->settings, err);
+    if (!model->http)
+        return false;
+    nb_hub_id commit;
+    if (ask_for_commit(model, &commit, !cached, err))
+        return nb_hub_cache_use_commit(&model->cache, &commit, err);
+    if (!cached)
+        return nb_fail(err, "there is no folder %s, and %s", model->name, err->message);
+    nb_warn("using the cached copy of %s, as %s", model->name, err->message);
+    nb_http_free(model->http);
+    model->http = NULL;
+    return true;
+}
+
+nb_hub_model *nb_hub_model_open(const char *name, nb_error *err)
+{
+    NB_ASSERT(nb_is_hub_name(name));
+    nb_hub_model *model = nb_alloc(1, sizeof *model);
+    model->name = nb_strdup(name);
+    if (nb_hub_settings_read(&model->settings, err)) {
+        model->cache = nb_hub_cache_of(model->settings.cache, name);
+        if (choose_commit(model, err))
+            return model;
+    }
+    nb_hub_model_free(model);
+    return NULL;
+}
+
+void nb_hub_model_free(nb_hub_model *model)
+{
+    if (!model)
+        return;
+    nb_http_free(model->http);
+    nb_hub_cache_free(&model->cache);
+    nb_hub_settings_free(&model->settings);
+    free(model->name);
+    free(model);
+}
+
+const char *nb_hub_model_folder(const nb_hub_model *model)
+{
+    return model->cache.snapshot;
+}
+
+bool nb_hub_model_is_offline(const nb_hub_model *model)
+{
+    return !model->http;
+}
+
+/* A redirect's own ETag and length are those of its body; the X-Linked ones are the file's. */
+static bool describe(nb_remote_file *remote, int status, nb_error *err)
+{
+    const char *etag = nb_http_header(remote->http, "X-Linked-Etag");
+    if (!nb_hub_id_parse(&remote->etag, etag ? etag : nb_http_header(remote->http, "ETag")))
+        return nb_fail(err, "the hub gives no checksum for %s; check HF_ENDPOINT and any proxy",
+                       remote->name);
+    const char *size = nb_http_header(remote->http, "X-Linked-Size");
+    if (!size && status < 300)
+        size = nb_http_header(remote->http, "Content-Length");
+    char *end = NULL;
+    remote->size_bytes = size ? strtoll(size, &end, 10) : -1;
+    if (remote->size_bytes < 0 || end == size || *end)
+        return nb_fail(err, "the hub gives no size for %s; check HF_ENDPOINT and any proxy",
+                       remote->name);
+    return true;
+}
+
+static bool fetch_from(nb_hub_model *model, const char *url, const char *file, nb_error *err)
+{
+    int status = look_up(model, url, true, err);
+    if (status == 404 && has_error_code(model, "EntryNotFound")) {
+        nb_hub_cache_note_absent(&model->cache, file);
+        return true;
+    }
+    /* Mirrors send a bare 404. It is too weak to record, for good, in a cache that others trust. */
+    if (status == 404 && !nb_http_header(model->http, "X-Error-Code"))
+        return true;
+    if (!is_found(status)) {
+        explain(model, status, err);
+        return nb_fail_at(err, "cannot download %s of %s", file, model->name);
+    }
+    nb_remote_file remote = {.http = model->http, .url = url, .name = file};
+    return describe(&remote, status, err) &&
+           nb_hub_cache_add(&model->cache, file, &remote.etag, nb_download, &remote, err);
+}
+
+bool nb_hub_model_fetch(nb_hub_model *model, const char *file, nb_error *err)
+{
+    if (!model->http || nb_hub_cache_has(&model->cache, file) ||
+        nb_hub_cache_knows_absent(&model->cache, file))
+        return true;
+    char *url = url_of(model, model->cache.commit.text, file);
+    bool ok = fetch_from(model, url, file, err);
+    free(url);
+    return ok;
+}

@@ -1,0 +1,21 @@
+/* A model on the Hugging Face hub, pinned to one commit and seen through the cache. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct nb_hub_model nb_hub_model;
+
+/* Whether the text has the form OWNER/NAME. */
+bool nb_is_hub_name(const char *text);
+
+/* Asks the hub for the main branch's commit. If it is offline or gives none, the cache answers. */
+nb_hub_model *nb_hub_model_open(const char *name, nb_error *err);
+void nb_hub_model_free(nb_hub_model *model); /* accepts NULL */
+
+/* The commit's folder in the cache. Borrowed. */
+const char *nb_hub_model_folder(const nb_hub_model *model);
+/* Whether only the cache answers, so that a file which is not found may yet exist. */
+bool nb_hub_model_is_offline(const nb_hub_model *model);
+
+/* Brings a file into the folder. It is no failure if there is none. `file` has no slash. */
+bool nb_hub_model_fetch(nb_hub_model *model, const char *file, nb_error *err);

@@ -1,0 +1,59 @@
+/* The bytes of a shard, for its writer and its reader: a header, a record for each weight, and then
+ * each weight's arrays. No position is stored. Both sides compute them from the records, so arrays
+ * cannot overlap or be misaligned. */
+#pragma once
+
+#include "model/shard.h"
+
+#define NB_SHARD_MAGIC "nibshard"
+
+enum {
+    NB_SHARD_VERSION = 1,
+    NB_SHARD_ALIGNMENT = 256, /* of each array and of the size: what CUDA gives an allocation */
+    NB_MAX_SHARD_WEIGHTS = 4 + 2 * NB_MODULE_COUNT,
+};
+
+typedef struct {
+    char magic[8];
+    uint32_t version;
+    uint16_t index;
+    uint16_t weight_count;
+} nb_shard_header;
+
+typedef struct {
+    uint32_t format; /* an nb_weight_format */
+    uint32_t rows, cols;
+    float scale_offset; /* NF4 only; else 0 */
+} nb_weight_record;
+
+_Static_assert(sizeof(nb_shard_header) == 16 && sizeof(nb_weight_record) == 16, "no padding");
+
+/* In bytes from the start of the shard. The last three are for NF4 only. */
+typedef struct {
+    size_t values, scale_codes, scale_levels, group_scales;
+} nb_weight_offsets;
+
+/* Fills offsets[weight_count], and returns the shard's size. */
+size_t nb_shard_lay_out(nb_weight_offsets *offsets, const nb_weight_record *records,
+                        int weight_count);
+
+typedef enum {
+    NB_ROLE_EMBEDDING,
+    NB_ROLE_NORM,
+    NB_ROLE_LINEAR,
+    NB_ROLE_BIAS,
+    NB_ROLE_HEAD
+} nb_role;
+
+/* A weight that a config calls for. */
+typedef struct {
+    char name[64]; /* in a transformers checkpoint */
+    nb_role role;
+    uint32_t rows, cols;
+    size_t view_offset; /* of its nb_weight, in bytes into nb_model_weights */
+} nb_slot;
+
+/* Lists the weights of shard `index` in their stored order, and returns their count. The head comes
+ * last; a tied model's shard may leave it out. */
+int nb_shard_slots(nb_slot slots[NB_MAX_SHARD_WEIGHTS], const nb_model_config *config,
+                   int32_t index);

@@ -1,0 +1,165 @@
+#include "model/source.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "model/config_internal.h"
+#include "model/formats/checkpoint.h"
+#include "model/hub/hub.h"
+
+struct nb_model_source {
+    char *name;        /* as the user gave it */
+    nb_hub_model *hub; /* NULL for a folder */
+};
+
+static bool open_hub(nb_model_source *source, nb_error *err)
+{
+    if (nb_path_exists(source->name))
+        return nb_fail(err, "%s is a file; give the model's folder, which holds config.json",
+                       source->name);
+    if (!nb_is_hub_name(source->name))
+        return nb_fail(err,
+                       "there is no folder %s; give a model's folder, or a Hugging Face name such "
+                       "as Qwen/Qwen3-0.6B",
+                       source->name);
+    source->hub = nb_hub_model_open(source->name, err);
+    return source->hub != NULL;
+}
+
+nb_model_source *nb_model_source_open(const char *model, nb_error *err)
+{
+    nb_model_source *source = nb_alloc(1, sizeof *source);
+    source->name = nb_strdup(model);
+    if (nb_is_directory(model) || open_hub(source, err))
+        return source;
+    nb_model_source_free(source);
+    return NULL;
+}
+
+void nb_model_source_free(nb_model_source *source)
+{
+    if (!source)
+        return;
+    nb_hub_model_free(source->hub);
+    free(source->name);
+    free(source);
+}
+
+const char *nb_model_source_folder(const nb_model_source *source)
+{
+    return source->hub ? nb_hub_model_folder(source->hub) : source->name;
+}
+
+static char *path_of(const nb_model_source *source, const char *file)
+{
+    return nb_format("%s/%s", nb_model_source_folder(source), file);
+}
+
+static bool has(const nb_model_source *source, const char *file)
+{
+    char *path = path_of(source, file);
+    bool exists = nb_path_exists(path);
+    free(path);
+    return exists;
+}
+
+/* It is no failure if the model has no such file. */
+static bool fetch(nb_model_source *source, const char *file, nb_error *err)
+{
+    return !source->hub || nb_hub_model_fetch(source->hub, file, err);
+}
+
+static bool fail_for_lack_of(const nb_model_source *source, const char *what, const char *remedy,
+                             nb_error *err)
+{
+    if (source->hub && nb_hub_model_is_offline(source->hub))
+        return nb_fail(err,
+                       "the cached copy of %s has no %s; run once with the hub in reach and "
+                       "HF_HUB_OFFLINE unset",
+                       source->name, what);
+    return nb_fail(err, "%s has no %s; %s", source->name, what, remedy);
+}
+
+static bool fetch_config(nb_model_source *source, nb_error *err)
+{
+    if (!fetch(source, "config.json", err))
+        return false;
+    if (has(source, "config.json"))
+        return true;
+    return fail_for_lack_of(source, "config.json",
+                            has(source, "adapter_config.json")
+                                ? "it holds an adapter, so give its base model instead"
+                                : "give a model in the format of transformers",
+                            err);
+}
+
+static bool read_generation_config(nb_model_source *source, nb_model_config *config, nb_error *err)
+{
+    static const char file[] = "generation_config.json";
+    if (!fetch(source, file, err))
+        return false;
+    if (!has(source, file))
+        return true;
+    char *path = path_of(source, file);
+    json_t *root = nb_json_read(path, 0, err);
+    bool ok = root && (nb_add_end_tokens(config, root, err) || nb_fail_at(err, "%s", path));
+    json_decref(root);
+    free(path);
+    return ok;
+}
+
+bool nb_model_source_config(nb_model_source *source, nb_model_config *config, nb_buffer *json,
+                            nb_error *err)
+{
+    nb_buffer unwanted = {0}, *text = json ? json : &unwanted;
+    char *path = path_of(source, "config.json");
+    bool ok = fetch_config(source, err) && nb_read_file(text, path, NB_MAX_CONFIG_BYTES, err) &&
+              nb_model_config_parse(config, text->data, text->size, path, err) &&
+              read_generation_config(source, config, err);
+    free(path);
+    nb_buffer_free(&unwanted);
+    return ok;
+}
+
+bool nb_model_source_fetch_tokenizer(nb_model_source *source, nb_error *err)
+{
+    /* tokenizer.json is last, so that an interrupted run never leaves it without its companions. */
+    static const char *const files[] = {"tokenizer_config.json", "special_tokens_map.json",
+                                        "chat_template.jinja", "tokenizer.json"};
+    for (size_t i = 0; i < NB_COUNT(files); i++)
+        if (!fetch(source, files[i], err))
+            return false;
+    return true;
+}
+
+static bool fetch_listed_weights(nb_model_source *source, nb_error *err)
+{
+    json_t *files = nb_checkpoint_list_files(nb_model_source_folder(source), err), *unused;
+    bool ok = files != NULL;
+    const char *file;
+    json_object_foreach (files, file, unused)
+        ok = ok && fetch(source, file, err) &&
+             (has(source, file) ||
+              fail_for_lack_of(source, file, "its index lists it, so tell the model's owner", err));
+    json_decref(files);
+    return ok;
+}
+
+bool nb_model_source_fetch_weights(nb_model_source *source, nb_error *err)
+{
+    /* What a folder lacks is for the loader to say. */
+    if (!source->hub)
+        return true;
+    if (!fetch(source, NB_WEIGHTS_FILE, err))
+        return false;
+    if (has(source, NB_WEIGHTS_FILE))
+        return true;
+    if (!fetch(source, NB_WEIGHTS_INDEX_FILE, err))
+        return false;
+    if (has(source, NB_WEIGHTS_INDEX_FILE))
+        return fetch_listed_weights(source, err);
+    return fail_for_lack_of(source, "safetensors weights",
+                            "nibble reads neither .bin nor GGUF files, so use a copy that has them",
+                            err);
+}
