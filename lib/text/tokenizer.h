@@ -31,6 +31,14 @@ int32_t nb_tokenizer_end_token(const nb_tokenizer *tokenizer);
 bool nb_tokenizer_encode(const nb_tokenizer *tokenizer, nb_tokens *out, const char *text,
                          size_t size_bytes, bool add_special_tokens, nb_error *err);
 
+/* The same, and tells which tokens came from which part of the text. marks[size_bytes] is 1 for
+ * the bytes of interest and 0 for the rest. Appends a byte for each token to token_marks: 1 if the
+ * token holds anything that was made from a marked byte, however the text was normalized.
+ * Whitespace that an added token swallows does not count, and the post-processor's tokens get 0. */
+bool nb_tokenizer_encode_marked(const nb_tokenizer *tokenizer, nb_tokens *out,
+                                nb_buffer *token_marks, const char *text, const uint8_t *marks,
+                                size_t size_bytes, bool add_special_tokens, nb_error *err);
+
 /* Appends valid UTF-8, with U+FFFD for broken characters. Ids outside the vocabulary give nothing.
  */
 void nb_tokenizer_decode(const nb_tokenizer *tokenizer, nb_buffer *out, const int32_t *ids,

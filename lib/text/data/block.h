@@ -1,0 +1,33 @@
+/* A run of a file's rows, labelled side by side. Its bounded size bounds the memory of loading. */
+#pragma once
+
+#include "text/data/labels.h"
+#include "text/data/reader.h"
+
+typedef enum {
+    NB_ROW_WAITING, /* not labelled yet; after nb_block_label, for want of a tokenizer */
+    NB_ROW_LABELLED,
+    NB_ROW_BAD,
+} nb_row_state;
+
+typedef struct {
+    int64_t line;
+    size_t offset, size; /* in the block's text */
+    nb_row_state state;
+    nb_labelled labelled;
+    char *problem; /* what is wrong with a bad row */
+} nb_block_row;
+
+/* A zeroed struct is empty. */
+typedef struct {
+    nb_buffer text;
+    nb_block_row *rows;
+    size_t row_count;
+} nb_block;
+
+/* Replaces the rows with the file's next ones; at its end there are none. On failure, the block
+ * holds the rows before the fault. */
+bool nb_block_read(nb_block *block, nb_reader *reader, nb_error *err);
+/* Labels the waiting rows. */
+void nb_block_label(nb_block *block, const nb_labeller *labeller, int thread_count);
+void nb_block_free(nb_block *block);

@@ -1,0 +1,23 @@
+/* Turns a row into tokens, and decides which of them are trained. */
+#pragma once
+
+#include "text/data/shape.h"
+#include "text/tokenizer.h"
+
+typedef struct {
+    const nb_tokenizer *tokenizer; /* may be NULL for a row that needs none */
+    int32_t end_token;             /* or -1, and then rows of text are refused */
+    int32_t vocab_size;            /* bounds the ids; 0 if unknown */
+} nb_labeller;
+
+/* A zeroed struct is empty. */
+typedef struct {
+    nb_tokens tokens;
+    nb_buffer is_target; /* a byte for each token; 0 for the first, which nothing predicts */
+} nb_labelled;
+
+bool nb_row_needs_tokenizer(const nb_row *row);
+
+/* Fills an empty `out` with the whole row, uncut. The caller frees it even on failure. */
+bool nb_label_row(const nb_labeller *labeller, nb_labelled *out, const nb_row *row, nb_error *err);
+void nb_labelled_free(nb_labelled *labelled);

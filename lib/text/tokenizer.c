@@ -1,0 +1,248 @@
+/* Text becomes tokens in this order: raw added tokens are cut out, each segment between them is
+ * normalized, normalized added tokens are cut out, the rest is split into words, and BPE joins the
+ * characters of each word. Every stage is a file in tokenizer/. */
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "text/tokenizer/added_tokens.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/post_processor.h"
+#include "text/tokenizer/pre_tokenizer.h"
+
+/* Keeps positions within 32 bits, however the stages lengthen the text. */
+enum { MAX_TEXT_BYTES = 64 << 20 };
+
+struct nb_tokenizer {
+    nb_added_tokens added;
+    nb_normalizer normalizer;
+    nb_pre_tokenizer pre_tokenizer;
+    nb_bpe bpe;
+    nb_post_processor post_processor;
+    nb_decoder decoder;
+    int32_t end_token;
+};
+
+void nb_tokens_push(nb_tokens *tokens, int32_t id)
+{
+    if (tokens->count == tokens->capacity) {
+        tokens->capacity = 2 * tokens->capacity + 64;
+        tokens->ids = nb_realloc(tokens->ids, tokens->capacity, sizeof *tokens->ids);
+    }
+    tokens->ids[tokens->count++] = id;
+}
+
+void nb_tokens_free(nb_tokens *tokens)
+{
+    free(tokens->ids);
+    *tokens = (nb_tokens){0};
+}
+
+/* "truncation" and "padding" are left over from whoever saved the file, and are ignored. */
+static bool read_components(nb_tokenizer *t, const json_t *file, nb_error *err)
+{
+    return nb_bpe_read(&t->bpe, nb_json_get(file, "model"), err) &&
+           nb_normalizer_read(&t->normalizer, nb_json_get(file, "normalizer"), err) &&
+           nb_pre_tokenizer_read(&t->pre_tokenizer, nb_json_get(file, "pre_tokenizer"), err) &&
+           nb_post_processor_read(&t->post_processor, nb_json_get(file, "post_processor"), err) &&
+           nb_decoder_read(&t->decoder, nb_json_get(file, "decoder"), err) &&
+           nb_added_tokens_read(&t->added, nb_json_get(file, "added_tokens"), &t->bpe.vocabulary,
+                                &t->normalizer, err);
+}
+
+static bool read_tokenizer_json(nb_tokenizer *tokenizer, const char *folder, nb_error *err)
+{
+    char *path = nb_format("%s/tokenizer.json", folder);
+    bool ok = nb_path_exists(path) ||
+              nb_fail(err,
+                      "%s has no tokenizer.json; copy it from the model's repository, or write it "
+                      "with transformers: AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)",
+                      folder);
+    json_t *file = ok ? nb_json_read(path, 0, err) : NULL;
+    ok = file && (read_components(tokenizer, file, err) || nb_fail_at(err, "%s", path));
+    json_decref(file);
+    free(path);
+    return ok;
+}
+
+/* `name` is a string, or an object with the string as its "content". */
+static bool set_end_token(nb_tokenizer *tokenizer, const json_t *name, nb_error *err)
+{
+    const char *content =
+        json_is_string(name) ? json_string_value(name) : nb_json_text(name, "content");
+    if (!content)
+        return nb_fail_malformed(err, "the eos_token");
+    const nb_added_token *added = nb_added_token_with_content(&tokenizer->added, content);
+    tokenizer->end_token =
+        added ? added->id
+              : nb_vocabulary_find(&tokenizer->bpe.vocabulary, content, strlen(content));
+    return tokenizer->end_token != NB_NO_TOKEN ||
+           nb_fail(err, "the eos_token \"%.40s\" is not in tokenizer.json; name a token that is",
+                   content);
+}
+
+/* Does nothing if the file is absent or names no end token. */
+static bool read_end_token(nb_tokenizer *tokenizer, const char *folder, const char *file_name,
+                           nb_error *err)
+{
+    char *path = nb_format("%s/%s", folder, file_name);
+    /* model_max_length is often 10^30, written as an integer. */
+    json_t *file =
+        nb_path_exists(path) ? nb_json_read(path, JSON_DECODE_INT_AS_REAL, err) : json_object();
+    const json_t *name = nb_json_get(file, "eos_token");
+    bool ok = file && (!name || set_end_token(tokenizer, name, err) || nb_fail_at(err, "%s", path));
+    json_decref(file);
+    free(path);
+    return ok;
+}
+
+nb_tokenizer *nb_tokenizer_load(const char *folder, nb_error *err)
+{
+    nb_tokenizer *tokenizer = nb_alloc(1, sizeof *tokenizer);
+    tokenizer->end_token = NB_NO_TOKEN;
+    if (read_tokenizer_json(tokenizer, folder, err) &&
+        read_end_token(tokenizer, folder, "tokenizer_config.json", err) &&
+        (tokenizer->end_token != NB_NO_TOKEN ||
+         read_end_token(tokenizer, folder, "special_tokens_map.json", err)))
+        return tokenizer;
+    nb_tokenizer_free(tokenizer);
+    return NULL;
+}
+
+void nb_tokenizer_free(nb_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    nb_added_tokens_free(&tokenizer->added);
+    nb_pre_tokenizer_free(&tokenizer->pre_tokenizer);
+    nb_bpe_free(&tokenizer->bpe);
+    nb_post_processor_free(&tokenizer->post_processor);
+    free(tokenizer);
+}
+
+int32_t nb_tokenizer_end_token(const nb_tokenizer *tokenizer)
+{
+    return tokenizer->end_token;
+}
+
+/* All that changes while one text is encoded. */
+typedef struct {
+    const nb_tokenizer *tokenizer;
+    nb_normalizer_scratch normalizer;
+    nb_pre_tokenizer_run pre_tokenizer;
+    nb_bpe_run bpe;
+} encoding;
+
+typedef bool piece_encoder(encoding *e, nb_piece piece, nb_error *err);
+
+/* Emits the trie's tokens, and gives the text between them to `encode_rest`. */
+static bool cut_out_added_tokens(encoding *e, const nb_trie *trie, nb_piece piece,
+                                 piece_encoder *encode_rest, nb_error *err)
+{
+    nb_added_token_search search = {.trie = trie, .piece = piece};
+    for (;;) {
+        nb_added_token_match match = nb_added_token_next(&search);
+        if (match.before.size > 0 && !encode_rest(e, match.before, err))
+            return false;
+        if (match.id == NB_NO_TOKEN)
+            return true;
+        nb_bpe_run_emit(&e->bpe, match.id, match.mark);
+    }
+}
+
+static bool encode_word(void *context, nb_piece word, nb_error *err)
+{
+    encoding *e = context;
+    return nb_bpe_encode(&e->tokenizer->bpe, &e->bpe, word, err);
+}
+
+static bool encode_plain_text(encoding *e, nb_piece piece, nb_error *err)
+{
+    return nb_pre_tokenize(&e->tokenizer->pre_tokenizer, &e->pre_tokenizer, piece, err);
+}
+
+static bool encode_segment(encoding *e, nb_piece segment, nb_error *err)
+{
+    nb_piece normalized = nb_normalize(&e->tokenizer->normalizer, &e->normalizer, segment);
+    return cut_out_added_tokens(e, &e->tokenizer->added.normalized, normalized, encode_plain_text,
+                                err);
+}
+
+static void emit_all(encoding *e, const nb_tokens *tokens)
+{
+    for (size_t i = 0; i < tokens->count; i++)
+        nb_bpe_run_emit(&e->bpe, tokens->ids[i], 0);
+}
+
+static bool check_text(const char *text, size_t size_bytes, nb_error *err)
+{
+    if (size_bytes > MAX_TEXT_BYTES)
+        return nb_fail(err, "the text is longer than the limit of %s; split it",
+                       nb_bytes_text(MAX_TEXT_BYTES).text);
+    size_t valid_bytes = nb_utf8_valid_size(text, size_bytes);
+    return valid_bytes == size_bytes ||
+           nb_fail(err, "the text is not UTF-8 at byte %zu; convert it to UTF-8", valid_bytes + 1);
+}
+
+bool nb_tokenizer_encode_marked(const nb_tokenizer *tokenizer, nb_tokens *out,
+                                nb_buffer *token_marks, const char *text, const uint8_t *marks,
+                                size_t size_bytes, bool add_special_tokens, nb_error *err)
+{
+    if (!check_text(text, size_bytes, err))
+        return false;
+    encoding e = {.tokenizer = tokenizer,
+                  .pre_tokenizer = {.sink = encode_word, .sink_context = &e},
+                  .bpe = {.tokens = out, .token_marks = token_marks}};
+    nb_piece whole = {text, marks, size_bytes, .is_first = true};
+
+    if (add_special_tokens)
+        emit_all(&e, &tokenizer->post_processor.before);
+    bool ok = size_bytes == 0 ||
+              cut_out_added_tokens(&e, &tokenizer->added.raw, whole, encode_segment, err);
+    if (add_special_tokens)
+        emit_all(&e, &tokenizer->post_processor.after);
+
+    nb_normalizer_scratch_free(&e.normalizer);
+    nb_pre_tokenizer_run_free(&e.pre_tokenizer);
+    nb_bpe_run_free(&e.bpe);
+    return ok;
+}
+
+bool nb_tokenizer_encode(const nb_tokenizer *tokenizer, nb_tokens *out, const char *text,
+                         size_t size_bytes, bool add_special_tokens, nb_error *err)
+{
+    uint8_t *no_marks = nb_alloc(size_bytes, 1);
+    nb_buffer token_marks = {0};
+    bool ok = nb_tokenizer_encode_marked(tokenizer, out, &token_marks, text, no_marks, size_bytes,
+                                         add_special_tokens, err);
+    nb_buffer_free(&token_marks);
+    free(no_marks);
+    return ok;
+}
+
+static nb_spelling spelling_of(const nb_tokenizer *tokenizer, int32_t id, bool skip_special_tokens)
+{
+    const nb_added_token *added = nb_added_token_with_id(&tokenizer->added, id);
+    if (!added)
+        return nb_vocabulary_spelling(&tokenizer->bpe.vocabulary, id);
+    if (added->is_special && skip_special_tokens)
+        return (nb_spelling){0};
+    return (nb_spelling){added->content, strlen(added->content)};
+}
+
+void nb_tokenizer_decode(const nb_tokenizer *tokenizer, nb_buffer *out, const int32_t *ids,
+                         size_t count, bool skip_special_tokens)
+{
+    nb_spelling *spellings = nb_alloc(count, sizeof *spellings);
+    size_t kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        spellings[kept] = spelling_of(tokenizer, ids[i], skip_special_tokens);
+        kept += spellings[kept].text != NULL;
+    }
+    nb_decode(&tokenizer->decoder, out, spellings, kept);
+    free(spellings);
+}

@@ -1,0 +1,247 @@
+#include "text/tokenizer/bpe.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "text/tokenizer/component.h"
+
+enum { NO_SYMBOL = -1 };
+
+/* A token in the making, in a linked list. */
+struct nb_bpe_symbol {
+    int32_t id;
+    int32_t previous, next;
+    int32_t rank; /* of the rule that joins it to the next; NB_NO_RANK too once it is absorbed */
+    uint8_t mark;
+};
+
+static bool check_options(const json_t *model, nb_error *err)
+{
+    const char *type = nb_json_text(model, "type");
+    if (!type && !nb_json_get(model, "merges")) /* the oldest files name no type */
+        return nb_fail_malformed(err, "the BPE model");
+    if (type && strcmp(type, "BPE") != 0)
+        return nb_fail_unsupported(err, "the model type %.40s", type);
+    if (json_number_value(nb_json_get(model, "dropout")) != 0)
+        return nb_fail_unsupported(err, "BPE with dropout");
+    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    for (size_t i = 0; i < NB_COUNT(affixes); i++)
+        if (json_string_length(nb_json_get(model, affixes[i])) > 0)
+            return nb_fail_unsupported(err, "BPE with a %s", affixes[i]);
+    return true;
+}
+
+static void find_base_tokens(nb_bpe *bpe, const json_t *model)
+{
+    const nb_vocabulary *vocabulary = &bpe->vocabulary;
+    for (int32_t code_point = 0; code_point < NB_BYTE_LEVEL_END; code_point++) {
+        nb_character character = nb_utf8_character(code_point);
+        bpe->character_ids[code_point] =
+            nb_vocabulary_find(vocabulary, character.bytes, character.size);
+    }
+    bool byte_fallback = nb_component_flag(model, "byte_fallback", false);
+    for (unsigned byte = 0; byte < NB_COUNT(bpe->byte_ids); byte++) {
+        char name[8];
+        snprintf(name, sizeof name, "<0x%02X>", byte);
+        bpe->byte_ids[byte] =
+            byte_fallback ? nb_vocabulary_find(vocabulary, name, strlen(name)) : NB_NO_TOKEN;
+    }
+    const char *unknown = nb_json_text(model, "unk_token");
+    bpe->names_unknown = unknown != NULL;
+    bpe->unknown_id =
+        unknown ? nb_vocabulary_find(vocabulary, unknown, strlen(unknown)) : NB_NO_TOKEN;
+}
+
+bool nb_bpe_read(nb_bpe *bpe, const json_t *model, nb_error *err)
+{
+    if (!check_options(model, err) ||
+        !nb_vocabulary_read(&bpe->vocabulary, nb_json_get(model, "vocab"), err) ||
+        !nb_merges_read(&bpe->merges, nb_json_get(model, "merges"), &bpe->vocabulary, err))
+        return false;
+    find_base_tokens(bpe, model);
+    bpe->fuse_unknown = nb_component_flag(model, "fuse_unk", false);
+    bpe->ignore_merges = nb_component_flag(model, "ignore_merges", false);
+    return true;
+}
+
+void nb_bpe_free(nb_bpe *bpe)
+{
+    nb_vocabulary_free(&bpe->vocabulary);
+    nb_merges_free(&bpe->merges);
+}
+
+/* The heap holds rank << 32 | position, so its least entry is the best rule's leftmost pair. */
+static void heap_push(nb_bpe_run *run, uint64_t entry)
+{
+    size_t at = run->heap_count++;
+    for (; at > 0 && run->heap[(at - 1) / 2] > entry; at = (at - 1) / 2)
+        run->heap[at] = run->heap[(at - 1) / 2];
+    run->heap[at] = entry;
+}
+
+static uint64_t heap_pop(nb_bpe_run *run)
+{
+    uint64_t *heap = run->heap;
+    size_t count = --run->heap_count, at = 0;
+    uint64_t least = heap[0], last = heap[count];
+    for (size_t child = 1; child < count; child = 2 * at + 1) {
+        child += heap[child + 1] < heap[child]; /* heap[count] is `last`, which ends the loop */
+        if (heap[child] >= last)
+            break;
+        heap[at] = heap[child];
+        at = child;
+    }
+    heap[at] = last;
+    return least;
+}
+
+/* Looks up the rule for a symbol and the next, and queues it. */
+static void consider_pair(const nb_bpe *bpe, nb_bpe_run *run, int32_t position)
+{
+    nb_bpe_symbol *left = &run->symbols[position];
+    left->rank = left->next == NO_SYMBOL
+                     ? NB_NO_RANK
+                     : nb_merges_slot(&bpe->merges, left->id, run->symbols[left->next].id)->rank;
+    if (left->rank != NB_NO_RANK)
+        heap_push(run, (uint64_t)left->rank << 32 | (uint64_t)position);
+}
+
+static void join_with_next(const nb_bpe *bpe, nb_bpe_run *run, int32_t position)
+{
+    nb_bpe_symbol *left = &run->symbols[position], *right = &run->symbols[left->next];
+    left->id = bpe->merges.results[left->rank];
+    left->mark |= right->mark;
+    left->next = right->next;
+    right->rank = NB_NO_RANK;
+    if (left->next != NO_SYMBOL)
+        run->symbols[left->next].previous = position;
+    if (left->previous != NO_SYMBOL)
+        consider_pair(bpe, run, left->previous);
+    consider_pair(bpe, run, position);
+}
+
+/* Joins the gathered symbols as far as the rules go, and emits them. */
+static void merge_and_emit(const nb_bpe *bpe, nb_bpe_run *run)
+{
+    if (run->symbol_count == 0)
+        return;
+    run->symbols[run->symbol_count - 1].next = NO_SYMBOL;
+    for (size_t position = 0; position < run->symbol_count; position++)
+        consider_pair(bpe, run, (int32_t)position);
+    while (run->heap_count > 0) {
+        uint64_t entry = heap_pop(run);
+        int32_t rank = (int32_t)(entry >> 32), position = (int32_t)(entry & UINT32_MAX);
+        if (run->symbols[position].rank == rank) /* else the pair has changed since */
+            join_with_next(bpe, run, position);
+    }
+    for (int32_t position = 0; position != NO_SYMBOL; position = run->symbols[position].next)
+        nb_bpe_run_emit(run, run->symbols[position].id, run->symbols[position].mark);
+    run->symbol_count = 0;
+}
+
+static void add_symbol(const nb_bpe *bpe, nb_bpe_run *run, int32_t id, uint8_t mark)
+{
+    /* Many tokenizers give a whole text as one word. Ending where no rule can cross gives the same
+     * tokens from a heap that stays in the cache. */
+    if (run->symbol_count > 0 &&
+        !nb_merges_may_cross(&bpe->merges, run->symbols[run->symbol_count - 1].id, id))
+        merge_and_emit(bpe, run);
+
+    if (run->symbol_count == run->symbol_capacity) {
+        run->symbol_capacity = 2 * run->symbol_capacity + 32;
+        run->symbols = nb_realloc(run->symbols, run->symbol_capacity, sizeof *run->symbols);
+        /* An entry for each pair, and each join pops one and pushes at most two. */
+        run->heap = nb_realloc(run->heap, 2 * run->symbol_capacity, sizeof *run->heap);
+    }
+    int32_t position = (int32_t)run->symbol_count++;
+    run->symbols[position] =
+        (nb_bpe_symbol){.id = id, .previous = position - 1, .next = position + 1, .mark = mark};
+}
+
+static int32_t character_id(const nb_bpe *bpe, nb_piece character)
+{
+    int32_t code_point = nb_utf8_code_point(character.text);
+    return code_point < NB_BYTE_LEVEL_END
+               ? bpe->character_ids[code_point]
+               : nb_vocabulary_find(&bpe->vocabulary, character.text, character.size);
+}
+
+static bool add_as_bytes(const nb_bpe *bpe, nb_bpe_run *run, nb_piece character, uint8_t mark)
+{
+    for (size_t i = 0; i < character.size; i++)
+        if (bpe->byte_ids[(uint8_t)character.text[i]] == NB_NO_TOKEN)
+            return false;
+    for (size_t i = 0; i < character.size; i++)
+        add_symbol(bpe, run, bpe->byte_ids[(uint8_t)character.text[i]], mark);
+    return true;
+}
+
+/* An unknown token is held back, so that it can stand for a run of characters. */
+typedef struct {
+    bool is_held;
+    uint8_t mark;
+} held_unknown;
+
+static void release_unknown(const nb_bpe *bpe, nb_bpe_run *run, held_unknown *unknown)
+{
+    if (unknown->is_held)
+        add_symbol(bpe, run, bpe->unknown_id, unknown->mark);
+    *unknown = (held_unknown){0};
+}
+
+static bool add_character(const nb_bpe *bpe, nb_bpe_run *run, held_unknown *unknown,
+                          nb_piece character, nb_error *err)
+{
+    uint8_t mark = nb_piece_mark(character, 0, character.size);
+    int32_t id = character_id(bpe, character);
+    if (id != NB_NO_TOKEN) {
+        release_unknown(bpe, run, unknown);
+        add_symbol(bpe, run, id, mark);
+        return true;
+    }
+    /* As in the tokenizers library, bytes overtake an unknown token that is being held. */
+    if (add_as_bytes(bpe, run, character, mark) || !bpe->names_unknown)
+        return true;
+    if (bpe->unknown_id == NB_NO_TOKEN)
+        return nb_fail(err,
+                       "the tokenizer has neither U+%04X nor the unk_token that it names; remove "
+                       "the character or repair tokenizer.json",
+                       (unsigned)nb_utf8_code_point(character.text));
+    if (!bpe->fuse_unknown)
+        release_unknown(bpe, run, unknown);
+    unknown->is_held = true;
+    unknown->mark |= mark;
+    return true;
+}
+
+bool nb_bpe_encode(const nb_bpe *bpe, nb_bpe_run *run, nb_piece word, nb_error *err)
+{
+    int32_t whole = bpe->ignore_merges ? nb_vocabulary_find(&bpe->vocabulary, word.text, word.size)
+                                       : NB_NO_TOKEN;
+    if (whole != NB_NO_TOKEN) {
+        nb_bpe_run_emit(run, whole, nb_piece_mark(word, 0, word.size));
+        return true;
+    }
+    held_unknown unknown = {0};
+    for (size_t at = 0, end; at < word.size; at = end) {
+        end = at + nb_utf8_size(word.text[at]);
+        if (!add_character(bpe, run, &unknown, nb_piece_slice(word, at, end), err))
+            return false;
+    }
+    release_unknown(bpe, run, &unknown);
+    merge_and_emit(bpe, run);
+    return true;
+}
+
+void nb_bpe_run_emit(nb_bpe_run *run, int32_t id, uint8_t mark)
+{
+    nb_tokens_push(run->tokens, id);
+    *(uint8_t *)nb_buffer_extend(run->token_marks, 1) = mark;
+}
+
+void nb_bpe_run_free(nb_bpe_run *run)
+{
+    free(run->symbols);
+    free(run->heap);
+}
