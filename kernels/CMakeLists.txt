@@ -1,3 +1,17 @@
+# Only the files in cpu/simd/ are compiled for more than the baseline processor, and each is used
+# only once the processor has been seen to support it.
+set(simd_sources cpu/simd/portable.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND simd_sources cpu/simd/avx2.c cpu/simd/avx512.c)
+  set_source_files_properties(cpu/simd/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(cpu/simd/avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND simd_sources cpu/simd/neon.c)
+endif()
+
 nibble_library(kernels
   SOURCES host/device.c host/move.c plain/plain.c
+          cpu/attention.c cpu/cpu.c cpu/head_loss.c cpu/linear.c cpu/product.c cpu/rowwise.c
+          cpu/stream.c ${simd_sources}
   USES nibble_base)

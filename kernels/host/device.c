@@ -93,7 +93,8 @@ nb_stream *nb_host_stream_new(nb_device *device, const nb_kernel_limits *limits,
     if (!scratch)
         return NULL;
     nb_stream *s = nb_alloc(1, sizeof *s);
-    *s = (nb_stream){device, *limits, scratch, scratch_bytes};
+    *s = (nb_stream){
+        .device = device, .limits = *limits, .scratch = scratch, .scratch_bytes = scratch_bytes};
     return s;
 }
 

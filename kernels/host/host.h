@@ -15,6 +15,7 @@ struct nb_stream {
     nb_kernel_limits limits;
     void *scratch;
     size_t scratch_bytes;
+    size_t thread_scratch_bytes; /* of each region, if the back end gives its threads one */
 };
 
 nb_device *nb_host_device_new(const char *kind, int thread_count, const void *routines);

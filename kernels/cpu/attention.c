@@ -1,0 +1,443 @@
+/* Tiled attention with an online softmax.
+ *
+ * The queries that share a key/value head are numbered token by token, and taken COLUMNS at a time.
+ * A tile of scores has a key to each row and one of those queries to each column. So the softmax
+ * runs down the columns with no sum across a vector, and keys and values need no transposing. Keys
+ * are cut into tiles from the example's start, so a result does not depend on the packing. */
+#include <float.h>
+#include <math.h>
+
+#include "base/parallel.h"
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/product.h"
+
+enum {
+    COLUMNS = NB_QUERY_COLUMNS,
+    TILE_KEYS = 96,
+    TASK_KEYS = 2 * TILE_KEYS, /* keys whose dk and dv are one task, when backward is split */
+};
+
+typedef struct {
+    const nb_stream *stream;
+    const nb_routines *routines;
+    const nb_attention *shape;
+    int64_t group_size; /* query heads to a key/value head */
+    float scale;        /* 1 / sqrt(d) */
+    nb_tensor o, log_sums, q, k, v;
+    nb_tensor dq, dk, dv, d_o;
+} attention_job;
+
+/* One key/value head of one example. Queries, tokens and keys count from the example's start. */
+typedef struct {
+    const attention_job *job;
+    int64_t first_row, length, kv_head;
+} sequence;
+
+/* Up to COLUMNS queries of a sequence. */
+typedef struct {
+    int64_t count;
+    int64_t rows[COLUMNS], heads[COLUMNS];
+    int32_t oldest[COLUMNS], newest[COLUMNS]; /* the keys that each sees */
+} query_block;
+
+/* A thread's scratch. Names that end in _t are transposed: [d, COLUMNS]. */
+typedef struct {
+    nb_tensor q, d_o;             /* [COLUMNS, d]; q is scaled */
+    nb_tensor q_t, d_o_t, sums_t; /* sums_t gathers o or dq */
+    nb_tensor k, v;               /* [TILE_KEYS, d] */
+    nb_tensor p, dp;              /* [TILE_KEYS, COLUMNS] */
+} workspace;
+
+/* -- Scratch -- */
+
+nb_scratch_need nb_attention_need(const nb_kernel_limits *limits)
+{
+    int64_t d = NB_ROUND_UP(limits->head_size, NB_MAX_LANES);
+    return (nb_scratch_need){.per_thread = 5 * d * COLUMNS + 2 * (d + COLUMNS) * TILE_KEYS};
+}
+
+static nb_tensor take_matrix(float **scratch, int64_t rows, int64_t cols)
+{
+    nb_tensor t = {*scratch, NB_F32, rows, cols, NB_ROUND_UP(cols, NB_MAX_LANES)};
+    *scratch += rows * t.stride;
+    return t;
+}
+
+static workspace workspace_of(const attention_job *job, int thread)
+{
+    float *scratch = nb_thread_scratch(job->stream, thread);
+    int64_t d = job->shape->head_size;
+    workspace w;
+    w.q = take_matrix(&scratch, COLUMNS, d);
+    w.d_o = take_matrix(&scratch, COLUMNS, d);
+    w.q_t = take_matrix(&scratch, d, COLUMNS);
+    w.d_o_t = take_matrix(&scratch, d, COLUMNS);
+    w.sums_t = take_matrix(&scratch, d, COLUMNS);
+    w.k = take_matrix(&scratch, TILE_KEYS, d);
+    w.v = take_matrix(&scratch, TILE_KEYS, d);
+    w.p = take_matrix(&scratch, TILE_KEYS, COLUMNS);
+    w.dp = take_matrix(&scratch, TILE_KEYS, COLUMNS);
+    return w;
+}
+
+static void clear(nb_tensor t)
+{
+    memset(t.data, 0, (size_t)(t.rows * t.stride) * sizeof(float));
+}
+
+/* -- Tiles -- */
+
+static query_block query_block_at(const sequence *seq, int64_t first_query)
+{
+    const nb_attention *shape = seq->job->shape;
+    int64_t group = seq->job->group_size, token = first_query / group, head = first_query % group;
+    query_block block = {.count = NB_MIN(seq->length * group - first_query, COLUMNS)};
+    for (int64_t c = 0; c < block.count; c++) {
+        block.rows[c] = seq->first_row + token;
+        block.heads[c] = seq->kv_head * group + head;
+        block.newest[c] = shape->cached_count + (int32_t)token;
+        block.oldest[c] = shape->window ? NB_MAX(block.newest[c] - shape->window + 1, 0) : 0;
+        if (++head == group)
+            head = 0, token++;
+    }
+    return block;
+}
+
+/* Where column c's query is in q, o or one of their gradients. */
+static float *query_in(const attention_job *job, nb_tensor t, const query_block *block, int64_t c)
+{
+    return nb_row(t, block->rows[c]) + block->heads[c] * job->shape->head_size;
+}
+
+/* rows = scale * the block's queries in t, and columns = their transpose. Both are padded with
+ * zeros, since products read whole vectors. */
+static void load_queries(const attention_job *job, nb_tensor rows, nb_tensor columns, nb_tensor t,
+                         float scale, const query_block *block)
+{
+    if (rows.cols < rows.stride)
+        clear(rows);
+    if (block->count < COLUMNS)
+        clear(columns);
+    for (int64_t c = 0; c < block->count; c++)
+        job->routines->scale(nb_row(rows, c), query_in(job, t, block, c), scale, rows.cols);
+    job->routines->transpose(columns.data, columns.stride, rows.data, rows.stride, block->count,
+                             rows.cols);
+}
+
+/* The block's queries in t = w->sums_t^T, each times its scale. Spoils w->q. */
+static void store_queries(const attention_job *job, nb_tensor t, const workspace *w,
+                          const float *scales, const query_block *block)
+{
+    job->routines->transpose(w->q.data, w->q.stride, w->sums_t.data, COLUMNS, w->q.cols,
+                             block->count);
+    for (int64_t c = 0; c < block->count; c++)
+        job->routines->scale(query_in(job, t, block, c), nb_row(w->q, c), scales[c], w->q.cols);
+}
+
+/* [count, d]: some of a sequence's keys in k, v or one of their gradients. */
+static nb_tensor keys_in(const sequence *seq, nb_tensor t, int64_t first_key, int64_t count)
+{
+    int64_t d = seq->job->shape->head_size;
+    return nb_tensor_cols(nb_tensor_rows(t, seq->first_row + first_key, count), seq->kv_head * d,
+                          d);
+}
+
+/* Copies a tile's keys or values together: at their own stride they can evict one another. */
+static void load_keys(const sequence *seq, nb_tensor tile, nb_tensor t, const nb_scores *scores)
+{
+    nb_tensor keys = keys_in(seq, t, scores->first_key, scores->key_count);
+    for (int64_t n = 0; n < keys.rows; n++)
+        seq->job->routines->scale(nb_row(tile, n), nb_row(keys, n), 1, keys.cols);
+}
+
+/* The tile of scores from first_key to the next multiple of TILE_KEYS, or to end_key. */
+static nb_scores tile_at(const workspace *w, const query_block *block, int64_t first_key,
+                         int64_t end_key)
+{
+    int64_t end = NB_MIN((first_key / TILE_KEYS + 1) * TILE_KEYS, end_key);
+    return (nb_scores){
+        .values = w->p.data,
+        .key_count = end - first_key,
+        .column_count = block->count,
+        .first_key = (int32_t)first_key,
+        .oldest = block->oldest,
+        .newest = block->newest,
+        .all_seen = first_key >= block->oldest[block->count - 1] && end - 1 <= block->newest[0],
+    };
+}
+
+typedef enum { OVERWRITE, ADD } product_mode;
+
+/* c = a[c.rows, depth] b[depth, c.cols], or c += it. */
+static void multiply(const attention_job *job, nb_tensor c, product_mode mode, nb_left a,
+                     nb_tensor b, int64_t depth)
+{
+    job->routines->multiply(&(nb_block){
+        .rows = c.rows,
+        .cols = c.cols,
+        .depth = depth,
+        .a = a,
+        .b = b.data,
+        .b_stride = b.stride,
+        .panel_stride = job->routines->blocking.panel_cols,
+        .addend = mode == ADD ? c.data : NULL,
+        .addend_stride = c.stride,
+        .c = c.data,
+        .c_stride = c.stride,
+    });
+}
+
+/* The first `rows` of a [*, COLUMNS] matrix, as wide as the whole vectors that a block fills. */
+static nb_tensor in_use(nb_tensor t, int64_t rows, const query_block *block)
+{
+    t.rows = rows;
+    t.cols = NB_ROUND_UP(block->count, NB_MAX_LANES);
+    return t;
+}
+
+/* -- Forward -- */
+
+static void forward_block(const sequence *seq, const workspace *w, int64_t first_query)
+{
+    const attention_job *job = seq->job;
+    int64_t d = job->shape->head_size;
+    query_block block = query_block_at(seq, first_query);
+    load_queries(job, w->q, w->q_t, job->q, job->scale, &block);
+    clear(w->sums_t);
+    float maxima[COLUMNS], sums[COLUMNS] = {0};
+    for (int c = 0; c < COLUMNS; c++)
+        maxima[c] = -FLT_MAX; /* finite, so that a tile of which a query sees nothing adds zero */
+
+    for (int64_t key = block.oldest[0], end = block.newest[block.count - 1] + 1; key < end;) {
+        nb_scores scores = tile_at(w, &block, key, end);
+        int64_t count = scores.key_count;
+        multiply(job, in_use(w->p, count, &block), OVERWRITE,
+                 nb_left_of(keys_in(seq, job->k, key, count)), w->q_t, d);
+        job->routines->softmax_step(&scores, maxima, sums, w->sums_t.data, d);
+        load_keys(seq, w->v, job->v, &scores);
+        multiply(job, in_use(w->sums_t, d, &block), ADD, nb_left_transposed(w->v), w->p, count);
+        key += count;
+    }
+
+    for (int64_t c = 0; c < block.count; c++) {
+        nb_row(job->log_sums, block.rows[c])[block.heads[c]] = maxima[c] + logf(sums[c]);
+        sums[c] = 1 / sums[c];
+    }
+    store_queries(job, job->o, w, sums, &block);
+}
+
+/* -- Backward -- */
+
+typedef enum { WANT_DQ = 1, WANT_DK_DV = 2 } gradient_set;
+
+/* What the block's queries and the keys in [first_key, end_key) give each other: dq is stored, and
+ * dk and dv are added to. */
+static void backward_block(const sequence *seq, const workspace *w, const query_block *block,
+                           int64_t first_key, int64_t end_key, gradient_set wanted)
+{
+    const attention_job *job = seq->job;
+    int64_t d = job->shape->head_size;
+    load_queries(job, w->q, w->q_t, job->q, job->scale, block);
+    load_queries(job, w->d_o, w->d_o_t, job->d_o, 1, block);
+    clear(w->sums_t);
+    float log_sums[COLUMNS] = {0}, mean_dp[COLUMNS] = {0}, scales[COLUMNS];
+    for (int64_t c = 0; c < block->count; c++) {
+        log_sums[c] = nb_row(job->log_sums, block->rows[c])[block->heads[c]];
+        mean_dp[c] = job->routines->dot(nb_row(w->d_o, c), query_in(job, job->o, block, c), d);
+        scales[c] = job->scale;
+    }
+
+    for (int64_t key = first_key; key < end_key;) {
+        nb_scores scores = tile_at(w, block, key, end_key);
+        int64_t count = scores.key_count;
+        load_keys(seq, w->k, job->k, &scores);
+        multiply(job, in_use(w->p, count, block), OVERWRITE, nb_left_of(w->k), w->q_t, d);
+        multiply(job, in_use(w->dp, count, block), OVERWRITE,
+                 nb_left_of(keys_in(seq, job->v, key, count)), w->d_o_t, d);
+        job->routines->softmax_backward(&scores, w->dp.data, log_sums, mean_dp);
+        if (wanted & WANT_DQ)
+            multiply(job, in_use(w->sums_t, d, block), ADD, nb_left_transposed(w->k), w->dp, count);
+        if (wanted & WANT_DK_DV) {
+            multiply(job, keys_in(seq, job->dk, key, count), ADD, nb_left_of(w->dp), w->q,
+                     block->count);
+            multiply(job, keys_in(seq, job->dv, key, count), ADD, nb_left_of(w->p), w->d_o,
+                     block->count);
+        }
+        key += count;
+    }
+    if (wanted & WANT_DQ)
+        store_queries(job, job->dq, w, scales, block);
+}
+
+/* Computes dk and dv of the keys in [first_key, end_key). If those are all, it can give dq too. */
+static void backward_keys(const sequence *seq, const workspace *w, int64_t first_key,
+                          int64_t end_key, gradient_set wanted)
+{
+    const attention_job *job = seq->job;
+    nb_tensor dk = keys_in(seq, job->dk, 0, end_key), dv = keys_in(seq, job->dv, 0, end_key);
+    for (int64_t n = first_key; n < end_key; n++) {
+        memset(nb_row(dk, n), 0, (size_t)dk.cols * sizeof(float));
+        memset(nb_row(dv, n), 0, (size_t)dv.cols * sizeof(float));
+    }
+    int64_t query = first_key * job->group_size / COLUMNS * COLUMNS;
+    for (; query < seq->length * job->group_size; query += COLUMNS) {
+        query_block block = query_block_at(seq, query);
+        if (block.oldest[0] >= end_key)
+            break;
+        backward_block(seq, w, &block, NB_MAX(block.oldest[0], first_key),
+                       NB_MIN(block.newest[block.count - 1] + 1, end_key), wanted);
+    }
+}
+
+/* -- Tasks -- */
+
+static int64_t example_count(const attention_job *job)
+{
+    return job->shape->example_starts.cols - 1;
+}
+
+static sequence sequence_at(const attention_job *job, int64_t example, int64_t kv_head)
+{
+    int64_t start = nb_index_at(job->shape->example_starts, example);
+    return (sequence){job, start, nb_index_at(job->shape->example_starts, example + 1) - start,
+                      kv_head};
+}
+
+/* Each example is cut into pieces of `size` items, of which a token has `per_token`. Giving every
+ * example one number to spare lets a piece be found from its number with no table. */
+typedef struct {
+    int64_t per_token, size;
+} piece_shape;
+
+static int64_t first_piece(const attention_job *job, piece_shape pieces, int64_t example)
+{
+    return nb_index_at(job->shape->example_starts, example) * pieces.per_token / pieces.size +
+           example;
+}
+
+static int64_t task_count(const attention_job *job, piece_shape pieces)
+{
+    return first_piece(job, pieces, example_count(job)) * job->shape->kv_head_count;
+}
+
+/* Finds a task's sequence and first item. Returns false for a spare number. */
+static bool find_piece(sequence *seq, int64_t *first_item, const attention_job *job,
+                       piece_shape pieces, int64_t task)
+{
+    int64_t per_head = first_piece(job, pieces, example_count(job)), piece = task % per_head;
+    int64_t low = 0, high = example_count(job);
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        if (first_piece(job, pieces, middle) <= piece)
+            low = middle;
+        else
+            high = middle;
+    }
+    *seq = sequence_at(job, low, task / per_head);
+    *first_item = (piece - first_piece(job, pieces, low)) * pieces.size;
+    return *first_item < seq->length * pieces.per_token;
+}
+
+static piece_shape query_pieces(const attention_job *job)
+{
+    return (piece_shape){job->group_size, COLUMNS};
+}
+
+static const piece_shape key_pieces = {1, TASK_KEYS};
+
+/* Late queries see the most keys, so they go first and the short tasks even out the end. */
+static bool find_queries(sequence *seq, int64_t *first_query, const attention_job *job,
+                         int64_t index)
+{
+    piece_shape pieces = query_pieces(job);
+    return find_piece(seq, first_query, job, pieces, task_count(job, pieces) - 1 - index);
+}
+
+static void forward_task(void *context, int64_t index, int thread)
+{
+    workspace w = workspace_of(context, thread);
+    sequence seq;
+    int64_t first_query;
+    if (find_queries(&seq, &first_query, context, index))
+        forward_block(&seq, &w, first_query);
+}
+
+static void whole_backward_task(void *context, int64_t index, int thread)
+{
+    const attention_job *job = context;
+    workspace w = workspace_of(job, thread);
+    sequence seq =
+        sequence_at(job, index / job->shape->kv_head_count, index % job->shape->kv_head_count);
+    backward_keys(&seq, &w, 0, seq.length, WANT_DQ | WANT_DK_DV);
+}
+
+static void split_backward_task(void *context, int64_t index, int thread)
+{
+    const attention_job *job = context;
+    workspace w = workspace_of(job, thread);
+    int64_t key_tasks = task_count(job, key_pieces), first;
+    sequence seq;
+    if (index < key_tasks) {
+        if (find_piece(&seq, &first, job, key_pieces, index))
+            backward_keys(&seq, &w, first, NB_MIN(first + TASK_KEYS, seq.length), WANT_DK_DV);
+    } else if (find_queries(&seq, &first, job, index - key_tasks)) {
+        query_block block = query_block_at(&seq, first);
+        backward_block(&seq, &w, &block, block.oldest[0], block.newest[block.count - 1] + 1,
+                       WANT_DQ);
+    }
+}
+
+/* A task for each sequence makes five products a tile. Separate tasks for dq and for dk and dv make
+ * seven, but are small enough to keep any number of threads busy. Both add the same tiles in the
+ * same order, so the choice changes no bit. */
+static bool splitting_is_faster(const attention_job *job)
+{
+    double total = 0, largest = 1;
+    for (int64_t example = 0; example < example_count(job); example++) {
+        double length = (double)sequence_at(job, example, 0).length;
+        total += length * length * job->shape->kv_head_count;
+        largest = NB_MAX(largest, length * length);
+    }
+    double share = total / job->stream->device->thread_count;
+    return 7 * share < 5 * ceil(share / largest) * largest;
+}
+
+static attention_job job_for(const nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                             nb_tensor k, nb_tensor v, const nb_attention *shape)
+{
+    NB_ASSERT(shape->head_size <= s->limits.head_size);
+    return (attention_job){.stream = s,
+                           .routines = nb_routines_of(s),
+                           .shape = shape,
+                           .group_size = shape->head_count / shape->kv_head_count,
+                           .scale = 1 / sqrtf((float)shape->head_size),
+                           .o = o,
+                           .log_sums = log_sums,
+                           .q = q,
+                           .k = k,
+                           .v = v};
+}
+
+void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
+                      nb_tensor v, const nb_attention *attention)
+{
+    attention_job job = job_for(s, o, log_sums, q, k, v, attention);
+    nb_parallel_for(s->device->thread_count, task_count(&job, query_pieces(&job)), forward_task,
+                    &job);
+}
+
+void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
+                               nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                               nb_tensor k, nb_tensor v, const nb_attention *attention)
+{
+    attention_job job = job_for(s, o, log_sums, q, k, v, attention);
+    job.dq = dq, job.dk = dk, job.dv = dv, job.d_o = d_o;
+    int threads = s->device->thread_count;
+    if (splitting_is_faster(&job))
+        nb_parallel_for(threads,
+                        task_count(&job, key_pieces) + task_count(&job, query_pieces(&job)),
+                        split_backward_task, &job);
+    else
+        nb_parallel_for(threads, example_count(&job) * attention->kv_head_count,
+                        whole_backward_task, &job);
+}

@@ -1,0 +1,98 @@
+#include "kernels/cpu/cpu.h"
+
+#include <stdio.h>
+
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/product.h"
+
+static nb_device *open_device(nb_isa isa, const nb_routines *routines, int thread_count)
+{
+    char kind[32];
+    snprintf(kind, sizeof kind, "cpu %s", nb_isa_name(isa));
+    return nb_host_device_new(kind, thread_count, routines);
+}
+
+static nb_device *open_portable(int index, int thread_count, nb_error *err)
+{
+    (void)index, (void)err;
+    return open_device(NB_ISA_PORTABLE, &nb_portable_routines, thread_count);
+}
+
+#if defined(__x86_64__)
+static nb_device *open_avx2(int index, int thread_count, nb_error *err)
+{
+    (void)index, (void)err;
+    return open_device(NB_ISA_AVX2, &nb_avx2_routines, thread_count);
+}
+
+static nb_device *open_avx512(int index, int thread_count, nb_error *err)
+{
+    (void)index, (void)err;
+    return open_device(NB_ISA_AVX512, &nb_avx512_routines, thread_count);
+}
+#elif defined(__aarch64__)
+static nb_device *open_neon(int index, int thread_count, nb_error *err)
+{
+    (void)index, (void)err;
+    return open_device(NB_ISA_NEON, &nb_neon_routines, thread_count);
+}
+#endif
+
+static double measure_peak_flops(nb_device *device)
+{
+    const nb_routines *routines = device->routines;
+    return nb_host_measure_flops(device, routines->burn);
+}
+
+static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_limits *limits)
+{
+    const nb_scratch_need needs[] = {nb_product_need(device->routines), nb_rowwise_need(limits),
+                                     nb_linear_need(limits), nb_attention_need(limits),
+                                     nb_head_loss_need(limits)};
+    nb_scratch_need most = {0};
+    for (size_t i = 0; i < NB_COUNT(needs); i++) {
+        most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));
+        most.shared = NB_MAX(most.shared, needs[i].shared);
+    }
+    return most;
+}
+
+static size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits)
+{
+    nb_scratch_need need = greatest_need(device, limits);
+    return (size_t)(device->thread_count * need.per_thread + need.shared) * sizeof(float);
+}
+
+static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
+{
+    nb_stream *s = nb_host_stream_new(device, limits, scratch_bytes(device, limits), err);
+    if (s)
+        s->thread_scratch_bytes = (size_t)greatest_need(device, limits).per_thread * sizeof(float);
+    return s;
+}
+
+/* The tables differ only in the routines that their devices are opened with. */
+#define CPU_KERNELS                                                                            \
+    NB_HOST_KERNELS, .loss_chunk_rows = 1024, .measure_peak_flops = measure_peak_flops,        \
+                     .scratch_bytes = scratch_bytes, .stream_open = stream_open,               \
+                     .embed = nb_cpu_embed, .rms_norm = nb_cpu_rms_norm,                       \
+                     .rms_norm_backward = nb_cpu_rms_norm_backward, .linear = nb_cpu_linear,   \
+                     .linear_backward = nb_cpu_linear_backward, .rope = nb_cpu_rope,           \
+                     .rope_backward = nb_cpu_rope_backward, .attention = nb_cpu_attention,     \
+                     .attention_backward = nb_cpu_attention_backward, .swiglu = nb_cpu_swiglu, \
+                     .swiglu_backward = nb_cpu_swiglu_backward, .head_loss = nb_cpu_head_loss, \
+                     .accumulate = nb_cpu_accumulate
+
+const nb_kernels *nb_cpu_kernels(nb_isa isa)
+{
+    static const nb_kernels tables[NB_ISA_COUNT] = {
+        [NB_ISA_PORTABLE] = {CPU_KERNELS, .device_open = open_portable},
+#if defined(__x86_64__)
+        [NB_ISA_AVX2] = {CPU_KERNELS, .device_open = open_avx2},
+        [NB_ISA_AVX512] = {CPU_KERNELS, .device_open = open_avx512},
+#elif defined(__aarch64__)
+        [NB_ISA_NEON] = {CPU_KERNELS, .device_open = open_neon},
+#endif
+    };
+    return nb_cpu_supports(isa) ? &tables[isa] : NULL;
+}

@@ -1,0 +1,127 @@
+/* Cross-entropy with an online softmax over slabs of the vocabulary, so that a row's logits never
+ * exist all at once and are computed only once.
+ *
+ * With e = exp(logit - max), the gradient is (sum of e W over the other words, minus the sum of
+ * their e times the label's W) / the sum of all e. Leaving the label out of the sums keeps a
+ * confident token's small gradient from being the difference of two large numbers. */
+#include <float.h>
+#include <math.h>
+
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/product.h"
+
+enum { SLAB_WORDS = 1152 }; /* a whole number of every instruction set's slices and blocks */
+
+typedef struct {
+    float max;    /* of the logits so far */
+    float others; /* the sum of exp(logit - max) so far, without the label's */
+    float label_logit;
+} row_state;
+
+typedef struct {
+    const nb_routines *routines;
+    nb_tensor losses, dx, labels;
+    const nb_weight *head;
+    float scale;
+    row_state *states; /* [n] */
+    nb_tensor logits;  /* [n, words of this slab] */
+    int64_t first_word;
+} loss_job;
+
+static int64_t scratch_floats(int64_t row_count)
+{
+    return row_count *
+           (nb_scratch_stride(SLAB_WORDS) + (int64_t)(sizeof(row_state) / sizeof(float)));
+}
+
+nb_scratch_need nb_head_loss_need(const nb_kernel_limits *limits)
+{
+    return (nb_scratch_need){.shared = scratch_floats(limits->loss_row_count)};
+}
+
+/* Turns a row of the slab into e, and brings the sums so far to the new maximum. */
+static void absorb_row(const void *context, int64_t row)
+{
+    const loss_job *job = context;
+    row_state *state = &job->states[row];
+    float *logits = nb_row(job->logits, row);
+    float max = job->routines->max(logits, state->max, job->logits.cols);
+
+    int64_t label = nb_index_at(job->labels, row) - job->first_word;
+    if (label >= 0 && label < job->logits.cols) {
+        state->label_logit = logits[label];
+        logits[label] = -INFINITY;
+    }
+    if (max > state->max && job->first_word > 0) {
+        float shrink = state->max;
+        job->routines->exponentiate(&shrink, max, 1);
+        state->others *= shrink;
+        if (job->dx.data)
+            job->routines->scale(nb_row(job->dx, row), nb_row(job->dx, row), shrink, job->dx.cols);
+    }
+    state->max = max;
+    state->others += job->routines->exponentiate(logits, max, job->logits.cols);
+}
+
+static void finish_row(const void *context, int64_t row)
+{
+    const loss_job *job = context;
+    row_state state = job->states[row];
+    double label_shifted = (double)state.label_logit - state.max;
+    double sum = state.others + exp(label_shifted);
+    nb_row(job->losses, 0)[row] = (float)(log(sum) - label_shifted);
+    if (!job->dx.data)
+        return;
+
+    float factor = (float)(job->scale / sum), *dx = nb_row(job->dx, row);
+    float *word = nb_row(job->logits, row); /* free by now */
+    for (int64_t first = 0; first < job->dx.cols; first += SLAB_WORDS) {
+        int64_t count = NB_MIN(job->dx.cols - first, SLAB_WORDS);
+        job->routines->decode(word, job->head, nb_index_at(job->labels, row) * job->dx.cols + first,
+                              count);
+        for (int64_t i = 0; i < count; i++)
+            dx[first + i] = factor * (dx[first + i] - state.others * word[i]);
+    }
+}
+
+static void absorb_slab(const nb_stream *s, const loss_job *job, nb_tensor x)
+{
+    nb_right words = {.weight = job->head, .first_row = job->first_word, .transposed = true};
+    nb_product logits = {.out = job->logits,
+                         .terms = {{.left = nb_left_of(x), .right = words, .depth = x.cols}},
+                         .term_count = 1};
+    nb_multiply(s, &logits, 1);
+    nb_for_each_row(s, x.rows, job->logits.cols, absorb_row, job);
+    if (!job->dx.data)
+        return;
+
+    words.transposed = false;
+    nb_product gradient = {
+        .out = job->dx,
+        .addend = job->first_word > 0 ? job->dx : (nb_tensor){0},
+        .terms = {{.left = nb_left_of(job->logits), .right = words, .depth = job->logits.cols}},
+        .term_count = 1};
+    nb_multiply(s, &gradient, 1);
+}
+
+void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
+                      const nb_weight *head, nb_tensor labels, float scale)
+{
+    float *scratch = nb_shared_scratch(s, scratch_floats(x.rows));
+    int64_t stride = nb_scratch_stride(SLAB_WORDS);
+    loss_job job = {.routines = nb_routines_of(s),
+                    .losses = losses,
+                    .dx = dx,
+                    .labels = labels,
+                    .head = head,
+                    .scale = scale,
+                    .states = (row_state *)(scratch + x.rows * stride),
+                    .logits = {scratch, NB_F32, x.rows, SLAB_WORDS, stride}};
+    for (int64_t row = 0; row < x.rows; row++)
+        job.states[row] = (row_state){.max = -FLT_MAX};
+    for (; job.first_word < head->rows; job.first_word += SLAB_WORDS) {
+        job.logits.cols = NB_MIN(head->rows - job.first_word, SLAB_WORDS);
+        absorb_slab(s, &job, x);
+    }
+    nb_for_each_row(s, x.rows, x.cols, finish_row, &job);
+}

@@ -1,0 +1,37 @@
+/* The entries of the CPU table, and the scratch memory that they need. */
+#pragma once
+
+#include "kernels/cpu/stream.h"
+
+/* rowwise.c */
+nb_scratch_need nb_rowwise_need(const nb_kernel_limits *limits);
+void nb_cpu_embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens);
+void nb_cpu_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
+void nb_cpu_rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                              const nb_weight *w, float eps);
+void nb_cpu_rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
+void nb_cpu_rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
+void nb_cpu_swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up);
+void nb_cpu_swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
+void nb_cpu_accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient,
+                       float limit);
+
+/* linear.c */
+nb_scratch_need nb_linear_need(const nb_kernel_limits *limits);
+void nb_cpu_linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
+                   const nb_linear *linear, const nb_dropout *dropout);
+void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
+                            const nb_linear *linear, const nb_dropout *dropout);
+
+/* attention.c */
+nb_scratch_need nb_attention_need(const nb_kernel_limits *limits);
+void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
+                      nb_tensor v, const nb_attention *attention);
+void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
+                               nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                               nb_tensor k, nb_tensor v, const nb_attention *attention);
+
+/* head_loss.c */
+nb_scratch_need nb_head_loss_need(const nb_kernel_limits *limits);
+void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
+                      const nb_weight *head, nb_tensor labels, float scale);

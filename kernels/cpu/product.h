@@ -1,0 +1,49 @@
+/* The one matrix product, which serves the base weights, LoRA and the head.
+ *
+ * A task owns a block of the output. It packs a slice of the right operand, dequantizing as it
+ * goes, and runs the micro-kernel down its rows. Each output is the sum, in order, of its slices'
+ * sums. Slices depend on a term's depth alone, so the blocks can follow the thread count without
+ * changing a bit, and no row depends on another. */
+#pragma once
+
+#include "kernels/cpu/stream.h"
+
+enum {
+    NB_MAX_TERMS = 2 * NB_MAX_LINEAR_PARTS,
+    NB_MAX_PRODUCTS = 2 * NB_MAX_LINEAR_PARTS,
+};
+
+/* left[rows, depth] right[depth, cols], under a mask that the first term may not have. */
+typedef struct {
+    nb_left left;
+    nb_right right;
+    int64_t depth;
+    nb_mask mask;
+} nb_term;
+
+/* out = addend + bias + the sum of the terms. */
+typedef struct {
+    nb_tensor out;
+    nb_tensor addend;      /* absent, out itself or another matrix */
+    const nb_weight *bias; /* [1, cols], or NULL */
+    nb_term terms[NB_MAX_TERMS];
+    int term_count;
+    nb_tensor out_transposed; /* absent, or where to store out^T as well */
+    /* Few rows, as LoRA's rank gives: the right operand is used too little to be worth keeping in
+     * the second-level cache, so it is packed in slices that suit the first. */
+    bool skinny;
+} nb_product;
+
+static inline nb_left nb_left_of(nb_tensor t)
+{
+    return (nb_left){t.data, t.stride, 1};
+}
+
+static inline nb_left nb_left_transposed(nb_tensor t)
+{
+    return (nb_left){t.data, 1, t.stride};
+}
+
+nb_scratch_need nb_product_need(const nb_routines *routines);
+/* Computes independent products, spreading them all over the stream's threads at once. */
+void nb_multiply(const nb_stream *s, const nb_product *products, int count);

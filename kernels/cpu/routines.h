@@ -1,0 +1,129 @@
+/* The single-threaded inner loops, which simd/ compiles once for each instruction set. The rest of
+ * this folder cuts operations into tasks and knows nothing of vectors.
+ *
+ * Strides count floats. An output is written exactly, never rounded up to whole vectors. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "base/tensor.h"
+#include "base/weight.h"
+
+enum {
+    NB_MAX_LANES = 16,        /* floats in the widest vector */
+    NB_MAX_SLICE_DEPTH = 768, /* bounds on nb_blocking, for buffers */
+    NB_MAX_BLOCK_COLS = 1024,
+    NB_QUERY_COLUMNS = 64, /* queries that attention handles at once */
+};
+
+/* How a product is cut up for the registers and caches. Only slice_depth bears on its bits. */
+typedef struct {
+    int64_t tile_rows, panel_cols; /* the micro-kernel's registers */
+    int64_t slice_depth;           /* a multiple of NB_NF4_BLOCK_VALUES */
+    int64_t block_cols;            /* a packed slice this wide stays in the second-level cache */
+} nb_blocking;
+
+/* A product's left operand, read where it is: [i, k] is at i * row_stride + k * depth_stride. */
+typedef struct {
+    const float *data;
+    int64_t row_stride, depth_stride;
+} nb_left;
+
+/* One module's dropout of a [tokens, features] matrix. Without token_keys, nothing is dropped. */
+typedef struct {
+    const int64_t *token_keys;
+    uint32_t site, threshold;
+    float kept_scale;
+} nb_mask;
+
+/* A product's right operand, which is packed before use: a frozen weight, or else scale * values
+ * under a mask. */
+typedef struct {
+    const nb_weight *weight;
+    int64_t first_row; /* of the weight */
+    nb_tensor values;
+    float scale;
+    nb_mask mask;
+    bool transposed; /* stored as [cols, depth] */
+} nb_right;
+
+/* c[rows, cols] = addend + (bias + a[rows, depth] b[depth, cols]), summed in the order of k. */
+typedef struct {
+    int64_t rows, cols, depth;
+    nb_left a;
+    /* [k, j] is at j / panel_cols * panel_stride + k * b_stride + j % panel_cols. */
+    const float *b;
+    int64_t b_stride, panel_stride;
+    const float *bias;   /* [cols], or NULL. It and b are read in whole vectors. */
+    const float *addend; /* NULL, c or another matrix */
+    int64_t addend_stride;
+    float *c;
+    int64_t c_stride;
+} nb_block;
+
+/* Attention scores [key_count, NB_QUERY_COLUMNS]: a key to a row, and a query to a column. */
+typedef struct {
+    float *values;
+    int64_t key_count, column_count;
+    int32_t first_key;
+    /* [NB_QUERY_COLUMNS]: column c sees the keys from oldest[c] to newest[c]. */
+    const int32_t *oldest, *newest;
+    bool all_seen;
+} nb_scores;
+
+typedef struct {
+    nb_blocking blocking;
+    /* Runs fused multiply-adds for about a millisecond, and returns the FLOPs done. */
+    double (*burn)(void);
+
+    /* -- Products -- */
+
+    void (*multiply)(const nb_block *block);
+    /* Writes right[first_k + depth, first_col + cols] as panels [depth, panel_cols], one after
+     * another, with the last one's columns padded to a whole vector by zeros. */
+    void (*pack)(float *panels, const nb_right *right, int64_t first_k, int64_t depth,
+                 int64_t first_col, int64_t cols);
+    /* out[cols, rows] = in[rows, cols]^T */
+    void (*transpose)(float *out, int64_t out_stride, const float *in, int64_t in_stride,
+                      int64_t rows, int64_t cols);
+    /* nb_weight_decode, to the bit. */
+    void (*decode)(float *out, const nb_weight *w, int64_t first, int64_t count);
+    /* y[count] += x[count] under the mask of one token, from first_feature on. */
+    void (*add_masked)(float *y, const float *x, int64_t count, const nb_mask *mask, int64_t token,
+                       int64_t first_feature);
+
+    /* -- Rows of `count` values. An output may be one of the inputs. -- */
+
+    /* y = scale * x */
+    void (*scale)(float *y, const float *x, float scale, int64_t count);
+    float (*dot)(const float *a, const float *b, int64_t count);
+    void (*norm)(float *y, const float *x, const float *w, float eps, int64_t count);
+    /* dx = addend + the gradient of norm's x. The addend may be NULL. */
+    void (*norm_backward)(float *dx, const float *addend, const float *dy, const float *x,
+                          const float *w, float eps, int64_t count);
+    /* Turns a head by a row of nb_rope's rotations: forward if direction is 1, back if -1. */
+    void (*rotate)(float *y, const float *x, const float *rotation, float direction, int64_t count);
+    void (*swiglu)(float *y, const float *gate, const float *up, int64_t count);
+    /* In place: turns gate and up into their gradients. */
+    void (*swiglu_backward)(float *gate, float *up, const float *dy, int64_t count);
+    /* The table's accumulate. Returns whether every value was within the limit. */
+    bool (*accumulate)(int64_t *sum, const float *gradient, float limit, int64_t count);
+
+    /* -- Softmax -- */
+
+    /* The largest of x and `floor`. A NaN may be passed over. */
+    float (*max)(const float *x, float floor, int64_t count);
+    /* x = exp(x - shift). Returns their sum. */
+    float (*exponentiate)(float *x, float shift, int64_t count);
+    /* One step of the online softmax: raises each column's maximum, turns the scores into
+     * exp(score - maximum), and brings sums and outputs[head_size, columns] to the new maximum. */
+    void (*softmax_step)(const nb_scores *scores, float *maxima, float *sums, float *outputs,
+                         int64_t head_size);
+    /* Turns scores into probabilities p, and their gradient dp into p * (dp - mean_dp). */
+    void (*softmax_backward)(const nb_scores *scores, float *dp, const float *log_sums,
+                             const float *mean_dp);
+} nb_routines;
+
+/* Each is defined only where the processor family has it. */
+extern const nb_routines nb_portable_routines, nb_neon_routines, nb_avx2_routines,
+    nb_avx512_routines;

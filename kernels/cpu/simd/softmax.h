@@ -1,0 +1,95 @@
+/* Softmax along a row of logits, and down the columns of attention scores. A maximum may miss a
+ * NaN, but the exponential that follows does not. */
+#pragma once
+
+#include <math.h>
+
+#include "kernels/cpu/simd/vector.h"
+
+static float row_max(const float *x, float floor, int64_t count)
+{
+    /* Two chains, since one would wait on its own latency. */
+    vec even = splat(floor), odd = even;
+    int64_t i = 0;
+    for (; i + LANES + LANES <= count; i += LANES + LANES) {
+        even = maximum(even, load(x + i));
+        odd = maximum(odd, load(x + i + LANES));
+    }
+    vec both = maximum(even, odd);
+    for (int lane = 0; lane < LANES; lane++)
+        floor = NB_MAX(both[lane], floor);
+    for (; i < count; i++)
+        floor = NB_MAX(x[i], floor);
+    return floor;
+}
+
+static float exponentiate(float *x, float shift, int64_t count)
+{
+    vec sums = splat(0);
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vec powers = exponential(load(x + i) - shift);
+        store(x + i, powers);
+        sums += powers;
+    }
+    if (i < count) {
+        ivec present = lane_numbers() < (int32_t)(count - i);
+        vec powers =
+            exponential(choose(present, load_first(x + i, count - i) - shift, splat(-INFINITY)));
+        store_first(x + i, powers, count - i);
+        sums += powers;
+    }
+    return sum_lanes(sums);
+}
+
+/* Sets the scores that LANES columns may not see to minus infinity. */
+INLINE void hide_unseen(const nb_scores *scores, int64_t col)
+{
+    if (scores->all_seen)
+        return;
+    ivec oldest = load_integers(scores->oldest + col) - scores->first_key;
+    ivec newest = load_integers(scores->newest + col) - scores->first_key;
+    float *score = scores->values + col;
+    for (int32_t n = 0, count = (int32_t)scores->key_count; n < count;
+         n++, score += NB_QUERY_COLUMNS)
+        store(score, choose((oldest <= n) & (newest >= n), load(score), splat(-INFINITY)));
+}
+
+static void softmax_step(const nb_scores *scores, float *maxima, float *sums, float *outputs,
+                         int64_t head_size)
+{
+    const int64_t end = scores->key_count * NB_QUERY_COLUMNS;
+    float *values = scores->values;
+    for (int64_t col = 0; col < scores->column_count; col += LANES) {
+        hide_unseen(scores, col);
+        vec old_max = load(maxima + col), max = old_max, sum = splat(0);
+        for (int64_t i = col; i < end; i += NB_QUERY_COLUMNS)
+            max = maximum(max, load(values + i));
+        for (int64_t i = col; i < end; i += NB_QUERY_COLUMNS) {
+            vec power = exponential(load(values + i) - max);
+            store(values + i, power);
+            sum += power;
+        }
+        vec shrink = exponential(old_max - max);
+        store(maxima + col, max);
+        store(sums + col, multiply_add(load(sums + col), shrink, sum));
+        for (int64_t i = col; i < head_size * NB_QUERY_COLUMNS; i += NB_QUERY_COLUMNS)
+            store(outputs + i, load(outputs + i) * shrink);
+    }
+}
+
+static void softmax_backward(const nb_scores *scores, float *dp, const float *log_sums,
+                             const float *mean_dp)
+{
+    const int64_t end = scores->key_count * NB_QUERY_COLUMNS;
+    float *values = scores->values;
+    for (int64_t col = 0; col < scores->column_count; col += LANES) {
+        hide_unseen(scores, col);
+        vec log_sum = load(log_sums + col), mean = load(mean_dp + col);
+        for (int64_t i = col; i < end; i += NB_QUERY_COLUMNS) {
+            vec p = exponential(load(values + i) - log_sum);
+            store(values + i, p);
+            store(dp + i, p * (load(dp + i) - mean));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+/* The vector type, and what an instruction set must supply for it. Arithmetic, comparisons and
+ * shifts are the compiler's vector operators. The including file defines LANES first. */
+#pragma once
+
+#include "base/macros.h"
+#include "kernels/cpu/routines.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t ivec __attribute__((vector_size(sizeof(vec)))); /* also a comparison's result */
+typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
+
+/* -- Supplied by each instruction set -- */
+
+INLINE vec splat(float value);
+/* a * b + c, in one rounding where the processor can. */
+INLINE vec multiply_add(vec a, vec b, vec c);
+/* If either is NaN, the result may be either. */
+INLINE vec maximum(vec a, vec b);
+/* The first count < LANES values, touching no memory beyond them. Other lanes load as zero. */
+INLINE vec load_first(const float *from, int64_t count);
+INLINE void store_first(float *to, vec values, int64_t count);
+INLINE vec load_bf16(const uint16_t *from);
+INLINE vec load_f16(const uint16_t *from);
+/* The levels of the LANES codes in pairs[LANES / 2]. */
+INLINE vec load_nf4(const uint8_t *pairs);
+INLINE void transpose_square(vec rows[LANES]);
+
+/* -- The same for all -- */
+
+INLINE vec load(const float *from)
+{
+    vec values;
+    memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE void store(float *to, vec values)
+{
+    memcpy(to, &values, sizeof values);
+}
+
+/* For loops over rows of any length: a whole vector, or the `remaining` values if fewer. */
+INLINE vec load_up_to(const float *from, int64_t remaining)
+{
+    return __builtin_expect(remaining >= LANES, 1) ? load(from) : load_first(from, remaining);
+}
+
+INLINE void store_up_to(float *to, vec values, int64_t remaining)
+{
+    if (__builtin_expect(remaining >= LANES, 1))
+        store(to, values);
+    else
+        store_first(to, values, remaining);
+}
+
+INLINE ivec load_integers(const int32_t *from)
+{
+    ivec values;
+    memcpy(&values, from, sizeof values);
+    return values;
+}
+
+INLINE ivec lane_numbers(void)
+{
+    static const int32_t numbers[NB_MAX_LANES] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                  8, 9, 10, 11, 12, 13, 14, 15};
+    return load_integers(numbers);
+}
+
+INLINE vec choose(ivec condition, vec if_true, vec if_false)
+{
+    return (vec)((condition & (ivec)if_true) | (~condition & (ivec)if_false));
+}
+
+INLINE vec magnitude(vec x)
+{
+    return (vec)((ivec)x & INT32_MAX);
+}
+
+INLINE float sum_lanes(vec values)
+{
+    float lanes[LANES];
+    store(lanes, values);
+    UNROLLED
+    for (int half = LANES / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; i++)
+            lanes[i] += lanes[half + i];
+    return lanes[0];
+}
+
+/* e^x for x < 88, within two units in the last place. NaN stays NaN.
+ *
+ * Results below e^-44, about 2^-63, are zero. They vanish in any sum with the softmax's largest
+ * term, and products of them would be subnormal, which some processors take 100 cycles over. */
+INLINE vec exponential(vec x)
+{
+    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer, and leaves it in the low bits. */
+    const vec rounder = splat(0x1.8p23F + 127);
+    ivec vanishes = x < -44.0F;
+    x = choose(vanishes, splat(0), x);
+    vec biased = multiply_add(x, splat(1.44269504F), rounder);
+    vec n = biased - rounder;
+    vec r = multiply_add(n, splat(-0.693359375F), x); /* ln 2 in two parts, the first exact */
+    r = multiply_add(n, splat(2.12194440e-4F), r);
+
+    /* Taylor's series, whose next term is below 6e-9 for |r| < ln 2 / 2. */
+    static const float coefficients[] = {1 / 720.0F, 1 / 120.0F, 1 / 24.0F, 1 / 6.0F, 0.5F, 1, 1};
+    vec series = splat(1 / 5040.0F);
+    UNROLLED
+    for (size_t i = 0; i < NB_COUNT(coefficients); i++)
+        series = multiply_add(series, r, splat(coefficients[i]));
+    return choose(vanishes, splat(0), series * (vec)((uvec)biased << 23));
+}

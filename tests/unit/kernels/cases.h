@@ -1,0 +1,49 @@
+/* Every operation of the table, at sizes that fall on and around the edges of vectors, tiles, NF4
+ * blocks and tasks. A case makes its tensors on a rig, and runs forward and then backward. */
+#pragma once
+
+#include "rig.h"
+
+enum { NB_CASE_MAX_EXAMPLES = 6 };
+
+typedef struct nb_case nb_case;
+
+/* An operation reads only the fields that bear on it. */
+struct nb_case {
+    const char *name;
+    void (*run)(nb_rig *rig, const nb_case *c);
+    int64_t tokens, width, vocab_size;
+    nb_weight_format format;
+    float amplitude; /* of the main input; 0 for 1 */
+    bool forward_only;
+
+    int64_t outputs[NB_MAX_LINEAR_PARTS];
+    int32_t rank;
+    unsigned unadapted_parts; /* a bit for each */
+    float dropout;
+    bool has_bias, has_residual, skips_dx;
+
+    int32_t head_count, kv_head_count, head_size, window, cached_count;
+    int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* adding up to `tokens` */
+
+    /* If set, called between making the tensors and running the operations. */
+    void (*prepare)(nb_rig *rig, const void *context);
+    const void *context;
+};
+
+void nb_case_moves(nb_rig *rig, const nb_case *c);
+void nb_case_rms_norm(nb_rig *rig, const nb_case *c);
+void nb_case_linear(nb_rig *rig, const nb_case *c);
+void nb_case_rope(nb_rig *rig, const nb_case *c);
+void nb_case_attention(nb_rig *rig, const nb_case *c);
+void nb_case_swiglu(nb_rig *rig, const nb_case *c);
+void nb_case_head_loss(nb_rig *rig, const nb_case *c);
+void nb_case_accumulate(nb_rig *rig, const nb_case *c);
+
+extern const nb_case nb_cases[];
+extern const int nb_case_count;
+
+/* The least that the case needs. */
+nb_kernel_limits nb_case_limits(const nb_case *c);
+/* Opens a rig with those limits and runs the case on it. The caller closes the rig. */
+nb_rig nb_case_run(const nb_case *c, const nb_kernels *kernels, int thread_count);
