@@ -97,7 +97,8 @@ def generate_weights(config: Config) -> dict[str, draws.Floats]:
         if config["model_type"] == "qwen3":
             add_norm(f"model.layers.{layer}.self_attn.q_norm", _head_size(config))
             add_norm(f"model.layers.{layer}.self_attn.k_norm", _head_size(config))
-    add_norm("model.norm", hidden)
+    # Of either sign, or a tied head would keep predicting the token that it has just read.
+    add("model.norm.weight", (hidden,), 1.0)
     if not config.get("tie_word_embeddings"):
         add("lm_head.weight", (config["vocab_size"], hidden), 2 / math.sqrt(hidden))
     return weights

@@ -1,0 +1,189 @@
+"""The jobs that both trainers run. After a change here, run record.py."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from support.adapters import Adapter
+from support.checkpoints import Checkpoint, tiny_config
+from support.data import token_rows, write_rows
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Named as nibble's options are."""
+
+    quant: str = "nf4"
+    batch_size: int = 4
+    micro_batch_tokens: int = 48
+    epochs: int = 2
+    max_steps: int | None = None
+    learning_rate: float = 3e-3
+    lr_scheduler: str = "cosine"
+    warmup_steps: float = 2
+    weight_decay: float = 0.5
+    max_grad_norm: float = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a trainer is given."""
+
+    model: Path
+    adapter: Path
+    data: Path
+    settings: Settings
+    prompt: str
+    new_token_count: int
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    checkpoint: Checkpoint
+    adapter: Adapter = field(default_factory=Adapter)
+    settings: Settings = field(default_factory=Settings)
+    row_count: int = 10  # so each epoch ends with a short step
+    prompt: str = "The moon is not at home."
+
+    def write(self, folder: Path) -> Job:
+        return Job(
+            model=self.checkpoint.write(folder / "model"),
+            adapter=self.adapter.write(folder / "adapter", self.checkpoint.config),
+            data=write_rows(folder / "data.jsonl", token_rows(self.row_count)),
+            settings=self.settings,
+            prompt=self.prompt,
+            new_token_count=24,  # longer than every window, as most rows are
+        )
+
+
+CASES = (
+    Case(
+        "llama-tied",
+        Checkpoint(
+            tiny_config(
+                "llama",
+                tie_word_embeddings=True,
+                rms_norm_eps=1e-2,
+                rope_theta=500.0,
+                rope_scaling={
+                    "rope_type": "llama3",
+                    "factor": 8.0,
+                    "low_freq_factor": 1.0,
+                    "high_freq_factor": 4.0,
+                    "original_max_position_embeddings": 32,
+                },
+                torch_dtype="bfloat16",
+            )
+        ),
+    ),
+    Case(
+        "llama-biases",
+        Checkpoint(
+            tiny_config(
+                "llama",
+                num_key_value_heads=4,
+                attention_bias=True,
+                mlp_bias=True,
+                rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 200.0},
+                dtype="float16",
+            ),
+            dtype="float16",
+            file_count=3,
+        ),
+        Adapter(rank=3, alpha=4, rslora=True),
+        Settings(lr_scheduler="linear", warmup_steps=0.25),
+    ),
+    Case(
+        "llama-unquantized",
+        Checkpoint(
+            tiny_config("llama", rope_scaling={"type": "linear", "factor": 2.0}), dtype="float32"
+        ),
+        Adapter(targets=("q_proj", "v_proj")),
+        Settings(quant="none", lr_scheduler="constant", max_grad_norm=0),
+    ),
+    Case(
+        "mistral",
+        # The MLP's weights have more blocks than one group of double-quantized scales holds.
+        Checkpoint(
+            tiny_config(
+                "mistral",
+                intermediate_size=320,
+                num_key_value_heads=1,
+                head_dim=32,
+                sliding_window=6,
+            )
+        ),
+        Adapter(rank=2),
+        Settings(lr_scheduler="constant_with_warmup", warmup_steps=3, max_steps=7),
+    ),
+    Case(
+        "qwen2",
+        Checkpoint(
+            tiny_config(
+                "qwen2",
+                use_sliding_window=True,
+                sliding_window=5,
+                max_window_layers=1,
+                rope_theta=1000.0,
+                rope_scaling={
+                    "type": "yarn",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 64,
+                },
+            ),
+            dtype="float32",
+            file_count=2,
+        ),
+        Adapter(targets=("k_proj", "o_proj", "up_proj", "down_proj")),
+    ),
+    Case(
+        "qwen2-unquantized",
+        # As in the released Qwen2.5 configs, the window is stated but switched off.
+        Checkpoint(
+            tiny_config(
+                "qwen2",
+                tie_word_embeddings=True,
+                use_sliding_window=False,
+                sliding_window=5,
+                max_window_layers=0,
+            )
+        ),
+        Adapter(rank=2),
+        Settings(quant="none", lr_scheduler="linear", warmup_steps=0),
+    ),
+    Case(
+        "qwen3",
+        Checkpoint(
+            tiny_config(
+                "qwen3",
+                head_dim=64,
+                attention_bias=True,
+                use_sliding_window=True,
+                sliding_window=7,
+                layer_types=["sliding_attention", "full_attention"],
+                rope_parameters={
+                    "rope_type": "yarn",
+                    "rope_theta": 5000.0,
+                    "factor": 2.0,
+                    "original_max_position_embeddings": 128,
+                },
+            )
+        ),
+        Adapter(rank=2),
+    ),
+    Case(
+        "qwen3-tied",
+        Checkpoint(
+            tiny_config(
+                "qwen3",
+                tie_word_embeddings=True,
+                num_attention_heads=2,
+                num_key_value_heads=1,
+                head_dim=128,
+            ),
+            dtype="float16",
+        ),
+        Adapter(rank=2, targets=("q_proj", "k_proj", "gate_proj")),
+        Settings(micro_batch_tokens=2048),
+    ),
+)
