@@ -41,9 +41,7 @@ static bool check_tensor(nb_weight_plan *weight, const char *folder, nb_error *e
         return nb_fail(err, "the weights in %s lack %s" MISMATCH_REMEDY, folder, slot->name);
     if (!nb_float_format_of(&weight->source_format, tensor, err))
         return false;
-    bool is_vector = slot->role == NB_ROLE_NORM || slot->role == NB_ROLE_BIAS;
-    nb_shape shape =
-        is_vector ? (nb_shape){1, {slot->cols}} : nb_matrix_shape(slot->rows, slot->cols);
+    nb_shape shape = nb_slot_shape(slot);
     if (!nb_shape_equal(&tensor->shape, &shape))
         return nb_fail(err, "%s holds %s as %s, but config.json needs %s" MISMATCH_REMEDY,
                        tensor->file->path, tensor->name, nb_shape_format(&tensor->shape).text,

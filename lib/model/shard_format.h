@@ -3,6 +3,7 @@
  * cannot overlap or be misaligned. */
 #pragma once
 
+#include "model/formats/safetensors.h"
 #include "model/shard.h"
 
 #define NB_SHARD_MAGIC "nibshard"
@@ -52,6 +53,13 @@ typedef struct {
     uint32_t rows, cols;
     size_t view_offset; /* of its nb_weight, in bytes into nb_model_weights */
 } nb_slot;
+
+/* As a checkpoint stores it: a vector has one dimension there. */
+static inline nb_shape nb_slot_shape(const nb_slot *slot)
+{
+    bool is_vector = slot->role == NB_ROLE_NORM || slot->role == NB_ROLE_BIAS;
+    return is_vector ? (nb_shape){1, {slot->cols}} : nb_matrix_shape(slot->rows, slot->cols);
+}
 
 /* Lists the weights of shard `index` in their stored order, and returns their count. The head comes
  * last; a tied model's shard may leave it out. */

@@ -135,6 +135,7 @@ static int take_lock(const char *path, const char *file, nb_error *err)
             nb_fail_errno(err, "cannot create the lock %s", path);
             return -1;
         }
+        fchmod(descriptor, 0664); /* whatever the umask, so that a group can share the cache */
         if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
             nb_log("waiting for another process that is downloading %s", file);
             while (flock(descriptor, LOCK_EX) != 0 && errno == EINTR)

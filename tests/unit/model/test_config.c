@@ -1,0 +1,202 @@
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "fixtures.h"
+#include "model/shard_format.h"
+#include "support/suite.h"
+
+static json_int_t integer_at(const json_t *array, size_t index)
+{
+    return json_integer_value(json_array_get(array, index));
+}
+
+static void assert_integers(const int32_t *values, int32_t count, const json_t *expected)
+{
+    ck_assert_uint_eq((size_t)count, json_array_size(expected));
+    for (int32_t i = 0; i < count; i++)
+        ck_assert_int_eq(values[i], integer_at(expected, (size_t)i));
+}
+
+/* The stored tensors are those outside the layers, and those of layer 0. */
+static void assert_tensors(const nb_model_config *config, const json_t *expected)
+{
+    const int32_t shards[] = {0, 1, nb_shard_count(config) - 1};
+    size_t total = 0;
+    for (size_t s = 0; s < NB_COUNT(shards); s++) {
+        nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+        int count = nb_shard_slots(slots, config, shards[s]);
+        for (int i = 0; i < count; i++, total++) {
+            const json_t *dims = json_object_get(expected, slots[i].name);
+            nb_shape shape = nb_slot_shape(&slots[i]);
+            ck_assert_msg(json_array_size(dims) == (size_t)shape.dim_count, "%s", slots[i].name);
+            for (int d = 0; d < shape.dim_count; d++)
+                ck_assert_int_eq(shape.dims[d], integer_at(dims, (size_t)d));
+        }
+    }
+    ck_assert_uint_eq(total, json_object_size(expected));
+}
+
+START_TEST(m2_defaults_windows_and_tensors_are_those_of_transformers)
+{
+    json_t *cases = read_expected("configs.json"), *recorded;
+    ck_assert_uint_gt(json_object_size(cases), 0);
+    const char *name;
+    json_object_foreach (cases, name, recorded) {
+        nb_model_config c = config_of_case(recorded);
+        int head_size, kv_head_count, max_positions, tied;
+        double norm_eps;
+        ck_assert(json_unpack(recorded, "{s:i, s:i, s:i, s:f, s:b}", "head_size", &head_size,
+                              "kv_head_count", &kv_head_count, "max_positions", &max_positions,
+                              "norm_eps", &norm_eps, "tied", &tied) == 0);
+        ck_assert_msg(strncmp(name, c.family, strlen(c.family)) == 0, "%s", name);
+        ck_assert_int_eq(c.head_size, head_size);
+        ck_assert_int_eq(c.kv_head_count, kv_head_count);
+        ck_assert_int_eq(c.max_positions, max_positions);
+        ck_assert_float_eq(c.norm_eps, (float)norm_eps);
+        ck_assert_int_eq(c.tied_embeddings, tied);
+        assert_integers(c.end_tokens, c.end_token_count, json_object_get(recorded, "end_tokens"));
+        assert_integers(c.windows, c.layer_count, json_object_get(recorded, "windows"));
+        assert_tensors(&c, json_object_get(recorded, "tensors"));
+    }
+    json_decref(cases);
+}
+END_TEST
+
+START_TEST(m1_every_rope_spelling_gives_the_angles_of_transformers)
+{
+    json_t *cases = read_expected("rope.json"), *recorded;
+    ck_assert_uint_gt(json_object_size(cases), 0);
+    const char *name;
+    json_object_foreach (cases, name, recorded) {
+        nb_model_config config = config_of_case(recorded);
+        int64_t position = json_integer_value(json_object_get(recorded, "position"));
+        float *table = nb_alloc((size_t)((position + 1) * config.head_size), sizeof *table);
+        nb_rope_table(table, &config, position + 1);
+        const float *row = table + position * config.head_size;
+        const json_t *expected = json_object_get(recorded, "row");
+        ck_assert_uint_eq(json_array_size(expected), (size_t)config.head_size);
+        for (size_t i = 0; i < json_array_size(expected); i++) {
+            /* torch's cosines are within an ulp, and yarn scales them past 1. */
+            double difference = row[i] - json_number_value(json_array_get(expected, i));
+            ck_assert_msg(fabs(difference) < 2.5e-7, "%s[%zu] is off by %g", name, i, difference);
+        }
+        free(table);
+    }
+    json_decref(cases);
+}
+END_TEST
+
+typedef struct {
+    const char *overrides, *words;
+} refusal;
+
+static void assert_refusal(const refusal *expected)
+{
+    nb_error err;
+    nb_model_config config;
+    ASSERT_REFUSED(parse_tiny_config(&config, expected->overrides, &err), err, expected->words);
+    ck_assert(strstr(err.message, "config.json: ") == err.message);
+}
+
+static const refusal rope_refusals[] = {
+    {"{'rope_scaling': {'type': 'dynamic', 'factor': 2}}", "rope_type dynamic"},
+    {"{'rope_parameters': {'rope_type': 'longrope'}}", "rope_type longrope"},
+    {"{'rope_parameters': {'full_attention': {'rope_theta': 5}}}", "full_attention layers"},
+    {"{'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale': 1}}", "mscale is"},
+    {"{'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale_all_dim': 1}}", "mscale_all_dim"},
+    {"{'partial_rotary_factor': 0.5}", "partial_rotary_factor"},
+    {"{'rope_parameters': {'partial_rotary_factor': 0.5}}", "partial_rotary_factor"},
+    {"{'rope_interleaved': true}", "rope_interleaved"},
+    {"{'rope_scaling': 'linear'}", "rope_scaling: this must be an object"},
+    {"{'rope_scaling': {'type': 'linear'}}", "factor is missing"},
+    {"{'rope_scaling': {'type': 'linear', 'factor': 0}}", "factor must be"},
+    {"{'rope_scaling': {'type': 'llama3', 'factor': 2}}", "low_freq_factor is missing"},
+    {"{'rope_scaling': {'type': 'llama3', 'factor': 2, 'low_freq_factor': 1,"
+     " 'high_freq_factor': 1}}",
+     "high_freq_factor must be greater"},
+    {"{'rope_theta': 1e300}", "rope_theta must be"},
+};
+
+START_TEST(m1_rope_that_we_do_not_compute_is_refused)
+{
+    assert_refusal(&rope_refusals[_i]);
+}
+END_TEST
+
+static const refusal refusals[] = {
+    {"{'model_type': 'gemma2'}", "model_type gemma2"},
+    {"{'model_type': null}", "model_type is missing"},
+    {"{'architectures': ['LlamaForSequenceClassification']}", "LlamaForSequenceClassification"},
+    {"{'architectures': ['LM']}", "names LM"},
+    {"{'architectures': [3]}", "architectures must be"},
+    {"{'auto_map': {'AutoModelForCausalLM': 'code.Model'}}", "auto_map"},
+    {"{'quantization_config': {'quant_method': 'gptq'}}", "(gptq)"},
+    {"{'hidden_act': 'gelu'}", "hidden_act gelu"},
+    {"{'attention_dropout': 0.1}", "attention_dropout"},
+    {"{'is_causal': false}", "is_causal"},
+    {"{'layer_types': ['full_attention', 'linear_attention']}", "linear_attention"},
+    {"{'layer_types': ['full_attention']}", "each of the 2 layers"},
+    {"{'layer_types': ['full_attention', 'sliding_attention']}", "no window"},
+    {"{'model_type': 'mistral', 'num_key_value_heads': 2, 'layer_types': []}", "Ministral"},
+    {"{'num_attention_heads': 4, 'num_key_value_heads': 3}", "multiple of num_key_value_heads"},
+    {"{'head_dim': 7}", "even number"},
+    {"{'num_attention_heads': 32}", "head_dim comes to 0"},
+    {"{'hidden_size': 4096}", "head_dim comes to 2048"},
+    {"{'vocab_size': null}", "vocab_size is missing"},
+    {"{'vocab_size': 4294967316}", "vocab_size must be"},
+    {"{'hidden_size': -16}", "hidden_size must be"},
+    {"{'intermediate_size': '24'}", "intermediate_size must be"},
+    {"{'num_hidden_layers': 257}", "num_hidden_layers must be a whole number from 1 to 256"},
+    {"{'num_attention_heads': 0}", "num_attention_heads must be"},
+    {"{'max_position_embeddings': 2.5}", "max_position_embeddings must be"},
+    {"{'rms_norm_eps': -1}", "rms_norm_eps must be"},
+    {"{'tie_word_embeddings': 'yes'}", "tie_word_embeddings must be"},
+    {"{'eos_token_id': ['</s>']}", "eos_token_id must be"},
+    {"{'eos_token_id': [0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16]}", "more than 16"},
+};
+
+START_TEST(unsupported_or_malformed_option_is_refused_by_name)
+{
+    assert_refusal(&refusals[_i]);
+}
+END_TEST
+
+START_TEST(harmless_options_are_accepted)
+{
+    nb_model_config config =
+        tiny_config("{'pretraining_tp': 2, 'rope_interleaved': false, 'partial_rotary_factor': 1.0,"
+                    " 'rope_scaling': {}, 'quantization_config': null, 'attention_dropout': 0,"
+                    " 'auto_map': {'AutoTokenizer': ['a', 'b']}, 'eos_token_id': [5, 5, 99, -1]}");
+    ck_assert_int_eq(config.rope.kind, NB_ROPE_DEFAULT);
+    ck_assert_int_eq(config.end_token_count, 1);
+    ck_assert_int_eq(config.end_tokens[0], 5);
+}
+END_TEST
+
+START_TEST(text_that_is_no_config_is_refused)
+{
+    enum { LARGE_BYTES = 2 << 20 };
+    nb_error err;
+    nb_model_config config;
+    ASSERT_REFUSED(nb_model_config_parse(&config, "", 0, "it", &err), err, "not valid JSON");
+    ASSERT_REFUSED(nb_model_config_parse(&config, "{\"a\"", 4, "it", &err), err, "not valid JSON");
+    ASSERT_REFUSED(nb_model_config_parse(&config, "[]", 2, "it", &err), err, "JSON object");
+    char *large = nb_alloc(LARGE_BYTES, 1);
+    ASSERT_REFUSED(nb_model_config_parse(&config, large, LARGE_BYTES, "it", &err), err,
+                   "too large");
+    free(large);
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_test(tests, m2_defaults_windows_and_tensors_are_those_of_transformers);
+    tcase_add_test(tests, m1_every_rope_spelling_gives_the_angles_of_transformers);
+    tcase_add_loop_test(tests, m1_rope_that_we_do_not_compute_is_refused, 0,
+                        NB_COUNT(rope_refusals));
+    tcase_add_loop_test(tests, unsupported_or_malformed_option_is_refused_by_name, 0,
+                        NB_COUNT(refusals));
+    tcase_add_test(tests, harmless_options_are_accepted);
+    tcase_add_test(tests, text_that_is_no_config_is_refused);
+}
