@@ -30,8 +30,8 @@ void nb_sleep_ms(int64_t duration_ms)
         continue;
 }
 
-void nb_wait_ms(pthread_cond_t *condition, pthread_mutex_t *held, int64_t duration_ms)
+bool nb_wait_ms(pthread_cond_t *condition, pthread_mutex_t *held, int64_t duration_ms)
 {
     struct timespec deadline = deadline_after(duration_ms);
-    pthread_cond_clockwait(condition, held, CLOCK_MONOTONIC, &deadline);
+    return pthread_cond_clockwait(condition, held, CLOCK_MONOTONIC, &deadline) == 0;
 }

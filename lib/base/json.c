@@ -57,3 +57,13 @@ const char *nb_json_text(const json_t *object, const char *key)
 {
     return json_string_value(json_object_get(object, key));
 }
+
+char *nb_json_line(json_t *value)
+{
+    char *text = json_dumps(value, 0);
+    NB_ASSERT(text);
+    char *line = nb_format("%s\n", text);
+    free(text);
+    json_decref(value);
+    return line;
+}

@@ -18,3 +18,6 @@ bool nb_json_write(const char *path, const json_t *value, mode_t mode, nb_error 
 json_t *nb_json_get(const json_t *object, const char *key);
 /* The same for a member that must be a string. */
 const char *nb_json_text(const json_t *object, const char *key);
+
+/* Consumes a value of our own making, and gives it as one line of text. The caller frees it. */
+char *nb_json_line(json_t *value);

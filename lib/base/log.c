@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
 #include "base/clock.h"
 
@@ -38,11 +39,13 @@ void nb_log_set_name(const char *name)
 
 void nb_make_printable(char *text)
 {
-    for (unsigned char *c = (unsigned char *)text; *c; c++) {
-        if (*c < 0x20 || *c == 0x7f)
-            *c = '?';
-        else if (c[0] == 0xc2 && c[1] >= 0x80 && c[1] < 0xa0) /* C1 controls, in UTF-8 */
-            c[0] = c[1] = '?';
+    while (*text) {
+        utf8proc_int32_t code;
+        utf8proc_ssize_t size = utf8proc_iterate((const utf8proc_uint8_t *)text, -1, &code);
+        if (size > 0 && utf8proc_category(code) != UTF8PROC_CATEGORY_CC)
+            text += size;
+        else
+            *text++ = '?';
     }
 }
 

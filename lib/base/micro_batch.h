@@ -26,4 +26,5 @@ typedef struct {
 
 /* With zeroed arrays. */
 nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count);
+nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);
 void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */

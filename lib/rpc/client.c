@@ -1,0 +1,169 @@
+#include "rpc/client.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "rpc/credentials.h"
+#include "rpc/runtime.h"
+
+struct nb_client {
+    grpc_channel *channel;
+    char *authorization; /* or NULL */
+};
+
+nb_client *nb_client_new(const nb_access *access)
+{
+    const grpc_arg own[] = {
+        /* Otherwise https_proxy, which is meant for the hub, diverts even 127.0.0.1. */
+        nb_grpc_integer("grpc.enable_http_proxy", 0),
+        nb_grpc_integer("grpc.initial_reconnect_backoff_ms", 100),
+        nb_grpc_integer("grpc.max_reconnect_backoff_ms", 1000),
+        nb_grpc_integer("grpc.dns_min_time_between_resolutions_ms", 1000),
+        nb_grpc_integer("grpc.service_config_disable_resolution", 1),
+        /* Our own code repeats calls; gRPC's would keep a copy of what is sent. */
+        nb_grpc_integer("grpc.enable_retries", 0),
+        {.type = GRPC_ARG_STRING,
+         .key = "grpc.ssl_target_name_override",
+         .value.string = NB_CERTIFICATE_NAME},
+    };
+    grpc_arg storage[NB_MAX_CHANNEL_ARGUMENTS];
+    grpc_channel_args arguments = nb_grpc_arguments(storage, own, NB_COUNT(own));
+
+    nb_grpc_start();
+    grpc_channel_credentials *security =
+        access->certificate ? grpc_ssl_credentials_create(access->certificate, NULL, NULL, NULL)
+                            : grpc_insecure_credentials_create();
+    char *target = nb_format("dns:///%s", access->address);
+    nb_client *client = nb_alloc(1, sizeof *client);
+    client->channel = grpc_channel_create(target, security, &arguments);
+    client->authorization = access->token ? nb_format("Bearer %s", access->token) : NULL;
+    free(target);
+    grpc_channel_credentials_release(security);
+    return client;
+}
+
+void nb_client_free(nb_client *client)
+{
+    if (!client)
+        return;
+    grpc_channel_destroy(client->channel);
+    free(client->authorization);
+    free(client);
+    nb_grpc_stop();
+}
+
+static void end_messages(nb_call *call)
+{
+    nb_call_run(call, &(grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT}, 1);
+}
+
+nb_call *nb_client_start(nb_client *client, const char *method, const ProtobufCMessage *request,
+                         int64_t timeout_ms)
+{
+    nb_call *call = nb_call_new();
+    call->handle = grpc_channel_create_call(client->channel, NULL, 0, call->queue,
+                                            grpc_slice_from_static_string(method), NULL,
+                                            nb_grpc_deadline(timeout_ms), NULL);
+    grpc_op receive = {.op = GRPC_OP_RECV_INITIAL_METADATA};
+    receive.data.recv_initial_metadata.recv_initial_metadata = &call->peer_metadata;
+    nb_call_start_background(call, &receive);
+
+    grpc_op send = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    grpc_metadata token = {.key = grpc_slice_from_static_string("authorization")};
+    if (client->authorization) {
+        token.value = grpc_slice_from_static_string(client->authorization);
+        send.data.send_initial_metadata.count = 1;
+        send.data.send_initial_metadata.metadata = &token;
+    }
+    nb_call_run(call, &send, 1);
+    call->metadata_sent = true;
+
+    if (request) {
+        nb_call_send(call, request);
+        end_messages(call);
+    }
+    return call;
+}
+
+/* gRPC's text for a failed connection is a nest of internal detail around one of a few causes. */
+static const char *explain_unavailable(const char *detail)
+{
+    static const struct {
+        const char *symptom, *cause;
+    } causes[] = {
+        {"Connection refused", "nothing listens there; check the address and that the server runs"},
+        {"certificate verify failed", "it has another certificate; copy its current join.json"},
+        {"DNS resolution failed",
+         "its name does not resolve; check it, or give --server HOST:PORT"},
+        {"Ssl handshake failed", "it does not speak TLS; use --insecure on both sides or neither"},
+        {"Socket closed", "it closed the connection; check that it runs, and use --insecure on "
+                          "both sides or neither"},
+    };
+    for (size_t i = 0; i < NB_COUNT(causes); i++)
+        if (strstr(detail, causes[i].symptom))
+            return causes[i].cause;
+    return detail;
+}
+
+nb_rpc_code nb_call_finish(nb_call *call, nb_error *err)
+{
+    if (call->malformed) /* the status would wait behind the messages that follow */
+        grpc_call_cancel_with_status(call->handle, GRPC_STATUS_INTERNAL,
+                                     "the server sent a malformed message", NULL);
+    grpc_status_code status = GRPC_STATUS_UNKNOWN;
+    grpc_slice detail = grpc_empty_slice();
+    grpc_metadata_array trailers;
+    grpc_metadata_array_init(&trailers);
+    grpc_op op = {.op = GRPC_OP_RECV_STATUS_ON_CLIENT};
+    op.data.recv_status_on_client.trailing_metadata = &trailers;
+    op.data.recv_status_on_client.status = &status;
+    op.data.recv_status_on_client.status_details = &detail;
+    nb_call_run(call, &op, 1);
+
+    if (status != GRPC_STATUS_OK) {
+        char *text = nb_grpc_text(detail);
+        nb_fail(err, "%s", status == GRPC_STATUS_UNAVAILABLE ? explain_unavailable(text) : text);
+        free(text);
+    }
+    grpc_slice_unref(detail);
+    grpc_metadata_array_destroy(&trailers);
+    nb_call_free(call);
+    return (nb_rpc_code)status;
+}
+
+void nb_call_discard(nb_call *call)
+{
+    nb_error ignored;
+    nb_call_cancel(call);
+    nb_call_finish(call, &ignored);
+}
+
+nb_rpc_code nb_call_finish_with_reply(nb_call *call, void **reply,
+                                      const ProtobufCMessageDescriptor *reply_type, nb_error *err)
+{
+    end_messages(call);
+    void *first = nb_call_receive(call, reply_type);
+    void *second = first ? nb_call_receive(call, reply_type) : NULL;
+    call->malformed |= second != NULL;
+    nb_rpc_code code = nb_call_finish(call, err);
+    if (code == NB_RPC_OK && (!first || second)) {
+        nb_fail(err, "the server did not send exactly one reply");
+        code = NB_RPC_INTERNAL;
+    }
+    nb_message_free(second);
+    if (code == NB_RPC_OK)
+        *reply = first;
+    else
+        nb_message_free(first);
+    return code;
+}
+
+nb_rpc_code nb_client_ask(nb_client *client, const char *method, const ProtobufCMessage *request,
+                          void **reply, const ProtobufCMessageDescriptor *reply_type,
+                          int64_t timeout_ms, nb_error *err)
+{
+    nb_call *call = nb_client_start(client, method, NULL, timeout_ms);
+    nb_call_send(call, request);
+    return nb_call_finish_with_reply(call, reply, reply_type, err);
+}
