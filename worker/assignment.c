@@ -1,0 +1,101 @@
+#include "worker/assignment.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+static bool read_lora(nb_lora *lora, const Nibble__V1__Lora *message, int32_t layer_count)
+{
+    if (!message || message->rank < 1 || message->rank > NB_MAX_RANK || !isfinite(message->alpha) ||
+        !(message->dropout >= 0 && message->dropout < 1) ||
+        message->targets.len != (size_t)layer_count)
+        return false;
+    *lora = (nb_lora){
+        .rank = (int32_t)message->rank,
+        .alpha = message->alpha,
+        .use_rslora = message->use_rslora,
+        .dropout = message->dropout,
+    };
+    unsigned all_targets = 0;
+    for (int32_t layer = 0; layer < layer_count; layer++)
+        all_targets |= lora->targets[layer] = message->targets.data[layer];
+    return all_targets > 0 && all_targets < 1U << NB_MODULE_COUNT;
+}
+
+static bool read_limits(nb_micro_batch_limits *limits, const Nibble__V1__Welcome *welcome)
+{
+    uint32_t token_count = welcome->max_micro_batch_tokens, length = welcome->max_example_tokens;
+    if (length < 1 || length > token_count || token_count > NB_MAX_MICRO_BATCH_TOKENS)
+        return false;
+    *limits = (nb_micro_batch_limits){(int32_t)token_count, (int32_t)length};
+    return true;
+}
+
+static bool read_shard_list(nb_shard *shards, const Nibble__V1__Welcome *welcome, int32_t count)
+{
+    if (welcome->n_shards != (size_t)count)
+        return false;
+    for (int32_t i = 0; i < count; i++) {
+        shards[i].size_bytes = welcome->shards[i]->size_bytes;
+        if (!nb_hash_from_field(&shards[i].hash, welcome->shards[i]->hash))
+            return false;
+    }
+    return true;
+}
+
+static bool read_job(nb_workload *workload, nb_shard *shards, const Nibble__V1__Welcome *welcome,
+                     nb_error *err)
+{
+    ProtobufCBinaryData json = welcome->model_config;
+    *workload = (nb_workload){.purpose = NB_TRAIN, .seed = welcome->seed};
+    if (!nb_model_config_parse(&workload->config, json.len ? (const char *)json.data : "", json.len,
+                               "the server's config.json", err))
+        return false;
+    if (!read_lora(&workload->lora, welcome->lora, workload->config.layer_count) ||
+        !read_limits(&workload->limits, welcome) ||
+        !read_shard_list(shards, welcome, nb_shard_count(&workload->config)))
+        return nb_fail(err, "the server described an impossible job; run one version of nibble "
+                            "everywhere");
+    return true;
+}
+
+nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__Welcome *welcome,
+                                 nb_client *client, const nb_backend *backend,
+                                 const char *cache_dir, nb_error *err)
+{
+    nb_shard shards[NB_COUNT(assignment->shard_files)];
+    nb_workload *workload = &assignment->workload;
+    *assignment = (nb_assignment){.job_id = welcome->job_id, .worker_id = welcome->worker_id};
+    if (!read_job(workload, shards, welcome, err))
+        return NB_GIVE_UP;
+
+    /* Memory comes first: a worker that cannot fit should say so before a long download. */
+    assignment->node = nb_node_open(backend, workload, err);
+    if (!assignment->node)
+        return NB_GIVE_UP;
+    assignment->value_count = nb_lora_value_count(&workload->lora, &workload->config);
+    assignment->adapter =
+        nb_try_alloc((size_t)assignment->value_count, sizeof(float), "the adapter", err);
+    if (!assignment->adapter)
+        return NB_GIVE_UP;
+
+    int32_t shard_count = nb_shard_count(&workload->config);
+    nb_outcome outcome =
+        nb_fetch_shards(client, assignment->shard_files, shards, shard_count, cache_dir, err);
+    if (outcome != NB_GO_ON)
+        return outcome;
+    for (int32_t i = 0; i < shard_count; i++) {
+        shards[i].data = assignment->shard_files[i].data;
+        shards[i].size_bytes = assignment->shard_files[i].size_bytes;
+    }
+    return nb_node_place_base(assignment->node, shards, err) ? NB_GO_ON : NB_GIVE_UP;
+}
+
+void nb_assignment_release(nb_assignment *assignment)
+{
+    nb_node_free(assignment->node);
+    for (size_t i = 0; i < NB_COUNT(assignment->shard_files); i++)
+        nb_unmap_file(&assignment->shard_files[i]);
+    free(assignment->adapter);
+}

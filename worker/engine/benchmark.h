@@ -1,0 +1,23 @@
+/* Times forward and backward passes on made-up tokens, all of them targets. */
+#pragma once
+
+#include "engine/backend.h"
+#include "model/adapter.h"
+#include "model/shard.h"
+
+typedef struct {
+    int32_t example_count, example_length; /* of each micro-batch */
+    int64_t micro_batch_count;             /* to time; or 0, to start new ones for `seconds` */
+    double seconds;
+} nb_benchmark_options;
+
+typedef struct {
+    double tokens_per_second;
+    double flops_per_token; /* those that the mathematics needs, leaving out any recomputation */
+    double peak_flops;      /* measured, over all devices */
+} nb_benchmark_result;
+
+/* One micro-batch for each device warms up first, and is not timed. */
+bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
+                  const nb_model_config *config, const nb_shard *shards, const nb_adapter *adapter,
+                  const nb_benchmark_options *options, nb_error *err);

@@ -1,0 +1,159 @@
+#include "engine/memory_plan.h"
+
+enum { ALIGNMENT_BYTES = 256 };
+
+typedef struct {
+    char *block; /* or NULL */
+    size_t used_bytes;
+    nb_dtype activation_dtype;
+    int64_t token_count;
+} arena;
+
+static nb_tensor take(arena *a, nb_dtype dtype, int64_t rows, int64_t cols)
+{
+    size_t size_bytes = (size_t)(rows * cols) * nb_dtype_size(dtype);
+    void *data = a->block && size_bytes ? a->block + a->used_bytes : NULL;
+    a->used_bytes += NB_ROUND_UP(size_bytes, ALIGNMENT_BYTES);
+    return nb_matrix(data, dtype, rows, cols);
+}
+
+static nb_tensor take_activation(arena *a, int64_t cols)
+{
+    return take(a, a->activation_dtype, a->token_count, cols);
+}
+
+static int64_t q_width(const nb_model_config *config)
+{
+    return nb_module_outputs(config, NB_Q_PROJ);
+}
+
+static int64_t kv_width(const nb_model_config *config)
+{
+    return nb_module_outputs(config, NB_K_PROJ);
+}
+
+static int64_t qkv_width(const nb_model_config *config)
+{
+    return q_width(config) + 2 * kv_width(config);
+}
+
+static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kernels *kernels)
+{
+    const nb_model_config *config = &workload->config;
+    int64_t token_count = workload->limits.token_count;
+    int64_t widest_output = NB_MAX(qkv_width(config), 2 * (int64_t)config->intermediate_size);
+    return (nb_kernel_limits){
+        .token_count = token_count,
+        .key_count = workload->limits.example_length,
+        .feature_count = NB_MAX(widest_output, config->hidden_size),
+        .hidden_size = config->hidden_size,
+        .vocab_size = config->vocab_size,
+        .loss_row_count =
+            workload->purpose == NB_GENERATE ? 0 : NB_MIN(token_count, kernels->loss_chunk_rows),
+        .head_count = config->head_count,
+        .kv_head_count = config->kv_head_count,
+        .head_size = config->head_size,
+        .rank = workload->lora.rank,
+    };
+}
+
+static nb_input_tensors take_inputs(arena *a)
+{
+    nb_input_tensors inputs;
+    inputs.tokens = take(a, NB_I32, 1, a->token_count);
+    inputs.positions = take(a, NB_I32, 1, a->token_count);
+    inputs.example_starts = take(a, NB_I32, 1, a->token_count + 1);
+    inputs.target_rows = take(a, NB_I32, 1, a->token_count);
+    inputs.labels = take(a, NB_I32, 1, a->token_count);
+    inputs.token_keys = take(a, NB_I64, 1, a->token_count);
+    return inputs;
+}
+
+static nb_layer_tensors take_layer(arena *a, const nb_model_config *config, int64_t rank)
+{
+    nb_layer_tensors layer;
+    layer.x = take_activation(a, config->hidden_size);
+    layer.qkv = take_activation(a, qkv_width(config));
+    layer.o = take_activation(a, q_width(config));
+    layer.log_sums = take(a, NB_F32, a->token_count, config->head_count);
+    layer.h = take_activation(a, config->hidden_size);
+    layer.gate_up = take_activation(a, 2 * (int64_t)config->intermediate_size);
+    layer.u_qkv = take_activation(a, 3 * rank);
+    layer.u_o = take_activation(a, rank);
+    layer.u_gate_up = take_activation(a, 2 * rank);
+    layer.u_down = take_activation(a, rank);
+    return layer;
+}
+
+static nb_scratch_tensors take_scratch(arena *a, const nb_workload *workload, int64_t loss_rows)
+{
+    const nb_model_config *config = &workload->config;
+    nb_scratch_tensors scratch = {0};
+    scratch.n = take_activation(a, config->hidden_size);
+    scratch.qk = take_activation(a, q_width(config) + kv_width(config));
+    scratch.m = take_activation(a, config->intermediate_size);
+    scratch.targets = take(a, a->activation_dtype, loss_rows, config->hidden_size);
+    if (workload->purpose == NB_TRAIN) {
+        scratch.dx = take_activation(a, config->hidden_size);
+        scratch.dn = take_activation(a, config->hidden_size);
+        scratch.dqkv = take_activation(a, qkv_width(config));
+        scratch.d_o = take_activation(a, q_width(config));
+        scratch.dm = take_activation(a, config->intermediate_size);
+        scratch.d_targets = take(a, a->activation_dtype, loss_rows, config->hidden_size);
+    }
+    return scratch;
+}
+
+static void take_adapter(nb_memory_plan *plan, arena *a, const nb_workload *workload)
+{
+    int64_t value_count = nb_lora_value_count(&workload->lora, &workload->config);
+    int64_t largest_layer = 0;
+    for (int32_t layer = 0; layer < workload->config.layer_count; layer++) {
+        int64_t count = nb_layer_span(workload, layer).count;
+        largest_layer = NB_MAX(largest_layer, count);
+    }
+    plan->adapter = take(a, a->activation_dtype, 1, value_count);
+    plan->layer_values = take(a, NB_F32, 1, largest_layer);
+    if (workload->purpose == NB_TRAIN) {
+        plan->sum = take(a, NB_I64, 1, value_count);
+        plan->fault = take(a, NB_I32, 1, 1);
+    }
+}
+
+static void take_cache(nb_memory_plan *plan, arena *a, const nb_workload *workload)
+{
+    const nb_model_config *config = &workload->config;
+    int64_t positions = workload->limits.example_length;
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+        plan->cached_keys[layer] = take(a, a->activation_dtype, positions, kv_width(config));
+        plan->cached_values[layer] = take(a, a->activation_dtype, positions, kv_width(config));
+    }
+    plan->logits = take(a, NB_F32, 1, config->vocab_size);
+}
+
+void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *workload,
+                         const nb_kernels *kernels)
+{
+    const nb_model_config *config = &workload->config;
+    bool keeps_layers = workload->purpose == NB_TRAIN;
+    arena a = {
+        .block = block,
+        .activation_dtype = kernels->activation_dtype,
+        .token_count = workload->limits.token_count,
+    };
+    *plan = (nb_memory_plan){.kernel_limits = kernel_limits(workload, kernels)};
+
+    plan->inputs = take_inputs(&a);
+    plan->rotations = take(&a, NB_F32, workload->limits.example_length, config->head_size);
+    for (int32_t layer = 0; layer < config->layer_count; layer++)
+        plan->layers[layer] = keeps_layers || layer == 0
+                                  ? take_layer(&a, config, workload->lora.rank)
+                                  : plan->layers[0];
+    plan->output = keeps_layers ? take_activation(&a, config->hidden_size) : plan->layers[0].x;
+    plan->scratch = take_scratch(&a, workload, plan->kernel_limits.loss_row_count);
+    plan->losses = take(&a, NB_F32, 1, a.token_count);
+    take_adapter(plan, &a, workload);
+    if (workload->purpose == NB_GENERATE)
+        take_cache(plan, &a, workload);
+    plan->size_bytes = a.used_bytes;
+}

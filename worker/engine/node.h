@@ -1,0 +1,34 @@
+/* All the devices of one process, working as one: they share out micro-batches and give one sum. */
+#pragma once
+
+#include "engine/backend.h"
+#include "engine/workload.h"
+#include "model/shard.h"
+
+typedef struct nb_node nb_node;
+
+/* Allocates for the workload's worst micro-batch, so that nothing runs out later. */
+nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err);
+void nb_node_free(nb_node *node); /* accepts NULL */
+
+/* Once, before any run. Borrows the bytes of shards[nb_shard_count] until the node is freed. */
+bool nb_node_place_base(nb_node *node, const nb_shard *shards, nb_error *err);
+bool nb_node_set_adapter(nb_node *node, const float *values, nb_error *err);
+
+/* Gives a free device its next micro-batch and that one's index in the step; or NULL, after which
+ * it is not asked again. The node borrows the batch until the run ends. One call at a time. */
+typedef const nb_micro_batch *nb_micro_batch_source(void *context, int32_t *index);
+
+typedef struct {
+    int64_t loss_sum;  /* in units of 1 / NB_LOSS_SCALE */
+    const char *fault; /* static text if a micro-batch's numbers went wrong, else NULL */
+    int32_t faulty_index;
+} nb_run_result;
+
+/* Starts a new sum, and computes micro-batches until the source has no more or one is faulty.
+ * False means that a device failed. */
+bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
+                 nb_micro_batch_source *source, void *context, nb_error *err);
+
+/* values[span.count] = part of the last run's gradient sum, over all devices. */
+bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err);

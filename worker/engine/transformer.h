@@ -1,0 +1,34 @@
+/* The model's mathematics, written once against kernels.h. These functions only enqueue work. */
+#pragma once
+
+#include "engine/memory_plan.h"
+#include "model/shard.h"
+
+/* One micro-batch on one device, with its inputs already uploaded to memory->inputs. */
+typedef struct {
+    const nb_kernels *kernels;
+    nb_stream *stream;
+    const nb_workload *workload;
+    const nb_model_weights *weights;
+    const nb_memory_plan *memory;
+
+    int32_t token_count;
+    int32_t example_count;
+    int32_t longest_example;
+    int32_t target_count;
+    int32_t cached_count; /* when generating: the tokens before these */
+} nb_pass;
+
+/* Runs the layers, and leaves the final norm's output in scratch.n. */
+void nb_transformer_forward(const nb_pass *pass);
+
+/* After forward: fills memory->losses. When training, also leaves in scratch.dn the gradient of
+ * their sum times `gradient_scale`. */
+void nb_transformer_loss(const nb_pass *pass, float gradient_scale);
+
+/* After the loss: adds the adapter's gradient to memory->sum, last layer first. A value that is not
+ * below `gradient_limit` sets memory->fault. */
+void nb_transformer_backward(const nb_pass *pass, float gradient_limit);
+
+/* After forward: fills memory->logits for the token that follows the last. */
+void nb_transformer_next_logits(const nb_pass *pass);

@@ -1,0 +1,37 @@
+/* What a device is prepared for. It decides all the memory that the device will ever need. */
+#pragma once
+
+#include "base/micro_batch.h"
+#include "model/adapter.h"
+
+typedef enum { NB_TRAIN, NB_EVALUATE, NB_GENERATE } nb_purpose;
+
+typedef struct {
+    nb_purpose purpose;
+    nb_model_config config;
+    nb_lora lora; /* zeroed for no adapter */
+    /* For generating: the tokens fed in one pass, and the length of the whole text. */
+    nb_micro_batch_limits limits;
+    uint64_t seed; /* keys dropout */
+} nb_workload;
+
+/* What a micro-batch's gradient depends on, besides its tokens and the adapter. */
+typedef struct {
+    int64_t number;
+    int64_t target_count; /* of the whole step */
+    int32_t micro_batch_count;
+} nb_step;
+
+/* A run of an adapter's values. */
+typedef struct {
+    int64_t first, count;
+} nb_span;
+
+static inline nb_span nb_layer_span(const nb_workload *w, int32_t layer)
+{
+    int64_t first = nb_lora_offset(&w->lora, &w->config, layer, NB_Q_PROJ);
+    int64_t end = layer + 1 < w->config.layer_count
+                      ? nb_lora_offset(&w->lora, &w->config, layer + 1, NB_Q_PROJ)
+                      : nb_lora_value_count(&w->lora, &w->config);
+    return (nb_span){.first = first, .count = end - first};
+}

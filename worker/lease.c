@@ -1,0 +1,157 @@
+#include "worker/lease.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+typedef struct {
+    nb_assignment *assignment;
+    nb_client *client;
+
+    uint64_t id;
+    nb_step step;
+    nb_hash adapter_hash;
+    size_t count, taken_count; /* micro-batches granted, and given to a device */
+    uint32_t *indices;
+    nb_micro_batch **batches; /* each allocated alone, as devices hold them while the list grows */
+
+    nb_outcome outcome; /* of the last call to the server */
+    nb_error *err;
+} lease;
+
+static bool read_step(lease *l, const Nibble__V1__LeaseReply *reply)
+{
+    const Nibble__V1__Step *step = reply->step;
+    if (!step || step->number > INT32_MAX || step->target_count < 1 ||
+        step->target_count > INT64_MAX || step->micro_batch_count > INT32_MAX ||
+        reply->micro_batch->index >= step->micro_batch_count)
+        return false;
+    if (l->count > 0)
+        return reply->lease_id == l->id && l->count < (size_t)l->step.micro_batch_count;
+    l->id = reply->lease_id;
+    l->step = (nb_step){
+        .number = (int64_t)step->number,
+        .target_count = (int64_t)step->target_count,
+        .micro_batch_count = (int32_t)step->micro_batch_count,
+    };
+    return nb_hash_from_field(&l->adapter_hash, step->adapter_hash);
+}
+
+static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
+{
+    const nb_workload *workload = &l->assignment->workload;
+    nb_micro_batch batch;
+    if (!read_step(l, reply))
+        return nb_fail(l->err, "the server sent a malformed lease; run one version of nibble "
+                               "everywhere");
+    if (!nb_micro_batch_from_message(&batch, reply->micro_batch, workload->limits,
+                                     workload->config.vocab_size, l->err))
+        return false;
+    l->indices = nb_realloc(l->indices, l->count + 1, sizeof *l->indices);
+    l->batches = nb_realloc(l->batches, l->count + 1, sizeof(nb_micro_batch *));
+    l->indices[l->count] = reply->micro_batch->index;
+    l->batches[l->count] = nb_alloc(1, sizeof batch);
+    *l->batches[l->count++] = batch;
+    return true;
+}
+
+static void ask_for_work(lease *l, const char *method, const ProtobufCMessage *request)
+{
+    void *received = NULL;
+    l->outcome =
+        nb_outcome_of(nb_client_ask(l->client, method, request, &received,
+                                    &nibble__v1__lease_reply__descriptor, NB_NO_TIMEOUT, l->err));
+    const Nibble__V1__LeaseReply *reply = received;
+    if (reply && reply->micro_batch && !add_grant(l, reply))
+        l->outcome = NB_GIVE_UP;
+    nb_message_free(received);
+}
+
+static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
+{
+    lease *l = context;
+    if (l->taken_count == l->count) {
+        Nibble__V1__ExtendLeaseRequest request = NIBBLE__V1__EXTEND_LEASE_REQUEST__INIT;
+        request.worker_id = l->assignment->worker_id;
+        request.lease_id = l->id;
+        ask_for_work(l, NB_METHOD("ExtendLease"), &request.base);
+    }
+    if (l->taken_count == l->count)
+        return NULL;
+    *index = (int32_t)l->indices[l->taken_count];
+    return l->batches[l->taken_count++];
+}
+
+static nb_outcome update_adapter(const lease *l)
+{
+    nb_assignment *a = l->assignment;
+    if (nb_hash_equal(a->adapter_hash, l->adapter_hash))
+        return NB_GO_ON;
+    nb_outcome outcome =
+        nb_fetch_adapter(l->client, a->adapter, a->value_count, l->adapter_hash, l->err);
+    if (outcome != NB_GO_ON)
+        return outcome;
+    a->adapter_hash = l->adapter_hash;
+    return nb_node_set_adapter(a->node, a->adapter, l->err) ? NB_GO_ON : NB_GIVE_UP;
+}
+
+static nb_outcome report_failure(const lease *l, const nb_run_result *result)
+{
+    Nibble__V1__FailureReport report = NIBBLE__V1__FAILURE_REPORT__INIT;
+    report.worker_id = l->assignment->worker_id;
+    report.lease_id = l->id;
+    report.micro_batch = (uint32_t)result->faulty_index;
+    report.reason = (char *)result->fault;
+    void *reply = NULL;
+    nb_rpc_code code = nb_client_ask(l->client, NB_METHOD("ReportFailure"), &report.base, &reply,
+                                     &nibble__v1__failure_reply__descriptor, NB_NO_TIMEOUT, l->err);
+    nb_message_free(reply);
+    return nb_outcome_of(code);
+}
+
+static nb_outcome contribute(const lease *l, const nb_run_result *result)
+{
+    const nb_assignment *a = l->assignment;
+    Nibble__V1__ContributionHeader header = NIBBLE__V1__CONTRIBUTION_HEADER__INIT;
+    header.job_id = a->job_id;
+    header.worker_id = a->worker_id;
+    header.lease_id = l->id;
+    header.step = (uint64_t)l->step.number;
+    header.adapter_hash = nb_hash_field(&l->adapter_hash);
+
+    Nibble__V1__ContributionTrailer trailer = NIBBLE__V1__CONTRIBUTION_TRAILER__INIT;
+    trailer.n_micro_batches = l->count;
+    trailer.micro_batches = l->indices;
+    trailer.loss_sum = result->loss_sum;
+    return nb_send_contribution(l->client, a->node, a->value_count, &header, trailer, l->err);
+}
+
+static nb_outcome compute_and_hand_in(lease *l)
+{
+    nb_outcome outcome = update_adapter(l);
+    if (outcome != NB_GO_ON)
+        return outcome;
+    nb_run_result result;
+    if (!nb_node_run(l->assignment->node, &result, &l->step, next_micro_batch, l, l->err))
+        return NB_GIVE_UP;
+    if (l->outcome != NB_GO_ON)
+        return l->outcome;
+    return result.fault ? report_failure(l, &result) : contribute(l, &result);
+}
+
+nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_client *client, nb_error *err)
+{
+    lease l = {.assignment = assignment, .client = client, .err = err};
+    Nibble__V1__LeaseRequest request = NIBBLE__V1__LEASE_REQUEST__INIT;
+    request.worker_id = assignment->worker_id;
+    ask_for_work(&l, NB_METHOD("Lease"), &request.base);
+    nb_outcome outcome = l.count > 0 ? compute_and_hand_in(&l) : l.outcome;
+
+    for (size_t i = 0; i < l.count; i++) {
+        nb_micro_batch_free(l.batches[i]);
+        free(l.batches[i]);
+    }
+    free(l.batches);
+    free(l.indices);
+    return outcome;
+}

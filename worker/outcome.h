@@ -1,0 +1,26 @@
+/* How a piece of a worker's work ended. With anything but NB_GO_ON, an error says why. */
+#pragma once
+
+#include "rpc/call.h"
+
+typedef enum {
+    NB_GO_ON,
+    NB_JOIN_AGAIN, /* the connection or the membership is gone; a new one may work */
+    NB_GIVE_UP,
+} nb_outcome;
+
+static inline nb_outcome nb_outcome_of(nb_rpc_code code)
+{
+    switch (code) {
+    case NB_RPC_OK:
+        return NB_GO_ON;
+    case NB_RPC_INVALID_ARGUMENT:
+    case NB_RPC_PERMISSION_DENIED:
+    case NB_RPC_FAILED_PRECONDITION:
+    case NB_RPC_UNIMPLEMENTED:
+    case NB_RPC_UNAUTHENTICATED:
+        return NB_GIVE_UP;
+    default:
+        return NB_JOIN_AGAIN;
+    }
+}
