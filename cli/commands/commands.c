@@ -1,0 +1,26 @@
+#include "cli/commands/commands.h"
+
+#include <stdlib.h>
+
+#include "base/json.h"
+
+const nb_command nb_commands[NB_COMMAND_COUNT] = {
+    [NB_COMMAND_TRAIN] = {"train", "Finetune on this machine: a server and its workers",
+                          nb_run_train},
+    [NB_COMMAND_SERVER] = {"server", "Hold a job's model, data and optimizer for workers to join",
+                           nb_run_server},
+    [NB_COMMAND_WORKER] = {"worker", "Compute gradients for a server", nb_run_worker},
+    [NB_COMMAND_STATUS] = {"status", "Show a running job and its workers", nb_run_status},
+    [NB_COMMAND_DATA] = {"data", "Show what would be trained on", nb_run_data},
+    [NB_COMMAND_EVAL] = {"eval", "Measure the loss and perplexity on a data file", nb_run_eval},
+    [NB_COMMAND_GENERATE] = {"generate", "Continue a prompt", nb_run_generate},
+    [NB_COMMAND_BENCH] = {"bench", "Measure training speed and memory, from config.json alone",
+                          nb_run_bench},
+};
+
+void nb_print_json(json_t *value)
+{
+    char *line = nb_json_line(value);
+    fputs(line, stdout);
+    free(line);
+}

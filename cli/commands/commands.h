@@ -1,0 +1,22 @@
+/* The subcommands, a file each. Results go to standard output, and all else to the log. */
+#pragma once
+
+#include <jansson.h>
+
+#include "cli/options.h"
+
+typedef bool nb_command_function(const nb_options *options, nb_error *err);
+
+typedef struct {
+    const char *name;
+    const char *summary;
+    nb_command_function *run;
+} nb_command;
+
+extern const nb_command nb_commands[NB_COMMAND_COUNT];
+
+nb_command_function nb_run_train, nb_run_server, nb_run_worker, nb_run_status;
+nb_command_function nb_run_data, nb_run_eval, nb_run_generate, nb_run_bench;
+
+/* Consumes the value, and prints it as one line. */
+void nb_print_json(json_t *value);

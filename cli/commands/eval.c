@@ -1,0 +1,100 @@
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/fixed_point.h"
+#include "base/log.h"
+#include "cli/commands/commands.h"
+#include "cli/local_model.h"
+#include "engine/node.h"
+#include "server/examples.h"
+
+/* Examples that are packed together. Losses are summed exactly, so this does not affect them. */
+enum { GROUP_EXAMPLES = 1024 };
+
+typedef struct {
+    nb_batch group;
+    int32_t next;
+    int64_t tokens_started, token_count;
+} evaluation;
+
+static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
+{
+    evaluation *e = context;
+    if (e->next == e->group.micro_batch_count)
+        return NULL;
+    nb_progress("evaluating", (double)e->tokens_started / (double)e->token_count,
+                "%" PRId64 " of %" PRId64 " tokens", e->tokens_started, e->token_count);
+    *index = e->next++;
+    e->tokens_started += e->group.micro_batches[*index].token_count;
+    return &e->group.micro_batches[*index];
+}
+
+static bool sum_losses(nb_node *node, nb_batcher *batcher, const nb_dataset *dataset,
+                       int64_t *loss_sum, nb_error *err)
+{
+    nb_dataset_counts counts = nb_dataset_count(dataset);
+    nb_step whole_file = {.target_count = counts.target_count};
+    evaluation e = {.token_count = counts.token_count};
+    bool ok = true;
+    for (int64_t group = 1; ok && group <= nb_batcher_steps_per_epoch(batcher); group++) {
+        nb_run_result result = {0};
+        e.group = nb_batcher_step(batcher, group);
+        e.next = 0;
+        ok = nb_node_run(node, &result, &whole_file, next_micro_batch, &e, err);
+        if (ok && result.fault)
+            ok = nb_fail(err, "%s; check the model's weights and the adapter", result.fault);
+        *loss_sum += result.loss_sum;
+        nb_batch_free(&e.group);
+    }
+    nb_progress_clear();
+    return ok;
+}
+
+static void print_result(int64_t loss_sum, int64_t target_count, bool as_json)
+{
+    double loss = (double)loss_sum / NB_LOSS_SCALE / (double)target_count;
+    if (as_json) /* a perplexity beyond a double is null */
+        nb_print_json(json_pack("{sf so? sI}", "loss", loss, "perplexity", json_real(exp(loss)),
+                                "target_tokens", (json_int_t)target_count));
+    else
+        printf("loss           %.6f\nperplexity     %.6g\ntarget tokens  %" PRId64 "\n", loss,
+               exp(loss), target_count);
+}
+
+static bool evaluate(nb_local_model *model, const nb_dataset *dataset, const nb_options *options,
+                     nb_error *err)
+{
+    nb_batcher_options packing = {.batch_size = GROUP_EXAMPLES,
+                                  .micro_batch_tokens = options->job.batches.micro_batch_tokens};
+    nb_batcher *batcher = nb_batcher_new(dataset, &packing);
+    nb_workload workload = {
+        .purpose = NB_EVALUATE,
+        .config = model->config,
+        .lora = model->adapter ? model->adapter->lora : (nb_lora){0},
+        .limits = nb_batcher_limits(batcher),
+    };
+    int64_t loss_sum = 0;
+    nb_node *node = nb_node_open(&model->backend, &workload, err);
+    bool ok = node && nb_local_model_pack(model, options, err) &&
+              nb_node_place_base(node, model->base->shards, err) &&
+              (!model->adapter || nb_node_set_adapter(node, model->adapter->values, err)) &&
+              sum_losses(node, batcher, dataset, &loss_sum, err);
+    if (ok)
+        print_result(loss_sum, nb_dataset_count(dataset).target_count, options->json);
+    nb_node_free(node);
+    nb_batcher_free(batcher);
+    return ok;
+}
+
+bool nb_run_eval(const nb_options *options, nb_error *err)
+{
+    nb_local_model model;
+    nb_dataset *dataset = NULL;
+    if (nb_local_model_open(&model, options, err))
+        dataset = nb_load_examples(model.source, &model.config, options->job.data,
+                                   options->job.max_length, options->thread_count, err);
+    bool ok = dataset && evaluate(&model, dataset, options, err);
+    nb_dataset_free(dataset);
+    nb_local_model_close(&model);
+    return ok;
+}

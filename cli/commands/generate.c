@@ -1,0 +1,105 @@
+#include <string.h>
+
+#include "cli/commands/commands.h"
+#include "cli/local_model.h"
+#include "engine/generator.h"
+#include "server/examples.h"
+
+/* Prints the continuation as it grows. */
+typedef struct {
+    const nb_tokenizer *tokenizer;
+    const nb_model_config *config;
+    nb_tokens tokens;
+    size_t printed_bytes;
+} printer;
+
+/* Everything is decoded again, since a character may span tokens. One that is still incomplete
+ * decodes to U+FFFD, and waits for the next token. */
+static void print_new_text(printer *p, bool at_end)
+{
+    static const char replacement[] = "\xef\xbf\xbd";
+    const size_t mark_bytes = sizeof replacement - 1;
+    nb_buffer text = {0};
+    nb_tokenizer_decode(p->tokenizer, &text, p->tokens.ids, p->tokens.count, true);
+    size_t end = text.size;
+    while (!at_end && end >= mark_bytes &&
+           memcmp(text.data + end - mark_bytes, replacement, mark_bytes) == 0)
+        end -= mark_bytes;
+    /* A broken byte can change how those before it decode: never resume inside a character. */
+    while (p->printed_bytes < end && (text.data[p->printed_bytes] & 0xc0) == 0x80)
+        p->printed_bytes++;
+    if (end > p->printed_bytes) {
+        fwrite(text.data + p->printed_bytes, 1, end - p->printed_bytes, stdout);
+        fflush(stdout);
+        p->printed_bytes = end;
+    }
+    nb_buffer_free(&text);
+}
+
+static bool take_token(void *context, int32_t token)
+{
+    printer *p = context;
+    bool is_end = token == nb_tokenizer_end_token(p->tokenizer);
+    for (int32_t i = 0; i < p->config->end_token_count; i++)
+        is_end |= token == p->config->end_tokens[i];
+    if (is_end)
+        return false;
+    nb_tokens_push(&p->tokens, token);
+    print_new_text(p, false);
+    return true;
+}
+
+static bool encode_prompt(nb_tokens *prompt, const nb_tokenizer *tokenizer, const char *text,
+                          int32_t vocab_size, nb_error *err)
+{
+    if (!nb_tokenizer_encode(tokenizer, prompt, text, strlen(text), true, err))
+        return nb_fail_at(err, "--prompt");
+    if (prompt->count < 1 || prompt->count > NB_MAX_MICRO_BATCH_TOKENS)
+        return nb_fail(err, "--prompt gives %zu tokens; it needs 1 to %d", prompt->count,
+                       NB_MAX_MICRO_BATCH_TOKENS);
+    for (size_t i = 0; i < prompt->count; i++)
+        if (prompt->ids[i] >= vocab_size)
+            return nb_fail(err,
+                           "--prompt has the token %d, but the model has only %d; use the "
+                           "model's own tokenizer",
+                           prompt->ids[i], vocab_size);
+    return true;
+}
+
+static bool continue_prompt(const nb_local_model *model, const nb_tokenizer *tokenizer,
+                            const nb_tokens *prompt, const nb_options *options, nb_error *err)
+{
+    nb_generation generation = {
+        .config = &model->config,
+        .shards = model->base->shards,
+        .adapter = model->adapter,
+        .prompt = prompt->ids,
+        .prompt_length = (int32_t)prompt->count,
+        .max_new_tokens = options->max_new_tokens,
+        .temperature = options->temperature,
+        .seed = options->job.batches.seed,
+    };
+    printer p = {.tokenizer = tokenizer, .config = &model->config};
+    bool ok = nb_generate(&model->backend, &generation, take_token, &p, err);
+    print_new_text(&p, true);
+    if (ok || p.printed_bytes > 0)
+        putchar('\n');
+    nb_tokens_free(&p.tokens);
+    return ok;
+}
+
+bool nb_run_generate(const nb_options *options, nb_error *err)
+{
+    nb_local_model model;
+    nb_tokens prompt = {0};
+    nb_tokenizer *tokenizer =
+        nb_local_model_open(&model, options, err) ? nb_load_tokenizer(model.source, err) : NULL;
+    bool ok = tokenizer &&
+              encode_prompt(&prompt, tokenizer, options->prompt, model.config.vocab_size, err) &&
+              nb_local_model_pack(&model, options, err) &&
+              continue_prompt(&model, tokenizer, &prompt, options, err);
+    nb_tokens_free(&prompt);
+    nb_tokenizer_free(tokenizer);
+    nb_local_model_close(&model);
+    return ok;
+}

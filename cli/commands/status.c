@@ -1,0 +1,82 @@
+#include <string.h>
+
+#include "base/log.h"
+#include "cli/commands/commands.h"
+#include "rpc/client.h"
+#include "rpc/protocol.h"
+
+enum { ANSWER_TIMEOUT_MS = 8000 };
+
+/* protobuf-c points absent strings at one constant, which is empty and so is never written. */
+static void make_printable(Nibble__V1__Status *status)
+{
+    nb_make_printable(status->state);
+    nb_make_printable(status->model);
+    nb_make_printable(status->error);
+    for (size_t i = 0; i < status->n_workers; i++) {
+        nb_make_printable(status->workers[i]->name);
+        nb_make_printable(status->workers[i]->state);
+        nb_make_printable(status->workers[i]->device_kind);
+    }
+}
+
+static void print_json(const Nibble__V1__Status *status)
+{
+    json_t *workers = json_array();
+    for (size_t i = 0; i < status->n_workers; i++) {
+        const Nibble__V1__WorkerStatus *w = status->workers[i];
+        json_array_append_new(workers, json_pack("{ss ss ss sI sI}", "name", w->name, "state",
+                                                 w->state, "device_kind", w->device_kind,
+                                                 "device_count", (json_int_t)w->device_count,
+                                                 "micro_batches", (json_int_t)w->micro_batches));
+    }
+    nb_print_json(json_pack("{ss sI sI so? so? so ss ss}", "state", status->state, "step",
+                            (json_int_t)status->step, "total_steps",
+                            (json_int_t)status->total_steps, "loss", json_real(status->loss),
+                            "tokens_per_second", json_real(status->tokens_per_second), "workers",
+                            workers, "model", status->model, "error", status->error));
+}
+
+static void print_table(const Nibble__V1__Status *status)
+{
+    printf("%s: %s, %u of %u steps done", status->model, status->state, status->step,
+           status->total_steps);
+    if (status->step > 0)
+        printf(", loss %.4f, %.0f tokens/s", status->loss, status->tokens_per_second);
+    printf("\n%s%s", status->error, *status->error ? "\n" : "");
+    if (status->n_workers == 0) {
+        puts("no workers");
+        return;
+    }
+    int width = (int)strlen("WORKER");
+    for (size_t i = 0; i < status->n_workers; i++)
+        width = NB_MAX(width, (int)strnlen(status->workers[i]->name, NB_MAX_NAME_BYTES));
+    printf("\n%-*s  %-9s  %13s  %s\n", width, "WORKER", "STATE", "MICRO-BATCHES", "DEVICES");
+    for (size_t i = 0; i < status->n_workers; i++) {
+        const Nibble__V1__WorkerStatus *w = status->workers[i];
+        printf("%-*s  %-9s  %13u  %u x %s\n", width, w->name, w->state, w->micro_batches,
+               w->device_count, w->device_kind);
+    }
+}
+
+bool nb_run_status(const nb_options *options, nb_error *err)
+{
+    nb_access access;
+    if (!nb_access_resolve(&access, &options->connect, err))
+        return false;
+    nb_client *client = nb_client_new(&access);
+    Nibble__V1__StatusRequest request = NIBBLE__V1__STATUS_REQUEST__INIT;
+    void *status = NULL;
+    nb_rpc_code code = nb_client_ask(client, NB_METHOD("GetStatus"), &request.base, &status,
+                                     &nibble__v1__status__descriptor, ANSWER_TIMEOUT_MS, err);
+    if (code == NB_RPC_OK) {
+        make_printable(status);
+        (options->json ? print_json : print_table)(status);
+    } else {
+        nb_fail_at(err, "the server at %s", access.address);
+    }
+    nb_message_free(status);
+    nb_client_free(client);
+    nb_access_free(&access);
+    return code == NB_RPC_OK;
+}

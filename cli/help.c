@@ -1,0 +1,56 @@
+#include "cli/help.h"
+
+#include "cli/commands/commands.h"
+
+enum { HELP_COLUMN = 28 };
+
+void nb_print_overview(FILE *out)
+{
+    fputs("nibble finetunes a language model with QLoRA on a fleet of workers.\n\n"
+          "Usage: nibble COMMAND [OPTIONS]\n\nCommands:\n",
+          out);
+    for (nb_command_id command = 0; command < NB_COMMAND_COUNT; command++)
+        fprintf(out, "  %-10s %s\n", nb_commands[command].name, nb_commands[command].summary);
+    fputs("\n`nibble COMMAND --help` lists a command's options, and `nibble --version` gives the "
+          "version.\n",
+          out);
+}
+
+static void print_option(FILE *out, const nb_option *option)
+{
+    int column = fprintf(out, "  --%s %s", option->name, option->value ? option->value : "");
+    if (column >= HELP_COLUMN) {
+        fputc('\n', out);
+        column = 0;
+    }
+    fprintf(out, "%*s%s", HELP_COLUMN - column, "", option->help);
+    if (option->preset)
+        fprintf(out, " (default: %s)", option->preset);
+    fputc('\n', out);
+}
+
+void nb_print_command_help(FILE *out, nb_command_id command)
+{
+    unsigned bit = 1U << command;
+    fprintf(out, "Usage: nibble %s", nb_commands[command].name);
+    for (size_t i = 0; i < nb_option_count; i++)
+        if (nb_option_table[i].commands & nb_option_table[i].required_by & bit)
+            fprintf(out, " --%s %s", nb_option_table[i].name, nb_option_table[i].value);
+    fprintf(out, " [OPTIONS]\n\n%s.\n", nb_commands[command].summary);
+
+    const char *pending_section = NULL;
+    for (size_t i = 0; i < nb_option_count; i++) {
+        const nb_option *option = &nb_option_table[i];
+        if (option->section)
+            pending_section = option->section;
+        if (!(option->commands & bit))
+            continue;
+        if (pending_section)
+            fprintf(out, "\n%s:\n", pending_section);
+        pending_section = NULL;
+        print_option(out, option);
+    }
+    fputs("\nEvery option is also a variable, such as NIBBLE_MAX_LENGTH, and a key of the --config "
+          "file,\nsuch as max_length. A flag beats a variable, which beats the file.\n",
+          out);
+}

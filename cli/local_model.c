@@ -1,0 +1,30 @@
+#include "cli/local_model.h"
+
+#include "model/peft.h"
+
+bool nb_local_model_open(nb_local_model *model, const nb_options *options, nb_error *err)
+{
+    *model = (nb_local_model){0};
+    if (!nb_backend_choose(&model->backend, &options->device, err))
+        return false;
+    model->source = nb_model_source_open(options->job.model, err);
+    if (!model->source || !nb_model_source_config(model->source, &model->config, NULL, err))
+        return false;
+    if (options->adapter)
+        model->adapter = nb_peft_read(options->adapter, &model->config, err);
+    return !options->adapter || model->adapter;
+}
+
+bool nb_local_model_pack(nb_local_model *model, const nb_options *options, nb_error *err)
+{
+    model->base =
+        nb_load_base(model->source, &model->config, options->job.quant, options->thread_count, err);
+    return model->base != NULL;
+}
+
+void nb_local_model_close(nb_local_model *model)
+{
+    nb_packed_model_free(model->base);
+    nb_adapter_free(model->adapter);
+    nb_model_source_free(model->source);
+}

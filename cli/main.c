@@ -1,0 +1,72 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "cli/commands/commands.h"
+#include "cli/help.h"
+
+enum { EXIT_USAGE = 2 };
+
+static bool asks_for_help(const char *argument)
+{
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+static int report(const nb_error *err, int status)
+{
+    nb_progress_clear();
+    nb_log("error: %s", err->message);
+    return status;
+}
+
+static int run_command(nb_command_id command, char *const *arguments)
+{
+    for (char *const *argument = arguments; *argument; argument++) {
+        if (asks_for_help(*argument)) {
+            nb_print_command_help(stdout, command);
+            return EXIT_SUCCESS;
+        }
+    }
+    nb_error err;
+    nb_options options;
+    int status = EXIT_SUCCESS;
+    if (!nb_options_parse(&options, command, arguments, &err))
+        status = report(&err, EXIT_USAGE);
+    else if (!nb_commands[command].run(&options, &err))
+        status = report(&err, EXIT_FAILURE);
+    nb_options_free(&options);
+    return status;
+}
+
+static int run(const char *word, char *const *arguments)
+{
+    if (asks_for_help(word) || strcmp(word, "help") == 0) {
+        nb_print_overview(stdout);
+        return EXIT_SUCCESS;
+    }
+    if (strcmp(word, "--version") == 0) {
+        puts("nibble " NB_VERSION);
+        return EXIT_SUCCESS;
+    }
+    for (nb_command_id command = 0; command < NB_COMMAND_COUNT; command++)
+        if (strcmp(word, nb_commands[command].name) == 0)
+            return run_command(command, arguments);
+    nb_error err;
+    nb_fail(&err, "unknown command \"%s\"; nibble --help lists the commands", word);
+    return report(&err, EXIT_USAGE);
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 2) {
+        nb_print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    int status = run(argv[1], argv + 2);
+    if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
+        nb_error err;
+        nb_fail_errno(&err, "cannot write the result to standard output");
+        return report(&err, EXIT_FAILURE);
+    }
+    return status;
+}

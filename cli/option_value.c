@@ -1,0 +1,104 @@
+#include "cli/option_value.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "rpc/access.h"
+
+/* The place of `text` in "first|second|...", or -1. */
+static int find_choice(const char *choices, const char *text)
+{
+    for (int index = 0;; index++) {
+        size_t length = strcspn(choices, "|");
+        if (strlen(text) == length && strncasecmp(text, choices, length) == 0)
+            return index;
+        if (!choices[length])
+            return -1;
+        choices += length + 1;
+    }
+}
+
+char *nb_option_choice_name(const nb_option *option, int choice)
+{
+    const char *name = option->value;
+    for (; choice > 0; choice--)
+        name += strcspn(name, "|") + 1;
+    return nb_format("%.*s", (int)strcspn(name, "|"), name);
+}
+
+static bool convert_switch(bool *field, const char *text, nb_error *err)
+{
+    int index = find_choice("false|true|no|yes|off|on|0|1", text);
+    *field = index % 2 == 1;
+    return index >= 0 || nb_fail(err, "expected true or false, not \"%s\"", text);
+}
+
+static bool convert_seed(uint64_t *field, const char *text, nb_error *err)
+{
+    char *end;
+    errno = 0;
+    *field = strtoull(text, &end, 10);
+    return (isdigit((unsigned char)*text) && !*end && errno == 0) ||
+           nb_fail(err, "expected a whole number from 0 to 2^64 - 1, not \"%s\"", text);
+}
+
+static bool is_in_range(double number, nb_range range)
+{
+    return (range.ends == NB_ABOVE_MIN ? number > range.min : number >= range.min) &&
+           (range.ends == NB_BELOW_MAX ? number < range.max : number <= range.max);
+}
+
+static bool convert_number(void *field, const nb_option *option, const char *text, nb_error *err)
+{
+    nb_range range = option->range;
+    bool whole = option->type == NB_OPTION_INTEGER;
+    char *end;
+    double number = strtod(text, &end);
+    if (end != text && !*end && is_in_range(number, range) && (!whole || number == floor(number))) {
+        if (whole)
+            *(int32_t *)field = (int32_t)number;
+        else
+            *(double *)field = number;
+        return true;
+    }
+    char upper[48] = "";
+    if (range.max < DBL_MAX)
+        snprintf(upper, sizeof upper, " and %s %.0f",
+                 range.ends == NB_BELOW_MAX ? "below" : "at most", range.max);
+    return nb_fail(err, "expected a %snumber %s %.0f%s, not \"%s\"", whole ? "whole " : "",
+                   range.ends == NB_ABOVE_MIN ? "above" : "of at least", range.min, upper, text);
+}
+
+bool nb_option_convert(void *field, const nb_option *option, const char *text, nb_error *err)
+{
+    switch (option->type) {
+    case NB_OPTION_SWITCH:
+        return convert_switch(field, text, err);
+    case NB_OPTION_CHOICE: {
+        int choice = find_choice(option->value, text);
+        memcpy(field, &choice, sizeof choice);
+        return choice >= 0 || nb_fail(err, "expected one of %s, not \"%s\"", option->value, text);
+    }
+    case NB_OPTION_SEED:
+        return convert_seed(field, text, err);
+    case NB_OPTION_INTEGER:
+    case NB_OPTION_REAL:
+        return convert_number(field, option, text, err);
+    case NB_OPTION_ADDRESS:
+        if (!nb_address_host_length(text))
+            return nb_fail(err, "expected HOST:PORT, such as 127.0.0.1:7070, not \"%s\"", text);
+        break;
+    case NB_OPTION_TEXT:
+    case NB_OPTION_LIST:
+        break;
+    }
+    *(const char **)field = text;
+    return *text || nb_fail(err, "the value is empty; give one");
+}

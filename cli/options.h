@@ -1,0 +1,50 @@
+/* A command's settings, from its flags, the environment and --config, in that order of rank. */
+#pragma once
+
+#include "cli/option_table.h"
+#include "engine/backend.h"
+#include "rpc/access.h"
+#include "server/job.h"
+
+enum { NB_MAX_LOCAL_WORKERS = 256 };
+
+typedef enum { NB_PRECISION_AUTO, NB_PRECISION_FP32 } nb_precision;
+
+/* Options that the command does not take stay zero. */
+typedef struct {
+    nb_job_settings job;
+    nb_precision precision;
+    bool no_shuffle;
+    const char *output;
+    const char *adapter;
+
+    const char *prompt;
+    int32_t max_new_tokens;
+    double temperature;
+
+    int32_t worker_count;
+    nb_device_options device; /* for train, the thread count is that of each worker */
+    const char *cache_dir;
+    int thread_count; /* for this process's own work, such as tokenizing */
+
+    const char *listen, *advertise;
+    bool linger;
+    nb_connect_options connect;
+    const char *name;
+
+    bool json;
+    const char *config;
+
+    /* What the user wrote for each row of the table, or NULL. Owned; the strings above point here.
+     */
+    char *stated[NB_MAX_OPTIONS];
+} nb_options;
+
+/* `arguments` are those after the command's name, up to a NULL. Whatever the result, the options
+ * must be freed. */
+bool nb_options_parse(nb_options *options, nb_command_id command, char *const *arguments,
+                      nb_error *err);
+void nb_options_free(nb_options *options);
+
+/* "NIBBLE_LORA_R". The caller frees it. */
+char *nb_option_variable(const nb_option *option);

@@ -1,0 +1,53 @@
+/* The roll of a job's workers. Not thread-safe: the exchange guards it. */
+#pragma once
+
+#include "base/micro_batch.h"
+#include "rpc/protocol.h"
+
+/* A micro-batch on its way to a worker, with all that the worker must know of its step. */
+typedef struct {
+    uint64_t lease;
+    uint32_t index;
+    nb_micro_batch micro_batch; /* owned; zeroed for no grant */
+    int32_t step;
+    nb_hash adapter_hash;
+    int64_t target_count;
+    int32_t micro_batch_count;
+} nb_grant;
+
+/* Who a worker says that it is. Its text is printable UTF-8. */
+typedef struct {
+    uint64_t process_id;
+    char name[NB_MAX_NAME_BYTES + 1];
+    char device_kind[NB_MAX_NAME_BYTES + 1];
+    uint32_t device_count;
+} nb_identity;
+
+typedef struct nb_member {
+    struct nb_member *next;
+    uint64_t id;
+    nb_identity identity;
+    bool ready;             /* it has asked for work, so it holds the base */
+    uint32_t counted_count; /* micro-batches */
+    int32_t last_step;      /* the latest that it contributed to */
+
+    uint64_t request_count; /* for work; only the latest request gets the grant */
+    nb_grant grant;         /* until that request picks it up */
+} nb_member;
+
+/* A zeroed struct is an empty fleet. */
+typedef struct {
+    nb_member *members;   /* in the order of joining */
+    uint64_t *uninformed; /* processes that have joined, and not been told of the job's end */
+    size_t uninformed_count;
+} nb_fleet;
+
+nb_member *nb_fleet_add(nb_fleet *fleet, const nb_identity *identity);
+nb_member *nb_fleet_find(const nb_fleet *fleet, uint64_t id); /* or NULL */
+/* `informed`: it has heard that the job is over, and need not be waited for. */
+void nb_fleet_remove(nb_fleet *fleet, nb_member *member, bool informed);
+void nb_fleet_free(nb_fleet *fleet);
+
+int nb_fleet_ready_count(const nb_fleet *fleet);
+/* A member whose devices are of another kind than this, or NULL. */
+const nb_member *nb_fleet_find_other_kind(const nb_fleet *fleet, const char *device_kind);

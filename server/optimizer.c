@@ -1,0 +1,152 @@
+#include "server/optimizer.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/fixed_point.h"
+#include "base/memory.h"
+#include "base/parallel.h"
+
+#define BETA1 0.9
+#define BETA2 0.999
+#define EPSILON 1e-8F
+
+/* Both fix the order in which the norm is summed, so they decide the adapter's bytes. */
+enum { BLOCK_VALUES = 1 << 16, NORM_LANES = 8 };
+
+/* fmaf is a slow library call at x86-64's baseline, and gives the same bits as the instruction. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+#define WITH_FMA_CLONE __attribute__((target_clones("fma", "default")))
+#else
+#define WITH_FMA_CLONE
+#endif
+
+struct nb_optimizer {
+    nb_optimizer_options options;
+    int thread_count;
+    int64_t value_count, block_count;
+    float *m, *v;          /* [value_count], the moments */
+    double *block_squares; /* [block_count] */
+    int64_t step_count;
+};
+
+/* One step's work, as the threads see it. */
+typedef struct {
+    nb_optimizer *optimizer;
+    float *values;
+    int64_t *sum;
+    float clip, decay, step_size, v_correction;
+    atomic_bool not_finite;
+} update;
+
+nb_optimizer *nb_optimizer_new(int64_t value_count, const nb_optimizer_options *options,
+                               int thread_count, nb_error *err)
+{
+    float *moments = nb_try_alloc(2 * (size_t)value_count, sizeof(float), "the optimizer", err);
+    if (!moments)
+        return NULL;
+    int64_t block_count = NB_CEIL_DIV(value_count, BLOCK_VALUES);
+    nb_optimizer *optimizer = nb_alloc(1, sizeof *optimizer);
+    *optimizer = (nb_optimizer){
+        .options = *options,
+        .thread_count = thread_count,
+        .value_count = value_count,
+        .block_count = block_count,
+        .m = moments,
+        .v = moments + value_count,
+        .block_squares = nb_alloc((size_t)block_count, sizeof(double)),
+    };
+    return optimizer;
+}
+
+void nb_optimizer_free(nb_optimizer *optimizer)
+{
+    if (!optimizer)
+        return;
+    free(optimizer->m);
+    free(optimizer->block_squares);
+    free(optimizer);
+}
+
+static float gradient_of(int64_t sum)
+{
+    return (float)sum / NB_GRADIENT_SCALE;
+}
+
+static int64_t block_size(const nb_optimizer *optimizer, int64_t block)
+{
+    return NB_MIN(optimizer->value_count - block * BLOCK_VALUES, BLOCK_VALUES);
+}
+
+static void square_block(void *context, int64_t block, int thread)
+{
+    (void)thread;
+    update *u = context;
+    const int64_t *sum = u->sum + block * BLOCK_VALUES;
+    int64_t count = block_size(u->optimizer, block);
+    double lanes[NORM_LANES] = {0};
+    for (int64_t i = 0; i < count; i++) {
+        double g = gradient_of(sum[i]);
+        lanes[(uint64_t)i % NORM_LANES] += g * g;
+    }
+    double total = 0;
+    for (int lane = 0; lane < NORM_LANES; lane++)
+        total += lanes[lane];
+    u->optimizer->block_squares[block] = total;
+}
+
+WITH_FMA_CLONE static void update_block(void *context, int64_t block, int thread)
+{
+    (void)thread;
+    update *u = context;
+    int64_t first = block * BLOCK_VALUES, count = block_size(u->optimizer, block);
+    float *restrict p = u->values + first;
+    float *restrict m = u->optimizer->m + first, *restrict v = u->optimizer->v + first;
+    int64_t *restrict sum = u->sum + first;
+    float clip = u->clip, decay = u->decay, step_size = u->step_size;
+    float v_correction = u->v_correction;
+
+    /* The conversion has a loop of its own, which leaves the arithmetic free to be vectorized. */
+    enum { PIECE = 512 };
+    int not_finite = 0;
+    for (int64_t start = 0; start < count; start += PIECE) {
+        float gradient[PIECE];
+        int64_t end = NB_MIN(start + PIECE, count);
+        for (int64_t i = start; i < end; i++) {
+            gradient[i - start] = gradient_of(sum[i]);
+            sum[i] = 0;
+        }
+        for (int64_t i = start; i < end; i++) {
+            float g = gradient[i - start] * clip;
+            m[i] = fmaf((float)(1 - BETA1), g - m[i], m[i]);
+            v[i] = fmaf((float)(1 - BETA2) * g, g, v[i] * (float)BETA2);
+            p[i] = p[i] * decay + step_size * m[i] / (sqrtf(v[i]) / v_correction + EPSILON);
+            not_finite |= !(fabsf(p[i]) <= FLT_MAX);
+        }
+    }
+    if (not_finite)
+        atomic_store(&u->not_finite, true);
+}
+
+bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, double learning_rate,
+                       double *gradient_norm)
+{
+    update u = {.optimizer = optimizer, .values = values, .sum = sum};
+    nb_parallel_for(optimizer->thread_count, optimizer->block_count, square_block, &u);
+    double squares = 0;
+    for (int64_t block = 0; block < optimizer->block_count; block++)
+        squares += optimizer->block_squares[block];
+    float norm = (float)sqrt(squares);
+    *gradient_norm = norm;
+
+    float max_norm = (float)optimizer->options.max_gradient_norm;
+    double t = (double)++optimizer->step_count;
+    u.clip = max_norm > 0 ? fminf(1, 1 / (norm + 1e-6F) * max_norm) : 1;
+    u.decay = (float)(1 - learning_rate * optimizer->options.weight_decay);
+    u.step_size = (float)(-learning_rate / (1 - pow(BETA1, t)));
+    u.v_correction = (float)sqrt(1 - pow(BETA2, t));
+    nb_parallel_for(optimizer->thread_count, optimizer->block_count, update_block, &u);
+    return !atomic_load(&u.not_finite);
+}

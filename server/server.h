@@ -1,0 +1,39 @@
+/* The parameter server, from its settings to the adapter on disk. */
+#pragma once
+
+#include "server/job.h"
+
+typedef struct nb_server nb_server;
+
+/* Its strings are borrowed until the server is freed. */
+typedef struct {
+    nb_job_settings job;
+    const char *output;
+    const char *listen;    /* HOST:PORT; port 0 picks a free one */
+    const char *advertise; /* the address for the access files, or NULL to derive one */
+    bool insecure;
+    int thread_count;
+} nb_server_options;
+
+/* Checks the job, claims the output folder, listens and writes the access files. */
+nb_server *nb_server_start(const nb_server_options *options, nb_error *err);
+/* Stops listening. Accepts NULL. */
+void nb_server_free(nb_server *server);
+
+/* Borrowed. */
+const char *nb_server_join_file(const nb_server *server);
+
+/* Call these two in order. When either fails, or training ends, connected workers are told the
+ * result, and so is any that joins before the server is freed. */
+bool nb_server_pack_base(nb_server *server, nb_error *err);
+/* Runs every step and writes the adapter. */
+bool nb_server_train(nb_server *server, nb_error *err);
+/* After the end: gives workers that have lost their connection some time to come and hear it. */
+void nb_server_await_absent_workers(nb_server *server);
+
+/* The rest may be called from any thread. */
+bool nb_server_has_ended(nb_server *server);
+/* The first step waits until this many workers are ready, instead of one. */
+void nb_server_expect_workers(nb_server *server, int count);
+/* Makes the job fail with this reason, unless it has ended. */
+void nb_server_abort(nb_server *server, const char *reason);
