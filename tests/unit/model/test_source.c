@@ -95,7 +95,8 @@ START_TEST(folder_wins_and_brings_the_end_tokens_of_both_configs)
     ck_assert_str_eq(nb_model_source_folder(source), MOCK_MODEL);
     ck_assert_str_eq(json.data, config_text);
     ck_assert_int_eq(config.end_token_count, 2);
-    ck_assert_mem_eq(config.end_tokens, ((int32_t[]){2, 9}), sizeof(int32_t[2]));
+    ck_assert_int_eq(config.end_tokens[0], 2);
+    ck_assert_int_eq(config.end_tokens[1], 9);
     ck_assert_int_eq(hub->request_count, 0);
     nb_buffer_free(&json);
 }
