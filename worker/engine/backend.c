@@ -16,7 +16,7 @@ bool nb_backend_choose(nb_backend *backend, const nb_device_options *options, nb
 
     *backend = (nb_backend){
         .kernels = nb_cpu_kernels(nb_cpu_best_isa()),
-        .device_count = options->device_count,
+        .device_count = NB_MAX(options->device_count, 1),
         .thread_count = NB_MAX(options->thread_count, options->device_count),
     };
     nb_device *first = nb_backend_open(backend, 0, err);

@@ -5,12 +5,16 @@
 
 typedef enum { NB_DEVICE_AUTO, NB_DEVICE_CPU, NB_DEVICE_CUDA } nb_device_choice;
 
+typedef enum { NB_ACTIVATIONS_AUTO, NB_ACTIVATIONS_KEEP, NB_ACTIVATIONS_RECOMPUTE } nb_activations;
+
 enum { NB_MAX_DEVICES = 64 };
 
 typedef struct {
     nb_device_choice choice;
-    int device_count;
+    int device_count; /* 0 for every GPU, or one CPU device */
     int thread_count; /* of the whole node; each device gets at least one */
+    nb_activations activations;
+    const char *cuda_module; /* or NULL for the one beside the program */
 } nb_device_options;
 
 typedef struct {

@@ -238,6 +238,7 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     bool training = replica->workload->purpose == NB_TRAIN;
     nb_pass pass =
         begin_pass(replica, batch->tokens, batch->example_lengths, batch->example_count, 0);
+    pass.pulse = step->pulse;
     pass.target_count = upload_targets(replica, batch);
     if (training)
         upload_dropout_keys(replica, batch, step->number);

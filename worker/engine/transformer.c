@@ -151,6 +151,15 @@ static block bind_block(const nb_pass *p, int32_t layer)
     return b;
 }
 
+/* Marks progress, and says whether to go on. */
+static bool beat(const nb_pass *p)
+{
+    if (!p->pulse)
+        return true;
+    p->pulse->beat_count++;
+    return !p->pulse->cancelled;
+}
+
 /* -- Forward -- */
 
 static void rms_norm(const nb_pass *p, nb_tensor y, nb_tensor x, const nb_weight *w)
@@ -201,7 +210,7 @@ void nb_transformer_forward(const nb_pass *pass)
     const nb_memory_plan *memory = pass->memory;
     pass->kernels->embed(pass->stream, rows(pass, memory->layers[0].x), &pass->weights->embedding,
                          nb_tensor_cols(memory->inputs.tokens, 0, pass->token_count));
-    for (int32_t layer = 0; layer < pass->workload->config.layer_count; layer++) {
+    for (int32_t layer = 0; layer < pass->workload->config.layer_count && beat(pass); layer++) {
         block b = bind_block(pass, layer);
         nb_layer_tensors kept = layer_tensors(pass, layer);
         block_forward(pass, &b, &kept, layer_output(pass, layer));
@@ -224,7 +233,8 @@ void nb_transformer_loss(const nb_pass *pass, float gradient_scale)
     if (training)
         op->zero(s, t.dn);
 
-    for (int64_t first = 0; first < pass->target_count; first += op->loss_chunk_rows) {
+    for (int64_t first = 0; first < pass->target_count && beat(pass);
+         first += op->loss_chunk_rows) {
         int64_t count = NB_MIN(pass->target_count - first, op->loss_chunk_rows);
         nb_tensor target_rows = nb_tensor_cols(memory->inputs.target_rows, first, count);
         nb_tensor x = nb_tensor_rows(t.targets, 0, count);
@@ -298,7 +308,7 @@ void nb_transformer_backward(const nb_pass *pass, float gradient_limit)
 
     /* The base is frozen, so the gradient need not flow below the lowest adapted layer. */
     bool adapted_below = true;
-    for (int32_t layer = workload->config.layer_count - 1; adapted_below; layer--) {
+    for (int32_t layer = workload->config.layer_count - 1; adapted_below && beat(pass); layer--) {
         nb_span values = nb_layer_span(workload, layer);
         adapted_below = values.first > 0;
         block b = bind_block(pass, layer);

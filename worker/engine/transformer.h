@@ -11,6 +11,7 @@ typedef struct {
     const nb_workload *workload;
     const nb_model_weights *weights;
     const nb_memory_plan *memory;
+    nb_pulse *pulse; /* or NULL */
 
     int32_t token_count;
     int32_t example_count;

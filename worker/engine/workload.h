@@ -15,11 +15,18 @@ typedef struct {
     uint64_t seed; /* keys dropout */
 } nb_workload;
 
+/* Lets another thread watch and stop the passes of a run. */
+typedef struct {
+    _Atomic int64_t beat_count; /* layers and loss chunks that the devices have been given */
+    _Atomic bool cancelled;     /* passes skip their remaining layers, so results are nonsense */
+} nb_pulse;
+
 /* What a micro-batch's gradient depends on, besides its tokens and the adapter. */
 typedef struct {
     int64_t number;
     int64_t target_count; /* of the whole step */
     int32_t micro_batch_count;
+    nb_pulse *pulse; /* or NULL */
 } nb_step;
 
 /* A run of an adapter's values. */

@@ -1,0 +1,41 @@
+/* What libnibble-cuda.so gives the program that loads it. The module links nothing of the program's
+ * and exports one symbol. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+#define NB_CUDA_MODULE_ENTRY "nb_cuda_module_entry"
+
+/* Raised with every change to these structs or to those of kernels.h. */
+enum { NB_CUDA_MODULE_VERSION = 1 };
+
+/* One NCCL communicator for each of a node's devices. One thread drives all of them, while no other
+ * uses their streams. */
+typedef struct nb_group nb_group;
+
+/* Each returns once every device has finished, and fails if that takes longer than timeout_ms.
+ * After a failure the group has been aborted, and can only be closed. Arrays have an element for
+ * each device, in the group's order. */
+typedef struct {
+    nb_group *(*open)(nb_stream *const *streams, int count, int64_t timeout_ms, nb_error *err);
+    void (*close)(nb_group *group);
+    /* buffers[i] = buffers[0] */
+    bool (*broadcast)(nb_group *group, void *const *buffers, size_t size_bytes, int64_t timeout_ms,
+                      nb_error *err);
+    /* sums[0][value_count] = the sum of all sums[i]. Overflow wraps unnoticed. */
+    bool (*reduce)(nb_group *group, int64_t *const *sums, size_t value_count, int64_t timeout_ms,
+                   nb_error *err);
+} nb_collectives;
+
+typedef struct {
+    int version; /* first, so that any version can be read */
+    bool is_emulated;
+    /* Zero is no failure where there is a driver. Otherwise the error says what to install. */
+    bool (*count_devices)(int *count, nb_error *err);
+    /* The device memory that is free now. */
+    size_t (*free_bytes)(nb_device *device);
+    const nb_kernels *kernels;
+    const nb_collectives *collectives;
+} nb_cuda_module;
+
+typedef const nb_cuda_module *nb_cuda_module_entry_function(void);
