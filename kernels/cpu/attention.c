@@ -44,7 +44,6 @@ typedef struct {
 typedef struct {
     nb_tensor q, d_o;             /* [COLUMNS, d]; q is scaled */
     nb_tensor q_t, d_o_t, sums_t; /* sums_t gathers o or dq */
-    nb_tensor k, v;               /* [TILE_KEYS, d] */
     nb_tensor p, dp;              /* [TILE_KEYS, COLUMNS] */
 } workspace;
 
@@ -53,7 +52,7 @@ typedef struct {
 nb_scratch_need nb_attention_need(const nb_kernel_limits *limits)
 {
     int64_t d = NB_ROUND_UP(limits->head_size, NB_MAX_LANES);
-    return (nb_scratch_need){.per_thread = 5 * d * COLUMNS + 2 * (d + COLUMNS) * TILE_KEYS};
+    return (nb_scratch_need){.per_thread = (5 * d + TILE_KEYS + TILE_KEYS) * COLUMNS};
 }
 
 static nb_tensor take_matrix(float **scratch, int64_t rows, int64_t cols)
@@ -73,8 +72,6 @@ static workspace workspace_of(const attention_job *job, int thread)
     w.q_t = take_matrix(&scratch, d, COLUMNS);
     w.d_o_t = take_matrix(&scratch, d, COLUMNS);
     w.sums_t = take_matrix(&scratch, d, COLUMNS);
-    w.k = take_matrix(&scratch, TILE_KEYS, d);
-    w.v = take_matrix(&scratch, TILE_KEYS, d);
     w.p = take_matrix(&scratch, TILE_KEYS, COLUMNS);
     w.dp = take_matrix(&scratch, TILE_KEYS, COLUMNS);
     return w;
@@ -142,14 +139,6 @@ static nb_tensor keys_in(const sequence *seq, nb_tensor t, int64_t first_key, in
                           d);
 }
 
-/* Copies a tile's keys or values together: at their own stride they can evict one another. */
-static void load_keys(const sequence *seq, nb_tensor tile, nb_tensor t, const nb_scores *scores)
-{
-    nb_tensor keys = keys_in(seq, t, scores->first_key, scores->key_count);
-    for (int64_t n = 0; n < keys.rows; n++)
-        seq->job->routines->scale(nb_row(tile, n), nb_row(keys, n), 1, keys.cols);
-}
-
 /* The tile of scores from first_key to the next multiple of TILE_KEYS, or to end_key. */
 static nb_scores tile_at(const workspace *w, const query_block *block, int64_t first_key,
                          int64_t end_key)
@@ -211,11 +200,10 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
     for (int64_t key = block.oldest[0], end = block.newest[block.count - 1] + 1; key < end;) {
         nb_scores scores = tile_at(w, &block, key, end);
         int64_t count = scores.key_count;
-        multiply(job, in_use(w->p, count, &block), OVERWRITE,
-                 nb_left_of(keys_in(seq, job->k, key, count)), w->q_t, d);
+        nb_tensor k = keys_in(seq, job->k, key, count), v = keys_in(seq, job->v, key, count);
+        multiply(job, in_use(w->p, count, &block), OVERWRITE, nb_left_of(k), w->q_t, d);
         job->routines->softmax_step(&scores, maxima, sums, w->sums_t.data, d);
-        load_keys(seq, w->v, job->v, &scores);
-        multiply(job, in_use(w->sums_t, d, &block), ADD, nb_left_transposed(w->v), w->p, count);
+        multiply(job, in_use(w->sums_t, d, &block), ADD, nb_left_transposed(v), w->p, count);
         key += count;
     }
 
@@ -250,13 +238,12 @@ static void backward_block(const sequence *seq, const workspace *w, const query_
     for (int64_t key = first_key; key < end_key;) {
         nb_scores scores = tile_at(w, block, key, end_key);
         int64_t count = scores.key_count;
-        load_keys(seq, w->k, job->k, &scores);
-        multiply(job, in_use(w->p, count, block), OVERWRITE, nb_left_of(w->k), w->q_t, d);
-        multiply(job, in_use(w->dp, count, block), OVERWRITE,
-                 nb_left_of(keys_in(seq, job->v, key, count)), w->d_o_t, d);
+        nb_tensor k = keys_in(seq, job->k, key, count), v = keys_in(seq, job->v, key, count);
+        multiply(job, in_use(w->p, count, block), OVERWRITE, nb_left_of(k), w->q_t, d);
+        multiply(job, in_use(w->dp, count, block), OVERWRITE, nb_left_of(v), w->d_o_t, d);
         job->routines->softmax_backward(&scores, w->dp.data, log_sums, mean_dp);
         if (wanted & WANT_DQ)
-            multiply(job, in_use(w->sums_t, d, block), ADD, nb_left_transposed(w->k), w->dp, count);
+            multiply(job, in_use(w->sums_t, d, block), ADD, nb_left_transposed(k), w->dp, count);
         if (wanted & WANT_DK_DV) {
             multiply(job, keys_in(seq, job->dk, key, count), ADD, nb_left_of(w->dp), w->q,
                      block->count);

@@ -10,7 +10,7 @@
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
-enum { SLAB_WORDS = 1152 }; /* a whole number of every instruction set's slices and blocks */
+enum { SLAB_WORDS = 1536 }; /* a whole number of every instruction set's slices and blocks */
 
 typedef struct {
     float max;    /* of the logits so far */

@@ -160,11 +160,9 @@ void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor 
 {
     backward_through_b(s, dy, u, linear);
 
-    /* The large product goes first, so that the small ones, dA = du^T dropout(x), fill its tail. */
+    /* dA = du^T dropout(x) */
     nb_product products[1 + NB_MAX_LINEAR_PARTS];
     int count = 0;
-    if (dx.data)
-        products[count++] = input_gradient(s, dx, dy, linear, dropout);
     for (int p = 0; p < linear->part_count; p++) {
         const nb_linear_part *part = &linear->parts[p];
         if (part->a.data)
@@ -172,5 +170,7 @@ void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor 
                 part->a_gradient, nb_left_of(hidden_scratch(s, p, part->a.rows, dy.rows)),
                 (nb_right){.values = x, .scale = 1, .mask = mask_of(dropout, part)});
     }
+    if (dx.data)
+        products[count++] = input_gradient(s, dx, dy, linear, dropout);
     nb_multiply(s, products, count);
 }

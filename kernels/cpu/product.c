@@ -3,11 +3,19 @@
 #include "base/parallel.h"
 
 enum {
+    /* Slices and blocks start at multiples of this, and so on whole NF4 blocks and panels. */
+    GRAIN = NB_NF4_BLOCK_VALUES,
     /* Room in the packing buffer for LoRA's terms to join the last slice of the base weight, and so
      * be added while the output is still in the first-level cache. */
     SPARE_DEPTH = 64,
-    MAX_GROUP_SLICES = 1 + NB_MAX_TERMS,
-    MAX_TILE_ROWS = 8,
+    SKINNY_DEPTH = 64,
+    /* Each block packs its own columns, so one with few rows spends much of its time packing. */
+    MIN_BLOCK_ROWS = 96,
+    MAX_BLOCK_ROWS = 1024,
+    BLOCKS_PER_THREAD = 2,
+    /* The last block of each thread is cut into this many tasks, so that all finish together. */
+    TAIL_PIECES = 8,
+    MIN_PIECE_ROWS = 48,
 };
 
 /* The part of the output that one task owns. */
@@ -54,7 +62,7 @@ static void multiply_strip(const block *b, const slice *part, int64_t row, int64
         b->routines->multiply(&strip);
         return;
     }
-    _Alignas(64) float unmasked[MAX_TILE_ROWS * NB_MAX_BLOCK_COLS];
+    _Alignas(64) float unmasked[NB_MAX_TILE_ROWS * NB_MAX_BLOCK_COLS];
     strip.addend = NULL;
     strip.c = unmasked;
     strip.c_stride = NB_ROUND_UP(b->cols, NB_MAX_LANES);
@@ -73,37 +81,27 @@ static void multiply_group(const block *b, const slice *group, int slice_count)
             multiply_strip(b, &group[i], row, NB_MIN(tile_rows, end - row));
 }
 
-/* The size of the fewest even pieces of `total` that are at most `most`, a multiple of `unit`. */
-static int64_t even_piece(int64_t total, int64_t most, int64_t unit)
+/* The size of each of the fewest even pieces of `total` that are at most `most`, in whole grains.
+ */
+static int64_t even_piece(int64_t total, int64_t most)
 {
-    return NB_ROUND_UP(NB_CEIL_DIV(total, NB_CEIL_DIV(total, most)), unit);
+    return NB_ROUND_UP(NB_CEIL_DIV(total, NB_CEIL_DIV(total, most)), GRAIN);
 }
 
-static nb_blocking blocking_for(const nb_routines *routines, const nb_product *product)
-{
-    nb_blocking blocking = routines->blocking;
-    if (product->skinny) {
-        bool transposed = product->terms[0].right.transposed;
-        blocking.slice_depth = transposed ? 128 : 32;
-        blocking.block_cols = transposed ? 64 : 512;
-    }
-    return blocking;
-}
-
-/* Packs as many slices as fit in the buffer, multiplies by them, and goes on with the next. */
+/* Packs a slice, and any first slices of later terms that fit beside it, and multiplies by them. */
 static void multiply_block(const block *b, float *buffer)
 {
-    nb_blocking blocking = blocking_for(b->routines, b->product);
-    int64_t padded_cols = NB_ROUND_UP(b->cols, blocking.panel_cols), packed_depth = 0;
-    slice group[MAX_GROUP_SLICES];
+    const nb_blocking *blocking = &b->routines->blocking;
+    int64_t most_depth = b->product->skinny ? SKINNY_DEPTH : blocking->slice_depth;
+    int64_t padded_cols = NB_ROUND_UP(b->cols, blocking->panel_cols), packed_depth = 0;
+    slice group[NB_MAX_TERMS];
     int slice_count = 0;
     for (int t = 0; t < b->product->term_count; t++) {
         const nb_term *term = &b->product->terms[t];
-        int64_t step = even_piece(term->depth, blocking.slice_depth,
-                                  NB_MIN(blocking.slice_depth, NB_NF4_BLOCK_VALUES));
+        int64_t step = even_piece(term->depth, most_depth);
         for (int64_t k = 0; k < term->depth; k += step) {
             int64_t depth = NB_MIN(step, term->depth - k);
-            if (k > 0 || packed_depth + depth > blocking.slice_depth + SPARE_DEPTH) {
+            if (k > 0 || packed_depth + depth > most_depth + SPARE_DEPTH) {
                 multiply_group(b, group, slice_count);
                 packed_depth = slice_count = 0;
             }
@@ -114,6 +112,22 @@ static void multiply_block(const block *b, float *buffer)
         }
     }
     multiply_group(b, group, slice_count);
+}
+
+static void compute_block(block b, float *buffer)
+{
+    float bias[NB_MAX_BLOCK_COLS];
+    if (b.product->bias) {
+        memset(bias, 0, sizeof bias);
+        b.routines->decode(bias, b.product->bias, b.first_col, b.cols);
+        b.bias = bias;
+    }
+    multiply_block(&b, buffer);
+
+    nb_tensor out = b.product->out, copy = b.product->out_transposed;
+    if (copy.data)
+        b.routines->transpose(nb_row(copy, b.first_col) + b.first_row, copy.stride,
+                              nb_row(out, b.first_row) + b.first_col, out.stride, b.rows, b.cols);
 }
 
 /* -- Tasks -- */
@@ -128,85 +142,93 @@ typedef struct {
     const nb_stream *stream;
     const nb_product *products;
     grid grids[NB_MAX_PRODUCTS];
+    int64_t whole_count; /* blocks that are one task each; those after them are cut into pieces */
 } product_job;
 
-static void run_block(void *context, int64_t index, int thread)
+static block block_at(const product_job *job, int64_t index)
 {
-    const product_job *job = context;
     const nb_product *product = job->products;
     const grid *g = job->grids;
     for (; index >= g->block_count; g++, product++)
         index -= g->block_count;
-
     block b = {.routines = nb_routines_of(job->stream), .product = product};
     b.first_row = index / g->col_block_count * g->block_rows;
     b.first_col = index % g->col_block_count * g->block_cols;
     b.rows = NB_MIN(g->block_rows, product->out.rows - b.first_row);
     b.cols = NB_MIN(g->block_cols, product->out.cols - b.first_col);
+    return b;
+}
 
-    float bias[NB_MAX_BLOCK_COLS + NB_MAX_LANES];
-    if (product->bias) {
-        b.routines->decode(bias, product->bias, b.first_col, b.cols);
-        memset(bias + b.cols, 0, NB_MAX_LANES * sizeof *bias);
-        b.bias = bias;
-    }
-    multiply_block(&b, nb_thread_scratch(job->stream, thread));
+/* A small block has fewer pieces, and the others have no rows. */
+static block piece_of(block b, int64_t piece)
+{
+    int64_t rows = NB_MAX(NB_CEIL_DIV(b.rows, TAIL_PIECES), MIN_PIECE_ROWS);
+    rows = NB_ROUND_UP(rows, b.routines->blocking.tile_rows);
+    b.first_row += piece * rows;
+    b.rows = NB_MIN(rows, b.rows - piece * rows);
+    return b;
+}
 
-    nb_tensor out = product->out, copy = product->out_transposed;
-    if (copy.data)
-        b.routines->transpose(nb_row(copy, b.first_col) + b.first_row, copy.stride,
-                              nb_row(out, b.first_row) + b.first_col, out.stride, b.rows, b.cols);
+static void run_task(void *context, int64_t index, int thread)
+{
+    const product_job *job = context;
+    int64_t piece = index - job->whole_count;
+    block b = piece < 0 ? block_at(job, index)
+                        : piece_of(block_at(job, job->whole_count + piece / TAIL_PIECES),
+                                   piece % TAIL_PIECES);
+    if (b.rows > 0)
+        compute_block(b, nb_thread_scratch(job->stream, thread));
 }
 
 static int64_t total_depth(const nb_product *product)
 {
-    int64_t depth = 0;
-    for (int t = 0; t < product->term_count; t++)
+    int64_t depth = product->terms[0].depth;
+    for (int t = 1; t < product->term_count; t++)
         depth += product->terms[t].depth;
     return depth;
 }
 
-/* Blocks of at most `most_outputs` if that can be had. Each block packs its own columns, so
- * splitting rows repeats work, and splitting columns makes the left operand's loads count for more.
- */
-static grid cut_into_blocks(const nb_product *product, nb_blocking blocking, int64_t most_outputs)
+/* Blocks of about most_outputs or fewer: first by cutting rows, and then columns. */
+static grid cut_into_blocks(nb_tensor out, const nb_blocking *blocking, int64_t most_outputs)
 {
-    int64_t rows = product->out.rows, cols = product->out.cols;
-    grid g = {.block_cols = even_piece(cols, blocking.block_cols, blocking.panel_cols)};
-    int64_t most_rows = NB_MIN(NB_MAX(most_outputs / g.block_cols, 96), 1024);
-    int64_t row_blocks = 1;
-    while (NB_CEIL_DIV(rows, row_blocks) > most_rows)
-        row_blocks *= 2;
-    g.block_rows = NB_ROUND_UP(NB_CEIL_DIV(rows, row_blocks), blocking.tile_rows);
-    int64_t most_cols = most_outputs / NB_CEIL_DIV(rows, row_blocks);
-    if (most_cols < g.block_cols)
-        g.block_cols =
-            even_piece(cols, NB_ROUND_UP(most_cols + 1, blocking.panel_cols), blocking.panel_cols);
-    g.col_block_count = NB_CEIL_DIV(cols, g.block_cols);
-    g.block_count = g.col_block_count * NB_CEIL_DIV(rows, g.block_rows);
+    int64_t most_rows =
+        NB_MIN(NB_MAX(most_outputs / blocking->block_cols, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS);
+    int64_t row_block_count = NB_CEIL_DIV(out.rows, most_rows);
+    int64_t rows = NB_CEIL_DIV(out.rows, row_block_count);
+    int64_t most_cols = NB_MIN(NB_ROUND_UP(most_outputs / rows + 1, GRAIN), blocking->block_cols);
+
+    grid g = {.block_rows = NB_ROUND_UP(rows, blocking->tile_rows),
+              .block_cols = even_piece(out.cols, most_cols)};
+    g.col_block_count = NB_CEIL_DIV(out.cols, g.block_cols);
+    g.block_count = g.col_block_count * NB_CEIL_DIV(out.rows, g.block_rows);
     return g;
 }
 
 void nb_multiply(const nb_stream *s, const nb_product *products, int count)
 {
     NB_ASSERT(count <= NB_MAX_PRODUCTS);
-    int64_t threads = s->device->thread_count, work = 0, task_count = 0;
+    int64_t threads = s->device->thread_count, work = 0, block_count = 0;
     for (int p = 0; p < count; p++)
         work += products[p].out.rows * products[p].out.cols * total_depth(&products[p]);
-    int64_t task_work = threads == 1 ? work : work / (threads * 4);
+    if (work == 0)
+        return;
 
     product_job job = {.stream = s, .products = products};
+    int64_t block_work = work / (threads * BLOCKS_PER_THREAD);
     for (int p = 0; p < count; p++) {
-        const nb_product *product = &products[p];
-        job.grids[p] = cut_into_blocks(product, blocking_for(nb_routines_of(s), product),
-                                       task_work / total_depth(product));
-        task_count += job.grids[p].block_count;
+        job.grids[p] = cut_into_blocks(products[p].out, &nb_routines_of(s)->blocking,
+                                       block_work / total_depth(&products[p]));
+        block_count += job.grids[p].block_count;
     }
-    nb_parallel_for((int)threads, task_count, run_block, &job);
+    int64_t tail_count = threads > 1 ? NB_MIN(threads, block_count) : 0;
+    job.whole_count = block_count - tail_count;
+    nb_parallel_for((int)threads, job.whole_count + tail_count * TAIL_PIECES, run_task, &job);
 }
 
 nb_scratch_need nb_product_need(const nb_routines *routines)
 {
-    (void)routines;
-    return (nb_scratch_need){.per_thread = 1 << 19};
+    const nb_blocking *blocking = &routines->blocking;
+    NB_ASSERT(blocking->tile_rows <= NB_MAX_TILE_ROWS && blocking->block_cols <= NB_MAX_BLOCK_COLS);
+    return (nb_scratch_need){.per_thread =
+                                 (blocking->slice_depth + SPARE_DEPTH) * blocking->block_cols};
 }

@@ -45,5 +45,6 @@ static inline nb_left nb_left_transposed(nb_tensor t)
 }
 
 nb_scratch_need nb_product_need(const nb_routines *routines);
-/* Computes independent products, spreading them all over the stream's threads at once. */
+/* Computes independent products, spreading them all over the stream's threads at once. Put the
+ * largest last: its final blocks are cut finer to even out the threads. */
 void nb_multiply(const nb_stream *s, const nb_product *products, int count);

@@ -10,17 +10,18 @@
 #include "base/weight.h"
 
 enum {
-    NB_MAX_LANES = 16,        /* floats in the widest vector */
-    NB_MAX_SLICE_DEPTH = 768, /* bounds on nb_blocking, for buffers */
-    NB_MAX_BLOCK_COLS = 1024,
+    NB_MAX_LANES = 16, /* floats in the widest vector */
+    NB_MAX_TILE_ROWS = 6,
+    NB_MAX_BLOCK_COLS = 256,
     NB_QUERY_COLUMNS = 64, /* queries that attention handles at once */
 };
 
 /* How a product is cut up for the registers and caches. Only slice_depth bears on its bits. */
 typedef struct {
     int64_t tile_rows, panel_cols; /* the micro-kernel's registers */
-    int64_t slice_depth;           /* a multiple of NB_NF4_BLOCK_VALUES */
-    int64_t block_cols;            /* a packed slice this wide stays in the second-level cache */
+    /* Multiples of NB_NF4_BLOCK_VALUES. A packed slice of this size stays in the second-level
+     * cache. */
+    int64_t slice_depth, block_cols;
 } nb_blocking;
 
 /* A product's left operand, read where it is: [i, k] is at i * row_stride + k * depth_stride. */
@@ -80,7 +81,8 @@ typedef struct {
 
     void (*multiply)(const nb_block *block);
     /* Writes right[first_k + depth, first_col + cols] as panels [depth, panel_cols], one after
-     * another, with the last one's columns padded to a whole vector by zeros. */
+     * another, with the last one's columns padded to a whole vector by zeros. first_k and first_col
+     * are multiples of NB_NF4_BLOCK_VALUES. */
     void (*pack)(float *panels, const nb_right *right, int64_t first_k, int64_t depth,
                  int64_t first_col, int64_t cols);
     /* out[cols, rows] = in[rows, cols]^T */

@@ -51,11 +51,15 @@ INLINE vec load_f16(const uint16_t *from)
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 }
 
-INLINE vec load_nf4(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs)
 {
     uint32_t word;
     memcpy(&word, pairs, sizeof word);
-    uvec codes = word >> (uvec){4, 0, 12, 8, 20, 16, 28, 24};
+    return word >> (uvec){4, 0, 12, 8, 20, 16, 28, 24};
+}
+
+INLINE vec look_up_levels(uvec codes)
+{
     /* A permute reads the low three bits of a lane, and the fourth picks between two of them. */
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(nb_nf4_levels), (__m256i)codes),
                             _mm256_permutevar8x32_ps(load(nb_nf4_levels + 8), (__m256i)codes),

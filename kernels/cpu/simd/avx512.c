@@ -7,8 +7,8 @@ enum { LANES = 16, TILE_ROWS = 6, TILE_VECTORS = 4 };
 
 const nb_routines nb_avx512_routines = {
     GENERIC_ROUTINES,
-    .blocking.slice_depth = 576,
-    .blocking.block_cols = 192,
+    .blocking.slice_depth = 768,
+    .blocking.block_cols = 128,
 };
 
 INLINE vec splat(float value)
@@ -51,12 +51,15 @@ INLINE vec load_f16(const uint16_t *from)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
 }
 
-INLINE vec load_nf4(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs)
 {
-    /* A byte to each two lanes. The permute reads only the low four bits of a lane. */
     __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((const void *)pairs));
-    __m512i codes = _mm512_srli_epi64(bytes, 4) | _mm512_slli_epi64(bytes, 32);
-    return _mm512_permutexvar_ps(codes, load(nb_nf4_levels));
+    return (uvec)(_mm512_srli_epi64(bytes, 4) | _mm512_slli_epi64(bytes, 32));
+}
+
+INLINE vec look_up_levels(uvec codes)
+{
+    return _mm512_permutexvar_ps((__m512i)codes, load(nb_nf4_levels));
 }
 
 /* Interleaving row i with row i + 8, four times over, is a transposition. */

@@ -7,8 +7,8 @@ enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 4 };
 
 const nb_routines nb_neon_routines = {
     GENERIC_ROUTINES,
-    .blocking.slice_depth = 576,
-    .blocking.block_cols = 192,
+    .blocking.slice_depth = 768,
+    .blocking.block_cols = 128,
 };
 
 INLINE vec splat(float value)
@@ -50,13 +50,17 @@ INLINE vec load_f16(const uint16_t *from)
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
 
-INLINE vec load_nf4(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs)
 {
     uint16_t word;
     memcpy(&word, pairs, sizeof word);
-    uvec codes = (uint32_t)word >> (uvec){4, 0, 12, 8} & 15;
+    return (uint32_t)word >> (uvec){4, 0, 12, 8};
+}
+
+INLINE vec look_up_levels(uvec codes)
+{
     /* The table is looked up by bytes: level c is bytes 4 c to 4 c + 3. */
-    uvec bytes = codes * 0x04040404U + 0x03020100U;
+    uvec bytes = (codes & 15) * 0x04040404U + 0x03020100U;
     return (vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)nb_nf4_levels), (uint8x16_t)bytes);
 }
 

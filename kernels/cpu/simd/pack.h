@@ -1,113 +1,28 @@
-/* Decoding weights, dropout and transposing: how a right operand becomes panels. */
+/* How a right operand becomes panels. */
 #pragma once
 
+#include "kernels/cpu/simd/decode.h"
+#include "kernels/cpu/simd/mask.h"
 #include "kernels/cpu/simd/tile.h"
-#include "kernels/dropout.h"
+#include "kernels/cpu/simd/transpose.h"
 
-/* Whole vectors within a block are looked up; the definition does the values between them. */
-INLINE void decode_nf4(float *out, const nb_weight *w, int64_t first, int64_t count)
+/* Stored rows are too short and far apart for the processor to foresee. */
+enum { PREFETCH_ROWS = 8 };
+
+/* The part of an operand that is packed, as it is stored, and where it goes. */
+typedef struct {
+    float *panels;
+    int64_t first_row, rows, first_col, cols;
+    float scale;
+} patch;
+
+/* Where [k, col] goes in panels of this depth. */
+INLINE float *in_panels(float *panels, int64_t depth, int64_t k, int64_t col)
 {
-    const uint8_t *pairs = w->values;
-    for (int64_t i = first, end = first + count; i < end;) {
-        int64_t block = (int64_t)((uint64_t)i / NB_NF4_BLOCK_VALUES);
-        int64_t run = NB_MIN((block + 1) * NB_NF4_BLOCK_VALUES, end) - i;
-        float scale = nb_nf4_block_scale(w, block);
-        if (run == NB_NF4_BLOCK_VALUES) {
-            UNROLLED
-            for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES; j += LANES)
-                store(out + j, load_nf4(pairs + (i >> 1) + j / 2) * scale);
-        } else if (run >= LANES && i % 2 == 0) {
-            run = LANES;
-            store(out, load_nf4(pairs + i / 2) * scale);
-        } else {
-            run = i % 2 ? 1 : run;
-            nb_weight_decode(out, w, i, run);
-        }
-        i += run;
-        out += run;
-    }
+    return panels + (col / PANEL_COLS * depth + k) * PANEL_COLS + col % PANEL_COLS;
 }
 
-static void decode(float *out, const nb_weight *w, int64_t first, int64_t count)
-{
-    const uint16_t *halves = w->values;
-    int64_t i = 0;
-    if (w->format == NB_WEIGHT_NF4) {
-        decode_nf4(out, w, first, count);
-        return;
-    }
-    for (; w->format == NB_WEIGHT_BF16 && i + LANES <= count; i += LANES)
-        store(out + i, load_bf16(halves + first + i));
-    for (; w->format == NB_WEIGHT_F16 && i + LANES <= count; i += LANES)
-        store(out + i, load_f16(halves + first + i));
-    if (i < count)
-        nb_weight_decode(out + i, w, first + i, count - i);
-}
-
-/* What dropout multiplies LANES features by: nb_dropout_keeps, a vector at a time. */
-INLINE vec mask_factors(nb_mask mask, uint64_t row_key, int64_t first_feature)
-{
-    uvec z = (uint32_t)row_key + (uint32_t)first_feature * 0x9e3779b9U +
-             (uvec)lane_numbers() * 0x9e3779b9U;
-    z = (z ^ (z >> 16)) * 0x85ebca6bU + (uint32_t)(row_key >> 32);
-    z = (z ^ (z >> 13)) * 0xc2b2ae35U;
-    return choose((z ^ (z >> 16)) >= mask.threshold, splat(mask.kept_scale), splat(0));
-}
-
-/* y = x under the mask, or y += it. */
-INLINE void apply_mask(float *y, bool add, const float *x, int64_t count, nb_mask mask,
-                       int64_t token, int64_t first_feature)
-{
-    uint64_t row_key = nb_dropout_row_key(mask.token_keys[token], mask.site);
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec kept = load_up_to(x + i, count - i) * mask_factors(mask, row_key, first_feature + i);
-        store_up_to(y + i, add ? load_up_to(y + i, count - i) + kept : kept, count - i);
-    }
-}
-
-static void add_masked(float *y, const float *x, int64_t count, const nb_mask *mask, int64_t token,
-                       int64_t first_feature)
-{
-    apply_mask(y, true, x, count, *mask, token, first_feature);
-}
-
-/* Transposes in[rows, cols], both at most LANES, into `cols` rows of out_count values. Values past
- * `rows` are zero. */
-INLINE void transpose_corner(float *out, int64_t out_stride, int64_t out_count, const float *in,
-                             int64_t in_stride, int64_t rows, int64_t cols, float scale)
-{
-    vec square[LANES];
-    UNROLLED
-    for (int i = 0; i < LANES; i++)
-        square[i] = i < rows ? load_up_to(in + i * in_stride, cols) * scale : splat(0);
-    transpose_square(square);
-    UNROLLED
-    for (int i = 0; i < LANES; i++)
-        if (i < cols)
-            store_up_to(out + i * out_stride, square[i], out_count);
-}
-
-/* The same for any number of columns. */
-static void transpose_band(float *out, int64_t out_stride, int64_t out_count, const float *in,
-                           int64_t in_stride, int64_t rows, int64_t cols, float scale)
-{
-    int64_t j = 0;
-    for (; rows == LANES && j + LANES <= cols; j += LANES)
-        transpose_corner(out + j * out_stride, out_stride, LANES, in + j, in_stride, LANES, LANES,
-                         scale);
-    for (; j < cols; j += LANES)
-        transpose_corner(out + j * out_stride, out_stride, out_count, in + j, in_stride, rows,
-                         NB_MIN(cols - j, LANES), scale);
-}
-
-static void transpose(float *out, int64_t out_stride, const float *in, int64_t in_stride,
-                      int64_t rows, int64_t cols)
-{
-    for (int64_t i = 0; i < rows; i += LANES) {
-        int64_t band = NB_MIN(rows - i, LANES);
-        transpose_band(out + i, out_stride, band, in + i * in_stride, in_stride, band, cols, 1);
-    }
-}
+/* -- Any operand -- */
 
 static bool is_stored_as_floats(const nb_right *right)
 {
@@ -118,60 +33,143 @@ static bool is_stored_as_floats(const nb_right *right)
 INLINE void expand_row(float *out, const nb_right *right, int64_t row, int64_t col, int64_t count)
 {
     if (right->weight)
-        decode(out, right->weight, (right->first_row + row) * right->weight->cols + col, count);
+        decode(out, right->weight, row * right->weight->cols + col, count);
     else
         apply_mask(out, false, nb_tensor_at(right->values, row, col), count, right->mask, row, col);
 }
 
-static void pack_straight(float *panels, const nb_right *right, float scale, int64_t first_k,
-                          int64_t depth, int64_t first_col, int64_t cols)
+INLINE void prefetch_row(const nb_right *right, int64_t row, int64_t col, int64_t count)
+{
+    const nb_weight *w = right->weight;
+    int64_t bits = !w || w->format == NB_WEIGHT_F32 ? 32 : w->format == NB_WEIGHT_NF4 ? 4 : 16;
+    int64_t first = row * (w ? w->cols : right->values.stride) + col;
+    for (int64_t at = first * bits; at < (first + count) * bits; at += (int64_t)LINE_BYTES * 8)
+        prefetch(w ? w->values : right->values.data, at >> 3);
+}
+
+static void pack_straight(patch p, const nb_right *right)
 {
     _Alignas(vec) float expanded[NB_MAX_BLOCK_COLS];
-    for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < p.rows; k++) {
+        prefetch_row(right, p.first_row + k + PREFETCH_ROWS, p.first_col, p.cols);
         const float *row = expanded;
         if (is_stored_as_floats(right))
-            row = nb_tensor_at(right->values, first_k + k, first_col);
+            row = nb_tensor_at(right->values, p.first_row + k, p.first_col);
         else
-            expand_row(expanded, right, first_k + k, first_col, cols);
-        for (int64_t col = 0; col < cols; col += PANEL_COLS) {
-            float *out = panels + col * depth + k * PANEL_COLS;
+            expand_row(expanded, right, p.first_row + k, p.first_col, p.cols);
+        for (int64_t col = 0; col < p.cols; col += PANEL_COLS) {
+            float *out = p.panels + col * p.rows + k * PANEL_COLS;
             UNROLLED
             for (int64_t j = 0; j < PANEL_COLS; j += LANES)
-                if (col + j < cols)
-                    store(out + j, load_up_to(row + col + j, cols - col - j) * scale);
+                if (col + j < p.cols)
+                    store(out + j, load_up_to(row + col + j, p.cols - col - j) * p.scale);
         }
     }
 }
 
-static void pack_transposed(float *panels, const nb_right *right, float scale, int64_t first_k,
-                            int64_t depth, int64_t first_col, int64_t cols)
+/* Packs at most LANES stored rows as a column of vectors. */
+static void pack_band(patch p, const nb_right *right)
 {
+    if (is_stored_as_floats(right)) {
+        transpose_band(p.panels, PANEL_COLS, LANES,
+                       nb_tensor_at(right->values, p.first_row, p.first_col), right->values.stride,
+                       p.rows, p.cols, p.scale);
+        return;
+    }
     enum { RUN = 3 * NB_NF4_BLOCK_VALUES }; /* few enough values to stay in the first-level cache */
-    _Alignas(vec) float expanded[LANES][RUN];
-    for (int64_t col = 0; col < cols; col += LANES) {
-        float *out = panels + col / PANEL_COLS * PANEL_COLS * depth + col % PANEL_COLS;
-        int64_t row = first_col + col, rows = NB_MIN(cols - col, LANES);
-        if (is_stored_as_floats(right)) {
-            transpose_band(out, PANEL_COLS, LANES, nb_tensor_at(right->values, row, first_k),
-                           right->values.stride, rows, depth, scale);
-            continue;
+    _Alignas(vec) float expanded[LANES * RUN];
+    for (int64_t k = 0; k < p.cols; k += RUN) {
+        int64_t run = NB_MIN(p.cols - k, RUN);
+        for (int64_t i = 0; i < p.rows; i++) {
+            prefetch_row(right, p.first_row + i + LANES, p.first_col + k, run);
+            expand_row(expanded + i * RUN, right, p.first_row + i, p.first_col + k, run);
         }
-        for (int64_t k = 0; k < depth; k += RUN) {
-            int64_t run = NB_MIN(depth - k, RUN);
-            for (int64_t i = 0; i < rows; i++)
-                expand_row(expanded[i], right, row + i, first_k + k, run);
-            transpose_band(out + k * PANEL_COLS, PANEL_COLS, LANES, (float *)expanded, RUN, rows,
-                           run, scale);
+        transpose_band(p.panels + k * PANEL_COLS, PANEL_COLS, LANES, expanded, RUN, p.rows, run,
+                       p.scale);
+    }
+}
+
+/* -- NF4 whose rows are whole blocks, as in every real model. The weight is passed by value, so
+ * that the compiler knows that no store changes it. -- */
+
+static void pack_nf4_straight(patch p, nb_weight w)
+{
+    const int64_t row_blocks = w.cols / NB_NF4_BLOCK_VALUES, ahead = PREFETCH_ROWS * row_blocks;
+    for (int64_t k = 0; k < p.rows; k++) {
+        int64_t block = (p.first_row + k) * row_blocks + p.first_col / NB_NF4_BLOCK_VALUES;
+        prefetch(w.scale_codes, block + ahead);
+        for (int64_t col = 0; col < p.cols; col += NB_NF4_BLOCK_VALUES, block++) {
+            const uint8_t *pairs = (const uint8_t *)w.values + block * BLOCK_BYTES;
+            float scale = nb_nf4_block_scale(&w, block);
+            prefetch(pairs, ahead * BLOCK_BYTES);
+            UNROLLED
+            for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES; j += LANES)
+                store(in_panels(p.panels + col * p.rows, p.rows, k, j),
+                      decode_codes(pairs + j / 2, scale));
         }
     }
+}
+
+/* Packs one block from each of LANES rows. It transposes the codes, eight to a word, rather than
+ * their values, which is an eighth of the shuffles. */
+INLINE void pack_nf4_blocks(float *out, const nb_weight *w, int64_t first_block, int64_t row_blocks)
+{
+    enum { WORD_CODES = 8, BLOCK_WORDS = NB_NF4_BLOCK_VALUES / WORD_CODES };
+    const float *words = w->values; /* moved as floats, never computed with */
+    float scales[LANES];
+    for (int i = 0; i < LANES; i++)
+        scales[i] = nb_nf4_block_scale(w, first_block + i * row_blocks);
+    vec scale = load(scales);
+    for (int first_word = 0; first_word < BLOCK_WORDS; first_word += LANES) {
+        vec square[LANES];
+        UNROLLED
+        for (int i = 0; i < LANES; i++) {
+            const float *from = words + (first_block + i * row_blocks) * BLOCK_WORDS + first_word;
+            square[i] = load_up_to(from, BLOCK_WORDS);
+            prefetch(from, LANES * row_blocks * BLOCK_BYTES);
+        }
+        transpose_square(square);
+        UNROLLED
+        for (int word = 0; word < NB_MIN((int)LANES, (int)BLOCK_WORDS); word++) {
+            UNROLLED
+            for (int code = 0; code < WORD_CODES; code++, out += PANEL_COLS)
+                store(out, look_up_levels((uvec)square[word] >> 4 * (code ^ 1)) * scale);
+        }
+    }
+}
+
+static void pack_nf4_band(patch p, nb_weight w)
+{
+    const int64_t row_blocks = w.cols / NB_NF4_BLOCK_VALUES;
+    int64_t block = p.first_row * row_blocks + p.first_col / NB_NF4_BLOCK_VALUES;
+    for (int64_t k = 0; k < p.cols; k += NB_NF4_BLOCK_VALUES)
+        pack_nf4_blocks(p.panels + k * PANEL_COLS, &w, block++, row_blocks);
 }
 
 static void pack(float *panels, const nb_right *right, int64_t first_k, int64_t depth,
                  int64_t first_col, int64_t cols)
 {
-    float scale = right->weight ? 1 : right->scale;
-    if (right->transposed)
-        pack_transposed(panels, right, scale, first_k, depth, first_col, cols);
-    else
-        pack_straight(panels, right, scale, first_k, depth, first_col, cols);
+    const nb_weight *w = right->weight;
+    bool whole_blocks = w && w->format == NB_WEIGHT_NF4 && w->cols % NB_NF4_BLOCK_VALUES == 0;
+    float scale = w ? 1 : right->scale;
+    if (!right->transposed) {
+        patch all = {panels, right->first_row + first_k, depth, first_col, cols, scale};
+        if (whole_blocks)
+            pack_nf4_straight(all, *w);
+        else
+            pack_straight(all, right);
+        return;
+    }
+    for (int64_t col = 0; col < cols; col += LANES) {
+        patch band = {in_panels(panels, depth, 0, col),
+                      right->first_row + first_col + col,
+                      NB_MIN(cols - col, LANES),
+                      first_k,
+                      depth,
+                      scale};
+        if (whole_blocks && band.rows == LANES)
+            pack_nf4_band(band, *w);
+        else
+            pack_band(band, right);
+    }
 }

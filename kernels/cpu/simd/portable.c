@@ -49,10 +49,15 @@ INLINE vec load_f16(const uint16_t *from)
                  nb_f16_to_float(from[3])};
 }
 
-INLINE vec load_nf4(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs)
 {
-    return (vec){nb_nf4_levels[pairs[0] >> 4], nb_nf4_levels[pairs[0] & 15],
-                 nb_nf4_levels[pairs[1] >> 4], nb_nf4_levels[pairs[1] & 15]};
+    return (uvec){pairs[0] / 16U, pairs[0], pairs[1] / 16U, pairs[1]};
+}
+
+INLINE vec look_up_levels(uvec codes)
+{
+    return (vec){nb_nf4_levels[codes[0] & 15], nb_nf4_levels[codes[1] & 15],
+                 nb_nf4_levels[codes[2] & 15], nb_nf4_levels[codes[3] & 15]};
 }
 
 INLINE void transpose_square(vec rows[LANES])

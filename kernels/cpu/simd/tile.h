@@ -6,44 +6,55 @@
 enum { PANEL_COLS = TILE_VECTORS * LANES };
 _Static_assert(TILE_ROWS == 6 && TILE_VECTORS <= 4, "multiply() lists the tile shapes");
 
-/* Computes the block's tile at [row, col]. `rows` and `vectors` are constants in each caller, so
- * the loops over them unroll and `sums` becomes registers. */
-INLINE void multiply_tile(const nb_block *block, int64_t row, int64_t col, int rows, int vectors)
-{
-    const int64_t row_stride = block->a.row_stride, depth_stride = block->a.depth_stride;
-    const int64_t b_stride = block->b_stride, c_stride = block->c_stride;
-    const float *a = block->a.data + row * row_stride;
-    const float *b = block->b + col / PANEL_COLS * block->panel_stride;
-    float *c = block->c + row * c_stride + col;
+/* In each of the next four functions, `rows` and `vectors` are constants once it is inlined. The
+ * loops over them then unroll, and the tile becomes registers. */
+typedef vec tile[TILE_ROWS][TILE_VECTORS];
 
-    vec sums[TILE_ROWS][TILE_VECTORS];
+/* Sets the sums to the bias, and asks for the memory that finish_tile will need. */
+INLINE void start_tile(tile sums, const nb_block *block, int64_t row, int64_t col, int rows,
+                       int vectors)
+{
+    const float *c = block->c + row * block->c_stride + col;
     UNROLLED
     for (int64_t j = 0; j < vectors; j++) {
         vec bias = block->bias ? load(block->bias + col + j * LANES) : splat(0);
         UNROLLED
         for (int i = 0; i < rows; i++) {
             sums[i][j] = bias;
-            __builtin_prefetch(c + i * c_stride + j * LANES, 1);
+            if (j * LANES % LINE_FLOATS == 0)
+                __builtin_prefetch(c + i * block->c_stride + j * LANES, 1);
         }
     }
+    if (block->addend && block->addend != block->c)
+        for (int64_t i = row; i < row + rows; i++)
+            for (int64_t j = 0; j < (int64_t)vectors * LANES; j += LINE_FLOATS)
+                __builtin_prefetch(block->addend + i * block->addend_stride + col + j);
+}
 
-    for (int64_t k = block->depth; k > 0; k--, a += depth_stride, b += b_stride) {
-        vec b_row[TILE_VECTORS];
+/* sums += a column of a times a row of b. */
+INLINE void add_outer_product(tile sums, const float *a, int64_t row_stride, const float *b,
+                              int rows, int vectors)
+{
+    vec b_row[TILE_VECTORS];
+    UNROLLED
+    for (int64_t j = 0; j < vectors; j++)
+        b_row[j] = load(b + j * LANES);
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        vec a_value = splat(a[i * row_stride]);
         UNROLLED
-        for (int64_t j = 0; j < vectors; j++)
-            b_row[j] = load(b + j * LANES);
-        UNROLLED
-        for (int i = 0; i < rows; i++) {
-            vec a_value = splat(a[i * row_stride]);
-            UNROLLED
-            for (int j = 0; j < vectors; j++)
-                sums[i][j] = multiply_add(a_value, b_row[j], sums[i][j]);
-        }
+        for (int j = 0; j < vectors; j++)
+            sums[i][j] = multiply_add(a_value, b_row[j], sums[i][j]);
     }
+}
 
-    const int64_t addend_stride = block->addend_stride;
+INLINE void finish_tile(tile sums, const nb_block *block, int64_t row, int64_t col, int rows,
+                        int vectors)
+{
+    const int64_t c_stride = block->c_stride, addend_stride = block->addend_stride;
     const int64_t last_count = block->cols - col - (int64_t)(vectors - 1) * LANES;
     const float *addend = block->addend ? block->addend + row * addend_stride + col : NULL;
+    float *c = block->c + row * c_stride + col;
     UNROLLED
     for (int i = 0; i < rows; i++) {
         UNROLLED
@@ -54,6 +65,25 @@ INLINE void multiply_tile(const nb_block *block, int64_t row, int64_t col, int r
             store_up_to(c + i * c_stride + j * LANES, sums[i][j], count);
         }
     }
+}
+
+INLINE void multiply_tile(const nb_block *block, int64_t row, int64_t col, int rows, int vectors)
+{
+    const int64_t row_stride = block->a.row_stride, depth_stride = block->a.depth_stride;
+    const int64_t b_stride = block->b_stride;
+    const float *a = block->a.data + row * row_stride;
+    const float *b = block->b + col / PANEL_COLS * block->panel_stride;
+    tile sums;
+    start_tile(sums, block, row, col, rows, vectors);
+    for (int64_t left = block->depth; left > 0; left -= LINE_FLOATS) {
+        /* a is not packed, so the next tile's rows are fetched while this one's are used. */
+        UNROLLED
+        for (int i = 0; i < rows; i++)
+            prefetch(a, (TILE_ROWS + i) * row_stride * FLOAT_BYTES);
+        for (int64_t k = NB_MIN(left, LINE_FLOATS); k > 0; k--, a += depth_stride, b += b_stride)
+            add_outer_product(sums, a, row_stride, b, rows, vectors);
+    }
+    finish_tile(sums, block, row, col, rows, vectors);
 }
 
 INLINE void multiply_strip(const nb_block *block, int64_t row, int rows)

@@ -8,6 +8,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
+enum { LINE_BYTES = 64, FLOAT_BYTES = sizeof(float), LINE_FLOATS = LINE_BYTES / FLOAT_BYTES };
+
 typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t ivec __attribute__((vector_size(sizeof(vec)))); /* also a comparison's result */
 typedef uint32_t uvec __attribute__((vector_size(sizeof(vec))));
@@ -24,11 +26,20 @@ INLINE vec load_first(const float *from, int64_t count);
 INLINE void store_first(float *to, vec values, int64_t count);
 INLINE vec load_bf16(const uint16_t *from);
 INLINE vec load_f16(const uint16_t *from);
-/* The levels of the LANES codes in pairs[LANES / 2]. */
-INLINE vec load_nf4(const uint8_t *pairs);
+/* The LANES codes of NF4's pairs[LANES / 2], each in the low four bits of a lane. */
+INLINE uvec load_codes(const uint8_t *pairs);
+/* The NF4 level that each lane's low four bits name. */
+INLINE vec look_up_levels(uvec codes);
 INLINE void transpose_square(vec rows[LANES]);
 
 /* -- The same for all -- */
+
+/* Asks for the cache line at base + offset_bytes, which may lie outside any object. */
+INLINE void prefetch(const void *base, int64_t offset_bytes)
+{
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic must stay within an object */
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)offset_bytes), 0, 2);
+}
 
 INLINE vec load(const float *from)
 {
@@ -99,8 +110,6 @@ INLINE vec exponential(vec x)
 {
     /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to an integer, and leaves it in the low bits. */
     const vec rounder = splat(0x1.8p23F + 127);
-    ivec vanishes = x < -44.0F;
-    x = choose(vanishes, splat(0), x);
     vec biased = multiply_add(x, splat(1.44269504F), rounder);
     vec n = biased - rounder;
     vec r = multiply_add(n, splat(-0.693359375F), x); /* ln 2 in two parts, the first exact */
@@ -112,5 +121,5 @@ INLINE vec exponential(vec x)
     UNROLLED
     for (size_t i = 0; i < NB_COUNT(coefficients); i++)
         series = multiply_add(series, r, splat(coefficients[i]));
-    return choose(vanishes, splat(0), series * (vec)((uvec)biased << 23));
+    return (vec)((ivec)(series * (vec)((uvec)biased << 23)) & ~(x < -44.0F));
 }
