@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#define WITH_ICONV(encoding) "convert it: iconv -f " encoding " -t UTF-8 FILE > data.jsonl"
 #define WITH_DATASETS(loader) \
     "convert it: python -c \"import datasets; datasets.Dataset." loader ".to_json('data.jsonl')\""
 
@@ -10,7 +11,9 @@ typedef struct {
     const char *remedy;
 } format;
 
-static const format utf16 = {"UTF-16", "convert it: iconv -f UTF-16 -t UTF-8 FILE > data.jsonl"};
+static const format utf16 = {"UTF-16", WITH_ICONV("UTF-16")};
+static const format utf16_le = {"UTF-16", WITH_ICONV("UTF-16LE")};
+static const format utf16_be = {"UTF-16", WITH_ICONV("UTF-16BE")};
 static const format arrow = {"an Arrow file", WITH_DATASETS("from_file('FILE')")};
 static const format feather = {"an Arrow file",
                                "convert it: python -c \"import pandas; pandas.read_feather('FILE')"
@@ -59,7 +62,7 @@ static const format *recognize(const char *head, size_t size_bytes)
         if (starts_with(head, size_bytes, signatures[i].magic))
             return signatures[i].format;
     if (size_bytes >= 2 && (head[0] == '\0') != (head[1] == '\0'))
-        return &utf16;
+        return head[0] ? &utf16_le : &utf16_be;
 
     size_t at = starts_with(head, size_bytes, NB_BYTE_ORDER_MARK) ? strlen(NB_BYTE_ORDER_MARK) : 0;
     while (at < size_bytes && head[at] && strchr(" \t\r\n", head[at]))

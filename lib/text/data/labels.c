@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/memory.h"
 
 enum { NOT_TRAINED = -100 };
@@ -36,10 +37,11 @@ static bool are_shifted(const json_t *labels, const nb_tokens *tokens)
 static bool apply_labels(nb_labelled *out, const json_t *labels, nb_error *err)
 {
     const nb_tokens *tokens = &out->tokens;
-    if (json_array_size(labels) != tokens->count)
+    size_t label_count = json_array_size(labels);
+    if (label_count != tokens->count)
         return nb_fail(err,
-                       "\"labels\" has %zu items and \"input_ids\" has %zu; give one label each",
-                       json_array_size(labels), tokens->count);
+                       "\"labels\" has %zu item%s and \"input_ids\" has %zu; give one label each",
+                       label_count, nb_plural((long)label_count), tokens->count);
     for (size_t i = 0; i < tokens->count; i++) {
         const json_t *label = json_array_get(labels, i);
         if (is_number(label, NOT_TRAINED))

@@ -1,0 +1,259 @@
+/* Reading data files: what is tolerated, what is refused, and where. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "fixture.h"
+
+static void check_example(const nb_dataset *dataset, int64_t index, int64_t line, int32_t last)
+{
+    nb_example example = nb_dataset_example(dataset, index);
+    ck_assert_int_eq(example.row, index);
+    ck_assert_int_eq(example.line, line);
+    ck_assert_int_eq(example.tokens[example.length - 1], last);
+}
+
+START_TEST(d1_marks_line_ends_and_blank_lines_change_nothing)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    nb_dataset *dataset = load_rows(&options,
+                                    "\ufeff\r\n{'input_ids': [1, 5]}\r\n \t\r\n\n"
+                                    "\ufeff { 'input_ids' : [1, 6] } \n{'input_ids':[1,7]}",
+                                    &err);
+    ASSERT_OK(dataset, err);
+    ck_assert_int_eq(nb_dataset_count(dataset).row_count, 3);
+    check_example(dataset, 0, 2, 5);
+    check_example(dataset, 1, 5, 6);
+    check_example(dataset, 2, 6, 7);
+    nb_dataset_free(dataset);
+}
+END_TEST
+
+START_TEST(d2_unused_keys_may_hold_anything)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    nb_dataset *dataset =
+        load_rows(&options,
+                  "{'id': 1, 'input_ids': [1, 0]}\n"
+                  "{'id': 'one', 'input_ids': [1, 1], '': null, '\\u0000': 0}\n"
+                  "{'id': 123456789012345678901234567890, 'x': 1e999, 'input_ids': [1, 2]}\n"
+                  "{'a': NaN, 'b': -Infinity, 'c': [Infinity], 'input_ids': [1, 3]}\n"
+                  "{'half': '\\ud83d', 'latin': 'caf\xe9', 'slash': '\\\\', 'input_ids': [1, 4]}\n"
+                  "{'input_ids': [1, 5], 'meta': {'input_ids': [9, 9], 'x': ['}]\\'', {}]}}\n"
+                  "{'input_ids': [9, 9], 'input\\u005fids': [1, 6]}\n",
+                  &err);
+    ASSERT_OK(dataset, err);
+    ck_assert_int_eq(nb_dataset_count(dataset).example_count, 7);
+    for (int32_t i = 0; i < 7; i++)
+        check_example(dataset, i, i + 1, i);
+    nb_dataset_free(dataset);
+}
+END_TEST
+
+static const struct {
+    const char *row, *words;
+} bad_rows[] = {
+    {"{'prompt': 'a', 'completion': null}", "\"completion\" is null"},
+    {"{'prompt': 'a', 'completion': 4}", "\"completion\" is a number; make it a string"},
+    {"{'prompt': 'a', 'answer': 'b'}", "the row has \"prompt\", \"answer\"; give it"},
+    {"{}", "the row has no keys"},
+    {"{'text': NaN}", "\"text\" is NaN"},
+    {"{'text': ['a']}", "\"text\" is a list"},
+    {"{'text': 'caf\xe9'}", "\"text\" is not UTF-8"},
+    {"{'text': '\\ud83d'}", "\"text\" is not valid JSON"},
+    {"{'input_ids': '1 2'}", "\"input_ids\" is a string; make it a list"},
+    {"{'input_ids': [1, -2]}", "\"input_ids\"[1] is not a token id"},
+    {"{'input_ids': [1, 2.5]}", "\"input_ids\"[1] is not a token id"},
+    {"{'input_ids': [1, 4294967297]}", "\"input_ids\"[1] is not a token id"},
+    {"{'input_ids': [1, 2], 'labels': [1]}", "\"labels\" has 1 item and \"input_ids\" has 2"},
+    {"{'input_ids': [1, 0], 'labels': [1, null]}", "\"labels\"[1] differs"},
+    {"{'messages': [], 'text': 'a'}", "\"messages\" holds a chat"},
+    {"{'conversations': []}", "\"conversations\" holds a chat"},
+    {"{'prompt': [{'role': 'user'}], 'completion': []}", "\"prompt\" holds a chat"},
+    {"['a']", "the row is not a JSON object"},
+    {"{'text': 'a'} {'text': 'b'}", "more follows"},
+    {"{'text': 'a',}", "the row is not valid JSON at byte 14"},
+    {"{'id': 1 'text': 'a'}", "the row is not valid JSON at byte 10"},
+    {"{\n  'text': 'a'\n}", "the line ends within the row"},
+};
+
+START_TEST(d2_a_bad_row_is_refused_by_file_line_and_field)
+{
+    nb_tokenizer *tokenizer = load_tokenizer(BYTE_LEVEL, "{}");
+    nb_dataset_options options = data_options(tokenizer);
+    char *rows = nb_format("{'text': 'a'}\n\n%s\n{'text': 4}\n", bad_rows[_i].row);
+    char *words = nb_format("data.jsonl, line 3: %s", bad_rows[_i].words);
+    nb_error err;
+    ASSERT_REFUSED(load_rows(&options, rows, &err), err, words);
+    free(words);
+    free(rows);
+    nb_tokenizer_free(tokenizer);
+}
+END_TEST
+
+START_TEST(a_row_cut_off_anywhere_is_refused)
+{
+    nb_dataset_options options = data_options(NULL);
+    char row[] = "{'input_ids': [1, 2], 'a\\\\': {'b': ['\\'}', 1]}, 'c': true}";
+    for (size_t size = strlen(row) - 1; size > 0; size--) {
+        row[size] = '\0';
+        nb_error err;
+        ASSERT_REFUSED(load_rows(&options, row, &err), err, "line 1: the line ends within the row");
+    }
+}
+END_TEST
+
+#define BYTES(text) text, sizeof(text) - 1
+static const struct {
+    const char *content;
+    size_t size_bytes;
+    const char *words;
+} other_formats[] = {
+    {BYTES(""), "has no rows"},
+    {BYTES("\n \n"), "has no rows"},
+    {BYTES("\ufeff\n [{\"text\": \"a\"}]"), "a JSON array"},
+    {BYTES("prompt,completion\na,b\n"), "CSV"},
+    {BYTES("\"prompt\";\"completion\"\r\n"), "CSV"},
+    {BYTES("prompt\tcompletion\n"), "TSV"},
+    {BYTES("Once, long ago\n"), "plain text"},
+    {BYTES("\x1f\x8b\x08\0"), "gzip -dc"},
+    {BYTES("\xff\xfe{\0"), "iconv -f UTF-16 "},
+    {BYTES("{\0\"\0"), "iconv -f UTF-16LE"},
+    {BYTES("\0{\0\""), "iconv -f UTF-16BE"},
+    {BYTES("PAR1\x15\x04"), "Parquet"},
+    {BYTES("ARROW1\0\0"), "Arrow"},
+    {BYTES("\xff\xff\xff\xff\x78\0"), "Arrow"},
+    {BYTES("PK\x03\x04"), "spreadsheet"},
+    {BYTES("version https://git-lfs"), "git lfs pull"},
+};
+
+START_TEST(another_format_is_refused_by_name)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    ASSERT_OK(nb_write_file(options.path, other_formats[_i].content, other_formats[_i].size_bytes,
+                            0666, &err),
+              err);
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, other_formats[_i].words);
+}
+END_TEST
+
+START_TEST(a_path_that_is_no_data_file_is_refused)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, "cannot read data.jsonl");
+    options.path = ".";
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, "is a folder");
+}
+END_TEST
+
+START_TEST(an_endless_line_is_refused_after_earlier_faults)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    write_json_text(options.path, "{'input_ids': [1, 2]}\n");
+    ck_assert_int_eq(truncate(options.path, 1 << 30), 0);
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, "line 2: the row is over the limit");
+
+    write_json_text(options.path, "{}\n");
+    ck_assert_int_eq(truncate(options.path, 1 << 30), 0);
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, "line 1: the row has no keys");
+}
+END_TEST
+
+START_TEST(a_pipe_is_read)
+{
+    int ends[2];
+    ck_assert_int_eq(pipe(ends), 0);
+    const char *row = "{\"input_ids\": [1, 9]}\n";
+    nb_error err;
+    ASSERT_OK(nb_write_all(ends[1], row, strlen(row), "the pipe", &err), err);
+    close(ends[1]);
+    ck_assert_int_eq(dup2(ends[0], STDIN_FILENO), STDIN_FILENO);
+
+    nb_dataset_options options = data_options(NULL);
+    options.path = "/dev/stdin";
+    nb_dataset *dataset = nb_dataset_load(&options, &err);
+    ASSERT_OK(dataset, err);
+    check_example(dataset, 0, 1, 9);
+    nb_dataset_free(dataset);
+}
+END_TEST
+
+enum { MANY_ROWS = 10000, FIRST_TEXT_ROW = 5000 };
+
+/* Row i ends in the id i or, for a late few, is text. Rows from `first_bad` on are broken. */
+static void write_many_rows(const char *path, int first_bad)
+{
+    FILE *file = fopen(path, "we");
+    ck_assert_ptr_nonnull(file);
+    for (int i = 0; i < MANY_ROWS; i++)
+        if (i >= first_bad)
+            fprintf(file, "{\"text\": %d}\n", i);
+        else if (i >= FIRST_TEXT_ROW && i % 10 == 0)
+            fprintf(file, "{\"text\": \"football\"}\n");
+        else
+            fprintf(file, "{\"input_ids\": [1, %d]}\n", i);
+    ck_assert_int_eq(fclose(file), 0);
+}
+
+static int provider_calls;
+
+static const nb_tokenizer *count_and_give(void *tokenizer, nb_error *err)
+{
+    (void)err;
+    provider_calls++;
+    return tokenizer;
+}
+
+START_TEST(threads_keep_the_file_order)
+{
+    nb_tokenizer *tokenizer = load_tokenizer(BYTE_LEVEL, "{}");
+    nb_dataset_options options = data_options(tokenizer);
+    options.tokenizer = count_and_give;
+    options.thread_count = _i;
+    provider_calls = 0;
+    nb_error err;
+    write_many_rows(options.path, MANY_ROWS);
+    nb_dataset *dataset = nb_dataset_load(&options, &err);
+    ASSERT_OK(dataset, err);
+    ck_assert_int_eq(provider_calls, 1);
+    ck_assert_int_eq(nb_dataset_count(dataset).example_count, MANY_ROWS);
+    for (int i = 0; i < MANY_ROWS; i++)
+        check_example(dataset, i, i + 1, i >= FIRST_TEXT_ROW && i % 10 == 0 ? END_TOKEN : i);
+    nb_dataset_free(dataset);
+
+    write_many_rows(options.path, 6000);
+    ASSERT_REFUSED(nb_dataset_load(&options, &err), err, "line 6001:");
+    nb_tokenizer_free(tokenizer);
+}
+END_TEST
+
+START_TEST(a_missing_tokenizer_matters_only_from_the_first_text)
+{
+    nb_dataset_options options = data_options(NULL);
+    nb_error err;
+    ASSERT_REFUSED(load_rows(&options, "{'text': 'a'}\n{}", &err), err, "there is no tokenizer");
+    ASSERT_REFUSED(load_rows(&options, "{}\n{'text': 'a'}", &err), err, "line 1:");
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_test(tests, d1_marks_line_ends_and_blank_lines_change_nothing);
+    tcase_add_test(tests, d2_unused_keys_may_hold_anything);
+    tcase_add_loop_test(tests, d2_a_bad_row_is_refused_by_file_line_and_field, 0,
+                        NB_COUNT(bad_rows));
+    tcase_add_test(tests, a_row_cut_off_anywhere_is_refused);
+    tcase_add_loop_test(tests, another_format_is_refused_by_name, 0, NB_COUNT(other_formats));
+    tcase_add_test(tests, a_path_that_is_no_data_file_is_refused);
+    tcase_add_test(tests, an_endless_line_is_refused_after_earlier_faults);
+    tcase_add_test(tests, a_pipe_is_read);
+    tcase_add_loop_test(tests, threads_keep_the_file_order, 1, 4);
+    tcase_add_test(tests, a_missing_tokenizer_matters_only_from_the_first_text);
+}
