@@ -12,13 +12,14 @@ static inline uint32_t nb_dropout_threshold(float probability)
     return (uint32_t)((double)probability * 0x1p32);
 }
 
-static inline uint64_t nb_dropout_row_key(int64_t token_key, uint32_t site)
+NB_HOST_DEVICE static inline uint64_t nb_dropout_row_key(int64_t token_key, uint32_t site)
 {
     return nb_mix((uint64_t)token_key, site);
 }
 
 /* 32-bit arithmetic only, so that a loop over features vectorizes. */
-static inline bool nb_dropout_keeps(uint64_t row_key, uint32_t feature, uint32_t threshold)
+NB_HOST_DEVICE static inline bool nb_dropout_keeps(uint64_t row_key, uint32_t feature,
+                                                   uint32_t threshold)
 {
     uint32_t z = (uint32_t)row_key + feature * 0x9e3779b9U;
     z = (z ^ (z >> 16)) * 0x85ebca6bU + (uint32_t)(row_key >> 32);

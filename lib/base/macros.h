@@ -1,6 +1,8 @@
 /* The few macros that every library shares. */
 #pragma once
 
+#include <assert.h>
+
 #define NB_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define NB_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define NB_COUNT(array) (sizeof(array) / sizeof((array)[0]))
@@ -8,9 +10,16 @@
 #define NB_ROUND_UP(n, multiple) (NB_CEIL_DIV(n, multiple) * (multiple))
 #define NB_PRINTF(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
+/* For an inline function that CUDA kernels call too. */
+#ifdef __CUDACC__
+#define NB_HOST_DEVICE __host__ __device__
+#else
+#define NB_HOST_DEVICE
+#endif
+
 /* For our own bugs, never for input. It stays on in every build. */
 #define NB_ASSERT(condition) ((condition) ? (void)0 : nb_abort(__FILE__, __LINE__, #condition))
-_Noreturn void nb_abort(const char *file, int line, const char *broken_condition);
+void nb_abort(const char *file, int line, const char *broken_condition) __attribute__((noreturn));
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
-               "files and messages are read in place, so the host must be 64-bit little-endian");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(void *) == 8,
+              "files and messages are read in place, so the host must be 64-bit little-endian");

@@ -7,7 +7,7 @@
 #include "base/macros.h"
 
 /* Derives an independent key from a key and a value. Chain it to key on several values. */
-static inline uint64_t nb_mix(uint64_t key, uint64_t value)
+NB_HOST_DEVICE static inline uint64_t nb_mix(uint64_t key, uint64_t value)
 {
     uint64_t z = key + (value + 1) * 0x9e3779b97f4a7c15U;
     z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9U;
@@ -32,7 +32,7 @@ typedef struct {
 /* `stream` tells apart the sequences of one purpose: an epoch, a step or a tensor. */
 static inline nb_random nb_random_start(uint64_t seed, nb_random_purpose purpose, uint64_t stream)
 {
-    return (nb_random){.key = nb_mix(nb_mix(seed, purpose), stream)};
+    return (nb_random){.key = nb_mix(nb_mix(seed, purpose), stream), .draws = 0};
 }
 
 static inline uint64_t nb_random_next(nb_random *random)

@@ -1,0 +1,15 @@
+/* The C headers that the back end implements or uses, with C linkage. */
+#pragma once
+
+/* First, because the C++ versions of these declare templates. */
+#include <assert.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <string.h>
+
+extern "C" {
+#include "base/clock.h"
+#include "base/fixed_point.h"
+#include "kernels/cuda_module.h"
+#include "kernels/dropout.h"
+}
