@@ -11,9 +11,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "cli/option_value.h"
 
-enum { EXIT_WAIT_MS = 10000, MAX_ARGUMENTS = 16, EXEC_FAILED = 127 };
+enum { EXIT_WAIT_MS = 10000, MAX_ARGUMENTS = NB_MAX_OPTIONS + 8, EXEC_FAILED = 127 };
 
 static struct {
     pthread_mutex_t lock;
@@ -39,19 +38,20 @@ static char **worker_environment(void)
     return variables;
 }
 
-/* Fills `arguments` with strings to free, up to a NULL. */
+/* Fills `arguments` with strings to free, and leaves the rest NULL. */
 static void worker_arguments(char **arguments, const nb_options *options, int number)
 {
-    char *device = nb_option_choice_name(nb_option_find("device"), (int)options->device.choice);
     *arguments++ = nb_strdup("nibble");
     *arguments++ = nb_strdup("worker");
+    for (size_t i = 0; i < nb_option_count; i++) {
+        const nb_option *option = &nb_option_table[i];
+        bool for_workers = option->commands & 1U << NB_COMMAND_WORKER;
+        if (for_workers && options->stated[i] && strcmp(option->name, "config") != 0)
+            *arguments++ = nb_format("--%s=%s", option->name, options->stated[i]);
+    }
     *arguments++ = nb_format("--join=%s", nb_server_join_file(workers.server));
     *arguments++ = nb_format("--name=local-%d", number);
-    *arguments++ = nb_format("--device=%s", device);
-    *arguments++ = nb_format("--devices=%d", options->device.device_count);
-    *arguments++ = nb_format("--threads=%d", options->device.thread_count);
-    *arguments = options->cache_dir ? nb_format("--cache-dir=%s", options->cache_dir) : NULL;
-    free(device);
+    *arguments = nb_format("--threads=%d", options->device.thread_count);
 }
 
 /* Not posix_spawn, which cannot ask for a signal at the parent's death. Other threads may hold

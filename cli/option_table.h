@@ -12,6 +12,7 @@ typedef enum {
     NB_COMMAND_EVAL,
     NB_COMMAND_GENERATE,
     NB_COMMAND_BENCH,
+    NB_COMMAND_SELFTEST,
     NB_COMMAND_COUNT
 } nb_command_id;
 

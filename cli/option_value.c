@@ -9,7 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "rpc/access.h"
 
 /* The place of `text` in "first|second|...", or -1. */
@@ -23,14 +22,6 @@ static int find_choice(const char *choices, const char *text)
             return -1;
         choices += length + 1;
     }
-}
-
-char *nb_option_choice_name(const nb_option *option, int choice)
-{
-    const char *name = option->value;
-    for (; choice > 0; choice--)
-        name += strcspn(name, "|") + 1;
-    return nb_format("%.*s", (int)strcspn(name, "|"), name);
 }
 
 static bool convert_switch(bool *field, const char *text, nb_error *err)

@@ -7,6 +7,3 @@
 /* Stores the value in `field`; text values borrow `text`. The error says what was expected, and
  * leaves it to the caller to say where. */
 bool nb_option_convert(void *field, const nb_option *option, const char *text, nb_error *err);
-
-/* The name of a choice's value. The caller frees it. */
-char *nb_option_choice_name(const nb_option *option, int choice);

@@ -8,12 +8,9 @@
 
 enum { NB_MAX_LOCAL_WORKERS = 256 };
 
-typedef enum { NB_PRECISION_AUTO, NB_PRECISION_FP32 } nb_precision;
-
 /* Options that the command does not take stay zero. */
 typedef struct {
     nb_job_settings job;
-    nb_precision precision;
     bool no_shuffle;
     const char *output;
     const char *adapter;

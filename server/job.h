@@ -1,6 +1,7 @@
 /* What is to be trained: the user's settings, and the model, data and adapter that they name. */
 #pragma once
 
+#include "base/tensor.h"
 #include "model/adapter.h"
 #include "model/packed_model.h"
 #include "model/source.h"
@@ -12,6 +13,7 @@
 typedef struct {
     const char *model;
     nb_quant quant;
+    nb_precision precision;
 
     const char *data;
     int32_t max_length;

@@ -54,6 +54,7 @@ static void send_welcome(nb_call *call, const nb_job *job, uint64_t worker_id)
     welcome.n_shards = (size_t)job->base->shard_count;
     welcome.shards = shard_list;
     welcome.lora = &lora;
+    welcome.precision = (Nibble__V1__Precision)job->settings.precision;
     welcome.seed = job->settings.batches.seed;
     welcome.max_micro_batch_tokens = (uint32_t)job->limits.token_count;
     welcome.max_example_tokens = (uint32_t)job->limits.example_length;

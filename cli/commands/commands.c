@@ -16,6 +16,8 @@ const nb_command nb_commands[NB_COMMAND_COUNT] = {
     [NB_COMMAND_GENERATE] = {"generate", "Continue a prompt", nb_run_generate},
     [NB_COMMAND_BENCH] = {"bench", "Measure training speed and memory, from config.json alone",
                           nb_run_bench},
+    [NB_COMMAND_SELFTEST] = {"selftest", "Check every kernel of each device against its plain twin",
+                             nb_run_selftest},
 };
 
 void nb_print_json(json_t *value)

@@ -16,7 +16,7 @@ typedef struct {
 extern const nb_command nb_commands[NB_COMMAND_COUNT];
 
 nb_command_function nb_run_train, nb_run_server, nb_run_worker, nb_run_status;
-nb_command_function nb_run_data, nb_run_eval, nb_run_generate, nb_run_bench;
+nb_command_function nb_run_data, nb_run_eval, nb_run_generate, nb_run_bench, nb_run_selftest;
 
 /* Consumes the value, and prints it as one line. */
 void nb_print_json(json_t *value);

@@ -1,6 +1,7 @@
 #include "cli/commands/commands.h"
 #include "cli/local_workers.h"
 #include "cli/signals.h"
+#include "engine/precision.h"
 
 static bool on_signal(void)
 {
@@ -19,7 +20,8 @@ bool nb_run_train(const nb_options *options, nb_error *err)
     };
     /* The workers would refuse a device too, but only after the base had been packed. */
     nb_backend backend;
-    if (!nb_backend_choose(&backend, &options->device, err))
+    if (!nb_backend_choose(&backend, &options->device, err) ||
+        !nb_check_precision(&backend, options->job.precision, err))
         return false;
     nb_server *server = nb_server_start(&settings, err);
     if (!server)
