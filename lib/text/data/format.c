@@ -2,9 +2,10 @@
 
 #include <string.h>
 
-#define WITH_ICONV(encoding) "convert it: iconv -f " encoding " -t UTF-8 FILE > data.jsonl"
-#define WITH_DATASETS(loader) \
-    "convert it: python -c \"import datasets; datasets.Dataset." loader ".to_json('data.jsonl')\""
+#define WITH_ICONV(encoding) "convert it: iconv -f " encoding " -t UTF-8 FILE > converted.jsonl"
+#define WITH_DATASETS(loader)                                           \
+    "convert it: python -c \"import datasets; datasets.Dataset." loader \
+    ".to_json('converted.jsonl')\""
 
 typedef struct {
     const char *name;
@@ -17,16 +18,17 @@ static const format utf16_be = {"UTF-16", WITH_ICONV("UTF-16BE")};
 static const format arrow = {"an Arrow file", WITH_DATASETS("from_file('FILE')")};
 static const format feather = {"an Arrow file",
                                "convert it: python -c \"import pandas; pandas.read_feather('FILE')"
-                               ".to_json('data.jsonl', orient='records', lines=True)\""};
+                               ".to_json('converted.jsonl', orient='records', lines=True)\""};
 static const format parquet = {"a Parquet file", WITH_DATASETS("from_parquet('FILE')")};
-static const format gzip = {"compressed with gzip", "unpack it: gzip -dc FILE > data.jsonl"};
+static const format gzip = {"compressed with gzip", "unpack it: gzip -dc FILE > converted.jsonl"};
 static const format zip = {"a zip archive or a spreadsheet", "unpack it, or export its rows"};
 static const format lfs = {"a Git LFS pointer", "fetch the file itself: git lfs pull"};
-static const format array = {"a JSON array", "convert it: jq -c '.[]' FILE > data.jsonl"};
+static const format array = {"a JSON array", "convert it: jq -c '.[]' FILE > converted.jsonl"};
 static const format csv = {"CSV", WITH_DATASETS("from_csv('FILE')")};
+static const format semicolons = {"CSV", WITH_DATASETS("from_csv('FILE', sep=';')")};
 static const format tsv = {"TSV", WITH_DATASETS("from_csv('FILE', sep='\\t')")};
 static const format plain = {"plain text",
-                             "make a row of each line: jq -Rc '{text: .}' FILE > data.jsonl"};
+                             "make a row of each line: jq -Rc '{text: .}' FILE > converted.jsonl"};
 
 static const struct {
     const char *magic;
@@ -50,7 +52,7 @@ static const format *table_or_prose(const char *text, size_t size_bytes)
         if (text[at] == '\t')
             return &tsv;
         if ((text[at] == ',' || text[at] == ';') && text[at + 1] != ' ')
-            return &csv;
+            return text[at] == ',' ? &csv : &semicolons;
     }
     return &plain;
 }

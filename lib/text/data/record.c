@@ -121,7 +121,7 @@ bool nb_record_parse(nb_record *record, const char *text, size_t size_bytes, nb_
                nb_fail(err, "more follows the row's closing }; put each row on a line of its own");
     if (c.at == c.end)
         return nb_fail(err, "the line ends within the row; complete the row or, if it goes on "
-                            "below, put each on one line: jq -c . FILE > data.jsonl");
+                            "below, put each on one line: jq -c . FILE > converted.jsonl");
     return nb_fail(err, "the row is not valid JSON at byte %td; check its commas and double quotes",
                    c.at - text + 1);
 }

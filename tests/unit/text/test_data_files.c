@@ -117,7 +117,7 @@ static const struct {
     {BYTES("\n \n"), "has no rows"},
     {BYTES("\ufeff\n [{\"text\": \"a\"}]"), "a JSON array"},
     {BYTES("prompt,completion\na,b\n"), "CSV"},
-    {BYTES("\"prompt\";\"completion\"\r\n"), "CSV"},
+    {BYTES("\"prompt\";\"completion\"\r\n"), "sep=';'"},
     {BYTES("prompt\tcompletion\n"), "TSV"},
     {BYTES("Once, long ago\n"), "plain text"},
     {BYTES("\x1f\x8b\x08\0"), "gzip -dc"},

@@ -9,7 +9,7 @@
 
 #define METASPACE(options)                                                                         \
     "{'normalizer': null, 'pre_tokenizer': {'type': 'Metaspace', 'replacement': '▁', " options "}" \
-                                                                                               "}"
+    "}"
 #define BEFORE_BYTES(stage)                                               \
     "{'pre_tokenizer': {'type': 'Sequence', 'pretokenizers': [" stage "," \
     " {'type': 'ByteLevel', 'add_prefix_space': false, 'use_regex': false}]}}"
@@ -108,7 +108,7 @@ static void append_random_text(nb_buffer *text, nb_random *random)
 
 START_TEST(decoding_undoes_encoding)
 {
-    nb_tokenizer *tokenizer = load_tokenizer(_i, "{}");
+    nb_tokenizer *tokenizer = load_tokenizer((tokenizer_family)_i, "{}");
     nb_random random = nb_random_start(1, NB_RANDOM_SYNTHETIC, 0);
     for (int round = 0; round < 1000; round++) {
         nb_buffer text = {0}, back = {0};

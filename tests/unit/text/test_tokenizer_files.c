@@ -145,7 +145,7 @@ static void damage_below(damage_trial *trial, json_t *parent)
 START_TEST(a_damaged_file_never_crashes)
 {
     damage_trial trial = {
-        .file = tokenizer_json(_i, "{}"),
+        .file = tokenizer_json((tokenizer_family)_i, "{}"),
         .wrong_values = json_loads("[null, true, -1, 99999, \"\", \"x\", [], [[]], {}]", 0, NULL)};
     damage_below(&trial, trial.file);
     ck_assert_int_gt(trial.loaded_count, 50);
