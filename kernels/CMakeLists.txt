@@ -8,6 +8,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND simd_sources cpu/simd/neon.c)
+  # GCC's early scheduler hoists loads until the micro-kernel's sums no longer fit in registers.
+  set_source_files_properties(cpu/simd/neon.c PROPERTIES
+    COMPILE_OPTIONS $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 nibble_library(kernels

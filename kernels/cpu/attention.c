@@ -51,7 +51,7 @@ typedef struct {
 
 nb_scratch_need nb_attention_need(const nb_kernel_limits *limits)
 {
-    int64_t d = NB_ROUND_UP(limits->head_size, NB_MAX_LANES);
+    int64_t d = NB_ROUND_UP((int64_t)limits->head_size, NB_MAX_LANES);
     return (nb_scratch_need){.per_thread = (5 * d + TILE_KEYS + TILE_KEYS) * COLUMNS};
 }
 
@@ -228,7 +228,7 @@ static void backward_block(const sequence *seq, const workspace *w, const query_
     load_queries(job, w->q, w->q_t, job->q, job->scale, block);
     load_queries(job, w->d_o, w->d_o_t, job->d_o, 1, block);
     clear(w->sums_t);
-    float log_sums[COLUMNS] = {0}, mean_dp[COLUMNS] = {0}, scales[COLUMNS];
+    float log_sums[COLUMNS] = {0}, mean_dp[COLUMNS] = {0}, scales[COLUMNS] = {0};
     for (int64_t c = 0; c < block->count; c++) {
         log_sums[c] = nb_row(job->log_sums, block->rows[c])[block->heads[c]];
         mean_dp[c] = job->routines->dot(nb_row(w->d_o, c), query_in(job, job->o, block, c), d);

@@ -24,11 +24,11 @@ typedef struct {
 /* out = addend + bias + the sum of the terms. */
 typedef struct {
     nb_tensor out;
-    nb_tensor addend;      /* absent, out itself or another matrix */
-    const nb_weight *bias; /* [1, cols], or NULL */
+    nb_tensor addend;         /* absent, out itself or another matrix */
+    const nb_weight *bias;    /* [1, cols], or NULL */
+    nb_tensor out_transposed; /* absent, or where to store out^T as well */
     nb_term terms[NB_MAX_TERMS];
     int term_count;
-    nb_tensor out_transposed; /* absent, or where to store out^T as well */
     /* Few rows, as LoRA's rank gives: the right operand is used too little to be worth keeping in
      * the second-level cache, so it is packed in slices that suit the first. */
     bool skinny;

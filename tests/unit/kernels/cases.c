@@ -162,7 +162,7 @@ void nb_case_attention(nb_rig *rig, const nb_case *c)
     nb_tensor k = nb_tensor_cols(x, q_width, kv_width),
               v = nb_tensor_cols(x, q_width + kv_width, kv_width);
     rig->kernels->attention(rig->stream, y, log_sums, q, k, v, &shape);
-    if (!c->forward_only)
+    if (!c->skips_dx)
         rig->kernels->attention_backward(
             rig->stream, nb_tensor_cols(dx, 0, q_width), nb_tensor_cols(dx, q_width, kv_width),
             nb_tensor_cols(dx, q_width + kv_width, kv_width), dy, y, log_sums, q, k, v, &shape);
@@ -190,7 +190,7 @@ void nb_case_head_loss(nb_rig *rig, const nb_case *c)
     nb_tensor dy = nb_rig_random(rig, "dy", 1, c->tokens); /* what the scale stands for */
     for (int64_t t = 0; t < c->tokens; t++)
         nb_rig_set(rig, dy, 0, t, scale);
-    nb_tensor dx = c->forward_only ? absent : nb_rig_random(rig, "dx", c->tokens, c->width);
+    nb_tensor dx = c->skips_dx ? absent : nb_rig_random(rig, "dx", c->tokens, c->width);
     prepare(rig, c);
     rig->kernels->head_loss(rig->stream, y, dx, x, &head, labels, scale);
 }
@@ -230,8 +230,6 @@ nb_rig nb_case_run(const nb_case *c, const nb_kernels *kernels, int thread_count
     c->run(&rig, c);
     return rig;
 }
-
-#define HEADS(h, k, d) .head_count = (h), .kv_head_count = (k), .head_size = (d)
 
 const nb_case nb_cases[] = {
     {"moves f32", nb_case_moves, .tokens = 5, .width = 33, .vocab_size = 9,
@@ -290,9 +288,9 @@ const nb_case nb_cases[] = {
      .lengths = {260}},
     {"attention, more heads than columns", nb_case_attention, .tokens = 5, HEADS(71, 1, 8),
      .lengths = {3, 2}},
-    {"attention, one cached step", nb_case_attention, .tokens = 1, .forward_only = true,
+    {"attention, one cached step", nb_case_attention, .tokens = 1, .skips_dx = true,
      HEADS(4, 2, 80), .cached_count = 288, .lengths = {1}},
-    {"attention, cache and window", nb_case_attention, .tokens = 70, .forward_only = true,
+    {"attention, cache and window", nb_case_attention, .tokens = 70, .skips_dx = true,
      HEADS(4, 2, 32), .window = 120, .cached_count = 150, .lengths = {70}},
 
     {"swiglu", nb_case_swiglu, .tokens = 77, .width = 531, .amplitude = 6},
@@ -307,7 +305,7 @@ const nb_case nb_cases[] = {
     {"loss of wide rows", nb_case_head_loss, .tokens = 2, .width = 1301, .vocab_size = 70,
      .format = NB_WEIGHT_NF4, .amplitude = 0.2F},
     {"loss without dx", nb_case_head_loss, .tokens = 7, .width = 64, .vocab_size = 2500,
-     .format = NB_WEIGHT_NF4, .amplitude = 30, .forward_only = true},
+     .format = NB_WEIGHT_NF4, .amplitude = 30, .skips_dx = true},
 
     {"accumulate", nb_case_accumulate, .width = 70003, .amplitude = 1e6F},
     {"accumulate past the limit", nb_case_accumulate, .width = 37, .amplitude = 1e5F},

@@ -15,13 +15,13 @@ struct nb_case {
     int64_t tokens, width, vocab_size;
     nb_weight_format format;
     float amplitude; /* of the main input; 0 for 1 */
-    bool forward_only;
 
     int64_t outputs[NB_MAX_LINEAR_PARTS];
     int32_t rank;
     unsigned unadapted_parts; /* a bit for each */
     float dropout;
-    bool has_bias, has_residual, skips_dx;
+    bool has_bias, has_residual;
+    bool skips_dx; /* for attention, the whole backward pass */
 
     int32_t head_count, kv_head_count, head_size, window, cached_count;
     int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* adding up to `tokens` */
@@ -30,6 +30,9 @@ struct nb_case {
     void (*prepare)(nb_rig *rig, const void *context);
     const void *context;
 };
+
+/* For a case's initializer. */
+#define HEADS(h, k, d) .head_count = (h), .kv_head_count = (k), .head_size = (d)
 
 void nb_case_moves(nb_rig *rig, const nb_case *c);
 void nb_case_rms_norm(nb_rig *rig, const nb_case *c);

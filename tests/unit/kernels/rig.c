@@ -241,7 +241,7 @@ static bool check_close(const float *actual, const float *expected, nb_tensor sh
     int64_t count = shape.rows * shape.cols;
     double largest = 0;
     for (int64_t i = 0; i < count; i++)
-        largest = fmax(largest, fabsf(expected[i]));
+        largest = NB_MAX(largest, fabsf(expected[i]));
     for (int64_t i = 0; i < count; i++) {
         if (!isfinite(expected[i]) || !(fabsf(actual[i] - expected[i]) <= tolerance * largest))
             return nb_fail(err,

@@ -45,7 +45,14 @@ END_TEST
 START_TEST(limits_and_earlier_work_change_no_bit)
 {
     const nb_kernels *kernels = nb_cpu_kernels(nb_cpu_best_isa());
-    const nb_kernel_limits roomy = {2000, 2000, 4000, 80000, 5000, 64, 80, 4, 256, 700};
+    const nb_kernel_limits roomy = {.token_count = 2000,
+                                    .key_count = 2000,
+                                    .feature_count = 4000,
+                                    .hidden_size = 4000,
+                                    .vocab_size = 5000,
+                                    .loss_row_count = 64,
+                                    HEADS(80, 4, 256),
+                                    .rank = 700};
     const nb_case *c = &nb_cases[_i];
     nb_rig used = nb_rig_open(kernels, 1, &roomy);
     for (int i = 1; i <= 3; i++) {

@@ -1,0 +1,97 @@
+/* The plain backward operations against central differences of the plain forward ones. */
+#include <math.h>
+
+#include "cases.h"
+#include "kernels/plain/plain.h"
+#include "support/suite.h"
+
+typedef struct {
+    const char *input, *gradient;
+    nb_case of;
+} derivative;
+
+#define SMALL_LINEAR                                                                            \
+    .run = nb_case_linear, .tokens = 5, .width = 7, .format = NB_WEIGHT_NF4, .outputs = {4, 3}, \
+    .rank = 2, .has_bias = true, .has_residual = true
+
+static const derivative derivatives[] = {
+    {"x", "dx", {"norm", nb_case_rms_norm, .tokens = 3, .width = 9, .format = NB_WEIGHT_BF16}},
+    {"x", "dx", {"linear", SMALL_LINEAR, .unadapted_parts = 1}},
+    {"x", "dx", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
+    {"a", "da", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
+    {"b", "db", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
+    {"a", "da", {"linear's second part", SMALL_LINEAR, .unadapted_parts = 1}},
+    {"b", "db", {"linear's second part", SMALL_LINEAR, .unadapted_parts = 1}},
+    {"x", "dx", {"rope", nb_case_rope, .tokens = 3, HEADS(2, 1, 6)}},
+    {"x",
+     "dx",
+     {"rope with norms", nb_case_rope, .tokens = 3, HEADS(2, 1, 6), .format = NB_WEIGHT_F32}},
+    {"x", "dx", {"attention", nb_case_attention, .tokens = 8, HEADS(4, 2, 4), .lengths = {5, 3}}},
+    {"x",
+     "dx",
+     {"attention in a window", nb_case_attention, .tokens = 6, HEADS(1, 1, 4), .window = 3,
+      .lengths = {6}}},
+    {"x", "dx", {"swiglu", nb_case_swiglu, .tokens = 2, .width = 9, .amplitude = 3}},
+    {"x",
+     "dx",
+     {"loss", nb_case_head_loss, .tokens = 4, .width = 6, .vocab_size = 11,
+      .format = NB_WEIGHT_F16}},
+};
+
+typedef struct {
+    const char *input;
+    int64_t row, col;
+    float step;
+} nudge;
+
+static void apply_nudge(nb_rig *rig, const void *context)
+{
+    const nudge *n = context;
+    nb_tensor input = nb_rig_find(rig, n->input);
+    nb_rig_set(rig, input, n->row, n->col, nb_rig_get(rig, input, n->row, n->col) + n->step);
+    rig->kernels->zero(rig->stream, nb_rig_find(rig, "dx")); /* rms_norm_backward adds to it */
+}
+
+static nb_rig run_nudged(nb_case c, nudge n)
+{
+    c.prepare = apply_nudge;
+    c.context = &n;
+    return nb_case_run(&c, nb_plain_kernels(), 1);
+}
+
+/* The sum of y * dy, whose gradient the backward operation claims to give. */
+static double objective(const nb_case *c, nudge n)
+{
+    nb_rig rig = run_nudged(*c, n);
+    nb_tensor y = nb_rig_find(&rig, "y"), dy = nb_rig_find(&rig, "dy");
+    double sum = 0;
+    for (int64_t row = 0; row < y.rows; row++)
+        for (int64_t col = 0; col < y.cols; col++)
+            sum += (double)nb_rig_get(&rig, y, row, col) * nb_rig_get(&rig, dy, row, col);
+    nb_rig_close(&rig);
+    return sum;
+}
+
+START_TEST(backward_is_the_derivative_of_forward)
+{
+    const derivative *d = &derivatives[_i];
+    const float step = 0x1p-7F;
+    nb_rig rig = run_nudged(d->of, (nudge){.input = d->input});
+    nb_tensor gradient = nb_rig_find(&rig, d->gradient);
+    for (int64_t row = 0; row < gradient.rows; row++) {
+        for (int64_t col = 0; col < gradient.cols; col++) {
+            double rise = objective(&d->of, (nudge){d->input, row, col, step}) -
+                          objective(&d->of, (nudge){d->input, row, col, -step});
+            double slope = rise / (2 * step), claimed = nb_rig_get(&rig, gradient, row, col);
+            ck_assert_msg(fabs(claimed - slope) < 2e-4, "%s: %s[%d, %d] is %g, not %g", d->of.name,
+                          d->gradient, (int)row, (int)col, claimed, slope);
+        }
+    }
+    nb_rig_close(&rig);
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, backward_is_the_derivative_of_forward, 0, NB_COUNT(derivatives));
+}
