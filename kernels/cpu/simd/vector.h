@@ -6,7 +6,14 @@
 #include "kernels/cpu/routines.h"
 
 #define INLINE static inline __attribute__((always_inline))
+
+/* Marks a loop of constant length that must unroll for its arrays to become registers. Clang does
+ * that by itself, and given a count it unrolls too early, before the length is known. */
+#if defined(__clang__)
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 enum { LINE_BYTES = 64, FLOAT_BYTES = sizeof(float), LINE_FLOATS = LINE_BYTES / FLOAT_BYTES };
 
