@@ -73,6 +73,7 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
         return NB_GIVE_UP;
 
     /* Memory comes first: a worker that cannot fit should say so before a long download. */
+    workload->base_bytes = nb_base_bytes(&workload->config, shards);
     assignment->node = nb_node_open(backend, workload, err);
     if (!assignment->node)
         return NB_GIVE_UP;

@@ -72,11 +72,12 @@ static bool evaluate(nb_local_model *model, const nb_dataset *dataset, const nb_
         .config = model->config,
         .lora = model->adapter ? model->adapter->lora : (nb_lora){0},
         .limits = nb_batcher_limits(batcher),
+        .base_bytes = model->base->size_bytes,
+        .base_is_loaded = true,
     };
     int64_t loss_sum = 0;
     nb_node *node = nb_node_open(&model->backend, &workload, err);
-    bool ok = node && nb_local_model_pack(model, options, err) &&
-              nb_node_place_base(node, model->base->shards, err) &&
+    bool ok = node && nb_node_place_base(node, model->base->shards, err) &&
               (!model->adapter || nb_node_set_adapter(node, model->adapter->values, err)) &&
               sum_losses(node, batcher, dataset, &loss_sum, err);
     if (ok)
@@ -93,7 +94,8 @@ bool nb_run_eval(const nb_options *options, nb_error *err)
     if (nb_local_model_open(&model, options, err))
         dataset = nb_load_examples(model.source, &model.config, options->job.data,
                                    options->job.max_length, options->thread_count, err);
-    bool ok = dataset && evaluate(&model, dataset, options, err);
+    bool ok = dataset && nb_local_model_pack(&model, options, err) &&
+              evaluate(&model, dataset, options, err);
     nb_dataset_free(dataset);
     nb_local_model_close(&model);
     return ok;

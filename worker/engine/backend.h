@@ -1,7 +1,8 @@
 /* Turns the user's wishes about devices into a kernel table. */
 #pragma once
 
-#include "kernels/kernels.h"
+#include "engine/gpu_probe.h"
+#include "kernels/cuda_module.h"
 
 typedef enum { NB_DEVICE_AUTO, NB_DEVICE_CPU, NB_DEVICE_CUDA } nb_device_choice;
 
@@ -15,18 +16,28 @@ typedef struct {
     int thread_count; /* of the whole node; each device gets at least one */
     nb_activations activations;
     const char *cuda_module; /* or NULL for the one beside the program */
+    double nccl_timeout_seconds;
 } nb_device_options;
 
 typedef struct {
     const nb_kernels *kernels;
+    const nb_cuda_module *cuda; /* NULL on the CPU */
     int device_count;
     int thread_count;
-    char device_kind[64];
+    nb_activations activations;
+    int64_t nccl_timeout_ms; /* for its start, and for each collective */
+    char device_kind[64];    /* the first device's, after "mixed " if another differs */
 } nb_backend;
 
+/* `auto` logs what it chose and why. It never passes over a GPU that it cannot use: it fails. */
 bool nb_backend_choose(nb_backend *backend, const nb_device_options *options, nb_error *err);
+/* The same, given what nb_probe_gpu found. */
+bool nb_backend_choose_for(nb_backend *backend, const nb_device_options *options,
+                           nb_gpu_presence gpu, nb_error *err);
 
-/* Opens one of the node's devices, with its share of the threads. */
+/* A device's share of the threads. */
+int nb_backend_threads(const nb_backend *backend, int index);
+/* Opens one of the node's devices, with that share. */
 nb_device *nb_backend_open(const nb_backend *backend, int index, nb_error *err);
 
 /* "2 devices (cpu avx512), 8 threads". The caller frees it. */

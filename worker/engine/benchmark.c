@@ -95,6 +95,8 @@ bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
         .config = *config,
         .lora = adapter->lora,
         .limits = {batch.token_count, options->example_length},
+        .base_bytes = nb_base_bytes(config, shards),
+        .base_is_loaded = true,
     };
     repetition warm_up = {
         .batch = &batch, .count_limit = backend->device_count, .seconds_limit = INFINITY};

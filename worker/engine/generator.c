@@ -3,24 +3,24 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "engine/replica.h"
+#include "engine/node.h"
 #include "engine/sampler.h"
 
 /* A long prompt is fed in pieces, so that only the KV cache grows with it. */
 enum { PROMPT_PIECE_TOKENS = 512 };
 
-static bool feed_prompt(nb_replica *replica, float *logits, const nb_generation *g, nb_error *err)
+static bool feed_prompt(nb_node *node, float *logits, const nb_generation *g, nb_error *err)
 {
     for (int32_t first = 0; first < g->prompt_length; first += PROMPT_PIECE_TOKENS) {
         int32_t count = NB_MIN(g->prompt_length - first, PROMPT_PIECE_TOKENS);
-        if (!nb_replica_predict(replica, logits, g->prompt + first, first, count, err))
+        if (!nb_node_predict(node, logits, g->prompt + first, first, count, err))
             return false;
     }
     return true;
 }
 
-static bool continue_text(nb_replica *replica, float *logits, const nb_generation *g,
-                          nb_token_sink *sink, void *context, nb_error *err)
+static bool continue_text(nb_node *node, float *logits, const nb_generation *g, nb_token_sink *sink,
+                          void *context, nb_error *err)
 {
     nb_random random = nb_random_start(g->seed, NB_RANDOM_SAMPLING, 0);
     for (int32_t made = 0;; made++) {
@@ -29,7 +29,7 @@ static bool continue_text(nb_replica *replica, float *logits, const nb_generatio
             return nb_fail(err, "the logits are not finite; check the model and the adapter");
         if (!sink(context, token) || made + 1 == g->max_new_tokens)
             return true;
-        if (!nb_replica_predict(replica, logits, &token, g->prompt_length + made, 1, err))
+        if (!nb_node_predict(node, logits, &token, g->prompt_length + made, 1, err))
             return false;
     }
 }
@@ -44,18 +44,20 @@ bool nb_generate(const nb_backend *backend, const nb_generation *generation, nb_
         .lora = adapter ? adapter->lora : (nb_lora){0},
         .limits = {.token_count = NB_MIN(generation->prompt_length, PROMPT_PIECE_TOKENS),
                    .example_length = generation->prompt_length + generation->max_new_tokens},
+        .base_bytes = nb_base_bytes(generation->config, generation->shards),
+        .base_is_loaded = true,
     };
     /* One text cannot be shared out, so the first device gets every thread. */
     nb_backend one_device = *backend;
     one_device.device_count = 1;
 
     float *logits = nb_alloc((size_t)workload.config.vocab_size, sizeof *logits);
-    nb_replica *replica = nb_replica_open(&one_device, 0, &workload, err);
-    bool ok = replica && nb_replica_place_base(replica, generation->shards, err) &&
-              (!adapter || nb_replica_set_adapter(replica, adapter->values, err)) &&
-              feed_prompt(replica, logits, generation, err) &&
-              continue_text(replica, logits, generation, sink, context, err);
-    nb_replica_free(replica);
+    nb_node *node = nb_node_open(&one_device, &workload, err);
+    bool ok = node && nb_node_place_base(node, generation->shards, err) &&
+              (!adapter || nb_node_set_adapter(node, adapter->values, err)) &&
+              feed_prompt(node, logits, generation, err) &&
+              continue_text(node, logits, generation, sink, context, err);
+    nb_node_free(node);
     free(logits);
     return ok;
 }

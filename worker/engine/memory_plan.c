@@ -1,6 +1,21 @@
 #include "engine/memory_plan.h"
 
-enum { ALIGNMENT_BYTES = 256 };
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+#if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
+#include <sanitizer/asan_interface.h>
+enum { GAP_BYTES = 64 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
+enum { GAP_BYTES = 0 };
+#endif
+
+enum {
+    ALIGNMENT_BYTES = 256,
+    ROW_ALIGNMENT_BYTES = 16, /* a GPU loads activations that many at a time */
+};
 
 typedef struct {
     char *block; /* or NULL */
@@ -12,14 +27,25 @@ typedef struct {
 static nb_tensor take(arena *a, nb_dtype dtype, int64_t rows, int64_t cols)
 {
     size_t size_bytes = (size_t)(rows * cols) * nb_dtype_size(dtype);
-    void *data = a->block && size_bytes ? a->block + a->used_bytes : NULL;
-    a->used_bytes += NB_ROUND_UP(size_bytes, ALIGNMENT_BYTES);
+    size_t taken_bytes = NB_ROUND_UP(size_bytes + GAP_BYTES, ALIGNMENT_BYTES);
+    char *data = a->block && size_bytes ? a->block + a->used_bytes : NULL;
+    a->used_bytes += taken_bytes;
+    if (data)
+        ASAN_POISON_MEMORY_REGION(data + size_bytes, taken_bytes - size_bytes);
     return nb_matrix(data, dtype, rows, cols);
+}
+
+static nb_tensor take_rows(arena *a, int64_t rows, int64_t cols)
+{
+    int64_t multiple = ROW_ALIGNMENT_BYTES / (int64_t)nb_dtype_size(a->activation_dtype);
+    nb_tensor t = take(a, a->activation_dtype, rows, NB_ROUND_UP(cols, multiple));
+    t.cols = cols;
+    return t;
 }
 
 static nb_tensor take_activation(arena *a, int64_t cols)
 {
-    return take(a, a->activation_dtype, a->token_count, cols);
+    return take_rows(a, a->token_count, cols);
 }
 
 static int64_t q_width(const nb_model_config *config)
@@ -69,20 +95,27 @@ static nb_input_tensors take_inputs(arena *a)
     return inputs;
 }
 
-static nb_layer_tensors take_layer(arena *a, const nb_model_config *config, int64_t rank)
+/* Gives a layer its own copy of each tensor that the level keeps. */
+static void take_layer(nb_layer_tensors *layer, arena *a, const nb_workload *workload,
+                       nb_memory_level level)
 {
-    nb_layer_tensors layer;
-    layer.x = take_activation(a, config->hidden_size);
-    layer.qkv = take_activation(a, qkv_width(config));
-    layer.o = take_activation(a, q_width(config));
-    layer.log_sums = take(a, NB_F32, a->token_count, config->head_count);
-    layer.h = take_activation(a, config->hidden_size);
-    layer.gate_up = take_activation(a, 2 * (int64_t)config->intermediate_size);
-    layer.u_qkv = take_activation(a, 3 * rank);
-    layer.u_o = take_activation(a, rank);
-    layer.u_gate_up = take_activation(a, 2 * rank);
-    layer.u_down = take_activation(a, rank);
-    return layer;
+    const nb_model_config *config = &workload->config;
+    int64_t rank = workload->lora.rank;
+    layer->x = take_activation(a, config->hidden_size);
+    /* It is small, and spares recomputing the down projection, whose output nothing needs. */
+    layer->u_down = take_activation(a, rank);
+    if (level == NB_KEEP_LAYER_INPUTS)
+        return;
+    layer->qkv = take_activation(a, qkv_width(config));
+    layer->u_qkv = take_activation(a, 3 * rank);
+    layer->o = take_activation(a, q_width(config));
+    layer->log_sums = take(a, NB_F32, a->token_count, config->head_count);
+    layer->h = take_activation(a, config->hidden_size);
+    layer->u_o = take_activation(a, rank);
+    if (level == NB_RECOMPUTE_GATE_UP)
+        return;
+    layer->gate_up = take_activation(a, 2 * (int64_t)config->intermediate_size);
+    layer->u_gate_up = take_activation(a, 2 * rank);
 }
 
 static nb_scratch_tensors take_scratch(arena *a, const nb_workload *workload, int64_t loss_rows)
@@ -92,14 +125,14 @@ static nb_scratch_tensors take_scratch(arena *a, const nb_workload *workload, in
     scratch.n = take_activation(a, config->hidden_size);
     scratch.qk = take_activation(a, q_width(config) + kv_width(config));
     scratch.m = take_activation(a, config->intermediate_size);
-    scratch.targets = take(a, a->activation_dtype, loss_rows, config->hidden_size);
+    scratch.targets = take_rows(a, loss_rows, config->hidden_size);
     if (workload->purpose == NB_TRAIN) {
         scratch.dx = take_activation(a, config->hidden_size);
         scratch.dn = take_activation(a, config->hidden_size);
         scratch.dqkv = take_activation(a, qkv_width(config));
         scratch.d_o = take_activation(a, q_width(config));
         scratch.dm = take_activation(a, config->intermediate_size);
-        scratch.d_targets = take(a, a->activation_dtype, loss_rows, config->hidden_size);
+        scratch.d_targets = take_rows(a, loss_rows, config->hidden_size);
     }
     return scratch;
 }
@@ -125,14 +158,14 @@ static void take_cache(nb_memory_plan *plan, arena *a, const nb_workload *worklo
     const nb_model_config *config = &workload->config;
     int64_t positions = workload->limits.example_length;
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        plan->cached_keys[layer] = take(a, a->activation_dtype, positions, kv_width(config));
-        plan->cached_values[layer] = take(a, a->activation_dtype, positions, kv_width(config));
+        plan->cached_keys[layer] = take_rows(a, positions, kv_width(config));
+        plan->cached_values[layer] = take_rows(a, positions, kv_width(config));
     }
     plan->logits = take(a, NB_F32, 1, config->vocab_size);
 }
 
 void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *workload,
-                         const nb_kernels *kernels)
+                         const nb_kernels *kernels, nb_memory_level level)
 {
     const nb_model_config *config = &workload->config;
     bool keeps_layers = workload->purpose == NB_TRAIN;
@@ -141,14 +174,16 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
         .activation_dtype = kernels->activation_dtype,
         .token_count = workload->limits.token_count,
     };
-    *plan = (nb_memory_plan){.kernel_limits = kernel_limits(workload, kernels)};
+    *plan = (nb_memory_plan){.level = level, .kernel_limits = kernel_limits(workload, kernels)};
 
     plan->inputs = take_inputs(&a);
     plan->rotations = take(&a, NB_F32, workload->limits.example_length, config->head_size);
-    for (int32_t layer = 0; layer < config->layer_count; layer++)
-        plan->layers[layer] = keeps_layers || layer == 0
-                                  ? take_layer(&a, config, workload->lora.rank)
-                                  : plan->layers[0];
+    take_layer(&plan->layers[0], &a, workload, NB_KEEP_ALL);
+    for (int32_t layer = 1; layer < config->layer_count; layer++) {
+        plan->layers[layer] = plan->layers[0];
+        if (keeps_layers)
+            take_layer(&plan->layers[layer], &a, workload, level);
+    }
     plan->output = keeps_layers ? take_activation(&a, config->hidden_size) : plan->layers[0].x;
     plan->scratch = take_scratch(&a, workload, plan->kernel_limits.loss_row_count);
     plan->losses = take(&a, NB_F32, 1, a.token_count);
@@ -156,4 +191,9 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
     if (workload->purpose == NB_GENERATE)
         take_cache(plan, &a, workload);
     plan->size_bytes = a.used_bytes;
+}
+
+void nb_memory_plan_end(const nb_memory_plan *plan, void *block)
+{
+    ASAN_UNPOISON_MEMORY_REGION(block, plan->size_bytes);
 }

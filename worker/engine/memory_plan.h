@@ -5,8 +5,12 @@
 #include "engine/workload.h"
 #include "kernels/kernels.h"
 
-/* What a layer's forward pass keeps for its backward pass. Norms, RoPE and SwiGLU are cheap and are
- * recomputed instead. Without a backward pass, all layers share one set. */
+/* How much of a layer's forward pass is kept for its backward pass, fastest first. The rest is
+ * computed again by the very same calls, so every level gives the same bits. */
+typedef enum { NB_KEEP_ALL, NB_RECOMPUTE_GATE_UP, NB_KEEP_LAYER_INPUTS } nb_memory_level;
+
+/* What a layer's backward pass needs from its forward pass. Norms, RoPE and SwiGLU are cheap and
+ * are always recomputed. All layers share one copy of each tensor that is not kept. */
 typedef struct {
     nb_tensor x;                             /* [T, D], the layer's input */
     nb_tensor qkv;                           /* [T, (H + 2 K) d], before RoPE */
@@ -36,6 +40,7 @@ typedef struct {
 
 typedef struct {
     size_t size_bytes;
+    nb_memory_level level;
     nb_kernel_limits kernel_limits;
 
     nb_input_tensors inputs;
@@ -57,4 +62,7 @@ typedef struct {
 /* Lays the tensors out from `block`. With NULL, only sizes and limits are set: plan once to learn
  * how much to allocate, and again with the allocation. */
 void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *workload,
-                         const nb_kernels *kernels);
+                         const nb_kernels *kernels, nb_memory_level level);
+
+/* Before the block is released: AddressSanitizer guards the gaps between its tensors until then. */
+void nb_memory_plan_end(const nb_memory_plan *plan, void *block);

@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "base/fixed_point.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "engine/replica.h"
+#include "engine/selftest/selftest.h"
 
 /* What the devices share during one run. */
 typedef struct {
@@ -32,7 +34,32 @@ struct nb_node {
     nb_workload workload;
     int device_count;
     member members[NB_MAX_DEVICES];
+    nb_link *link;
+    bool is_reduced; /* the first device holds the last run's whole sum */
+    bool is_broken;  /* by a failed reduction, which leaves the sums half added */
+    nb_error breakage;
 };
+
+static bool open_devices(nb_node *node, const nb_backend *backend, nb_error *err)
+{
+    nb_link_end ends[NB_MAX_DEVICES];
+    for (int i = 0; i < node->device_count; i++) {
+        member *m = &node->members[i];
+        m->training = node->workload.purpose == NB_TRAIN;
+        m->replica = nb_replica_open(backend, i, &node->workload, err);
+        if (!m->replica)
+            return false;
+        ends[i] = nb_replica_link_end(m->replica);
+    }
+    /* It runs in the memory that is set aside for the base. */
+    if (backend->cuda && !nb_selftest_workload(backend, &node->workload, err))
+        return false;
+    node->link = nb_link_open(backend, ends, err);
+    if (node->link && backend->cuda && node->device_count > 1)
+        nb_log("%d devices passed the self-check, and a known sum %s", node->device_count,
+               nb_link_route(node->link));
+    return node->link != NULL;
+}
 
 nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err)
 {
@@ -40,31 +67,43 @@ nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb
     nb_node *node = nb_alloc(1, sizeof *node);
     node->workload = *workload;
     node->device_count = backend->device_count;
-    for (int i = 0; i < node->device_count; i++) {
-        node->members[i].training = workload->purpose == NB_TRAIN;
-        node->members[i].replica = nb_replica_open(backend, i, &node->workload, err);
-        if (!node->members[i].replica) {
-            nb_node_free(node);
-            return NULL;
-        }
-    }
-    return node;
+    if (open_devices(node, backend, err))
+        return node;
+    nb_node_free(node);
+    return NULL;
 }
 
 void nb_node_free(nb_node *node)
 {
     if (!node)
         return;
+    nb_link_free(node->link);
     for (int i = 0; i < node->device_count; i++)
         nb_replica_free(node->members[i].replica);
     free(node);
 }
 
+nb_memory_use nb_node_memory_use(const nb_node *node)
+{
+    nb_memory_use most = {0};
+    for (int i = 0; i < node->device_count; i++) {
+        nb_memory_use use = nb_replica_memory_use(node->members[i].replica);
+        if (use.size_bytes > most.size_bytes)
+            most = use;
+    }
+    return most;
+}
+
 bool nb_node_place_base(nb_node *node, const nb_shard *shards, nb_error *err)
 {
-    for (int i = 0; i < node->device_count; i++)
-        if (!nb_replica_place_base(node->members[i].replica, shards, err))
-            return false;
+    for (int32_t s = 0; s < nb_shard_count(&node->workload.config); s++) {
+        const void *copies[NB_MAX_DEVICES];
+        if (!nb_link_share(node->link, copies, shards[s].data, shards[s].size_bytes, err))
+            return nb_fail_at(err, "placing the base on the devices");
+        for (int i = 0; i < node->device_count; i++)
+            if (!nb_replica_add_shard(node->members[i].replica, s, &shards[s], copies[i], err))
+                return false;
+    }
     return true;
 }
 
@@ -119,9 +158,19 @@ static void *drive_device(void *argument)
     return NULL;
 }
 
+static bool is_whole(const nb_node *node, nb_error *err)
+{
+    if (node->is_broken)
+        *err = node->breakage;
+    return !node->is_broken;
+}
+
 bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
                  nb_micro_batch_source *source, void *context, nb_error *err)
 {
+    if (!is_whole(node, err))
+        return false;
+    node->is_reduced = false;
     run r = {
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .step = step,
@@ -145,25 +194,33 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
     return !r.failed;
 }
 
+/* Every device takes part in a collective, so an idle one adds zeros. No sum can wrap, as each
+ * micro-batch's values were held below nb_gradient_limit. */
+static bool reduce(nb_node *node, nb_error *err)
+{
+    const nb_workload *workload = &node->workload;
+    int64_t *sums[NB_MAX_DEVICES];
+    for (int i = 0; i < node->device_count; i++) {
+        const member *m = &node->members[i];
+        if (!m->has_sum && !nb_replica_clear_sum(m->replica, err))
+            return false;
+        sums[i] = nb_replica_sum(m->replica);
+    }
+    return nb_link_reduce(node->link, sums, nb_lora_value_count(&workload->lora, &workload->config),
+                          err) ||
+           nb_fail_at(err, "summing the devices' gradients");
+}
+
 bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err)
 {
-    int64_t *addend = NULL;
-    bool ok = true, first = true;
-    for (int i = 0; ok && i < node->device_count; i++) {
-        member *m = &node->members[i];
-        if (!m->has_sum)
-            continue;
-        if (first) {
-            ok = nb_replica_read_sum(m->replica, values, span, err);
-            first = false;
-            continue;
-        }
-        addend = nb_realloc(addend, (size_t)span.count, sizeof *addend);
-        ok = nb_replica_read_sum(m->replica, addend, span, err) &&
-             (nb_add_exactly(values, addend, span.count) ||
-              nb_fail(err, "the sum of the devices' gradients overflowed"));
-    }
-    NB_ASSERT(!first);
-    free(addend);
-    return ok;
+    if (!node->is_reduced)
+        node->is_broken = !reduce(node, &node->breakage);
+    node->is_reduced = true;
+    return is_whole(node, err) && nb_replica_read_sum(node->members[0].replica, values, span, err);
+}
+
+bool nb_node_predict(nb_node *node, float *logits, const int32_t *tokens, int32_t first,
+                     int32_t count, nb_error *err)
+{
+    return nb_replica_predict(node->members[0].replica, logits, tokens, first, count, err);
 }

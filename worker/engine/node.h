@@ -2,14 +2,19 @@
 #pragma once
 
 #include "engine/backend.h"
+#include "engine/memory_budget.h"
 #include "engine/workload.h"
 #include "model/shard.h"
 
 typedef struct nb_node nb_node;
 
-/* Allocates for the workload's worst micro-batch, so that nothing runs out later. */
+/* Allocates for the workload's worst micro-batch, so that nothing runs out later. GPUs must
+ * then pass the self-check at the workload's widths. */
 nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err);
 void nb_node_free(nb_node *node); /* accepts NULL */
+
+/* Of the device that holds the most. */
+nb_memory_use nb_node_memory_use(const nb_node *node);
 
 /* Once, before any run. Borrows the bytes of shards[nb_shard_count] until the node is freed. */
 bool nb_node_place_base(nb_node *node, const nb_shard *shards, nb_error *err);
@@ -30,5 +35,11 @@ typedef struct {
 bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
                  nb_micro_batch_source *source, void *context, nb_error *err);
 
-/* values[span.count] = part of the last run's gradient sum, over all devices. */
+/* values[span.count] = part of the last run's gradient sum, over all devices. If summing
+ * between them fails, so does every later run and read. */
 bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err);
+
+/* When generating, on the first device: feeds the tokens from position `first` on, the earlier ones
+ * being in the KV cache, and gives logits[vocab_size] for the next. */
+bool nb_node_predict(nb_node *node, float *logits, const int32_t *tokens, int32_t first,
+                     int32_t count, nb_error *err);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/fixed_point.h"
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "engine/transformer.h"
@@ -21,9 +20,9 @@ struct nb_replica {
     const nb_workload *workload;
     nb_device *device;
     nb_stream *stream;
+    nb_memory_use use;
     void *block;
     nb_memory_plan memory;
-    const void *placed_shards[NB_MAX_LAYERS + 2];
     nb_model_weights weights;
     staging host;
 };
@@ -44,25 +43,6 @@ static void download(nb_replica *r, void *host, nb_tensor tensor, int64_t count)
     r->kernels->download(r->stream, host, tensor.data, (size_t)count * nb_dtype_size(tensor.dtype));
 }
 
-/* Linux grants memory that it does not have, and kills the process when it is first touched. */
-static bool check_fit(const nb_replica *r, int device_count, nb_error *err)
-{
-    size_t device_bytes =
-        r->memory.size_bytes + r->kernels->scratch_bytes(r->device, &r->memory.kernel_limits);
-    double needed = (double)device_bytes * device_count;
-    double available = (double)nb_available_memory_bytes();
-    if (needed <= available)
-        return true;
-    return nb_fail(err,
-                   "%d device%s at %d tokens would need %s of memory, but %s is free; lower %s",
-                   device_count, nb_plural(device_count),
-                   NB_MAX(r->workload->limits.token_count, r->workload->limits.example_length),
-                   nb_bytes_text(needed).text, nb_bytes_text(available).text,
-                   r->workload->purpose == NB_GENERATE
-                       ? "--max-new-tokens"
-                       : "--micro-batch-tokens and --max-length, or --devices");
-}
-
 static bool upload_rotations(nb_replica *r, nb_error *err)
 {
     nb_tensor rotations = r->memory.rotations;
@@ -80,13 +60,13 @@ static bool upload_rotations(nb_replica *r, nb_error *err)
 static bool prepare_device(nb_replica *r, const nb_backend *backend, int index, nb_error *err)
 {
     r->device = nb_backend_open(backend, index, err);
-    nb_memory_plan_make(&r->memory, NULL, r->workload, r->kernels);
-    if (!r->device || !check_fit(r, backend->device_count, err))
+    if (!r->device || !nb_memory_budget(&r->use, backend, r->device, index, r->workload, err))
         return false;
+    nb_memory_plan_make(&r->memory, NULL, r->workload, r->kernels, r->use.level);
     r->block = r->kernels->allocate(r->device, r->memory.size_bytes, err);
     if (!r->block)
         return false;
-    nb_memory_plan_make(&r->memory, r->block, r->workload, r->kernels);
+    nb_memory_plan_make(&r->memory, r->block, r->workload, r->kernels, r->use.level);
     r->stream = r->kernels->stream_open(r->device, &r->memory.kernel_limits, err);
     return r->stream && upload_rotations(r, err);
 }
@@ -119,10 +99,10 @@ void nb_replica_free(nb_replica *replica)
     const nb_kernels *kernels = replica->kernels;
     if (replica->stream)
         kernels->stream_close(replica->stream);
-    for (size_t i = 0; i < NB_COUNT(replica->placed_shards) && replica->placed_shards[i]; i++)
-        kernels->unplace(replica->device, replica->placed_shards[i]);
-    if (replica->block)
+    if (replica->block) {
+        nb_memory_plan_end(&replica->memory, replica->block);
         kernels->release(replica->device, replica->block);
+    }
     if (replica->device)
         kernels->device_close(replica->device);
     free(replica->host.positions);
@@ -134,16 +114,20 @@ void nb_replica_free(nb_replica *replica)
     free(replica);
 }
 
-bool nb_replica_place_base(nb_replica *replica, const nb_shard *shards, nb_error *err)
+nb_link_end nb_replica_link_end(const nb_replica *replica)
 {
-    const nb_model_config *config = &replica->workload->config;
-    for (int32_t i = 0; i < nb_shard_count(config); i++) {
-        const void *placed = replica->placed_shards[i] =
-            replica->kernels->place(replica->device, shards[i].data, shards[i].size_bytes, err);
-        if (!placed || !nb_shard_view(&replica->weights, config, i, &shards[i], placed, err))
-            return false;
-    }
-    return true;
+    return (nb_link_end){replica->device, replica->stream};
+}
+
+nb_memory_use nb_replica_memory_use(const nb_replica *replica)
+{
+    return replica->use;
+}
+
+bool nb_replica_add_shard(nb_replica *replica, int32_t index, const nb_shard *shard,
+                          const void *placed, nb_error *err)
+{
+    return nb_shard_view(&replica->weights, &replica->workload->config, index, shard, placed, err);
 }
 
 /* By way of an fp32 buffer, since the device may keep the adapter in a narrower type. */
@@ -265,6 +249,11 @@ bool nb_replica_clear_sum(nb_replica *replica, nb_error *err)
     replica->kernels->zero(replica->stream, replica->memory.sum);
     replica->kernels->zero(replica->stream, replica->memory.fault);
     return synchronize(replica, err);
+}
+
+int64_t *nb_replica_sum(const nb_replica *replica)
+{
+    return replica->memory.sum.data;
 }
 
 bool nb_replica_read_sum(nb_replica *replica, int64_t *values, nb_span span, nb_error *err)

@@ -185,24 +185,41 @@ static void attend(const nb_pass *p, const block *b, const nb_layer_tensors *a, 
     p->kernels->attention(p->stream, a->o, a->log_sums, q, k, v, &b->attention);
 }
 
-static void block_forward(const nb_pass *p, const block *b, const nb_layer_tensors *a, nb_tensor y)
+/* h = x + O(attention(rope(QKV(norm(x))))) */
+static void attention_forward(const nb_pass *p, const block *b, const nb_layer_tensors *a)
 {
     const nb_kernels *op = p->kernels;
     nb_stream *s = p->stream;
     nb_scratch_tensors t = scratch_tensors(p);
 
-    /* h = x + O(attention(rope(QKV(norm(x))))) */
     rms_norm(p, t.n, a->x, b->attention_norm);
     op->linear(s, a->qkv, a->u_qkv, t.n, absent, &b->qkv, &b->dropout);
     op->rope(s, t.qk, q_and_k(p, a->qkv), &b->rope);
     attend(p, b, a, t.qk);
     op->linear(s, a->h, a->u_o, a->o, a->x, &b->o, &b->dropout);
+}
 
-    /* y = h + Down(swiglu(GateUp(norm(h)))) */
-    rms_norm(p, t.n, a->h, b->mlp_norm);
-    op->linear(s, a->gate_up, a->u_gate_up, t.n, absent, &b->gate_up, &b->dropout);
-    op->swiglu(s, t.m, a->gate_up);
-    op->linear(s, y, a->u_down, t.m, a->h, &b->down, &b->dropout);
+/* gate_up = GateUp(norm(h)) */
+static void gate_up_forward(const nb_pass *p, const block *b, const nb_layer_tensors *a)
+{
+    nb_tensor n = rows(p, p->memory->scratch.n);
+    rms_norm(p, n, a->h, b->mlp_norm);
+    p->kernels->linear(p->stream, a->gate_up, a->u_gate_up, n, absent, &b->gate_up, &b->dropout);
+}
+
+/* y = h + Down(swiglu(gate_up)) */
+static void down_forward(const nb_pass *p, const block *b, const nb_layer_tensors *a, nb_tensor y)
+{
+    nb_tensor m = rows(p, p->memory->scratch.m);
+    p->kernels->swiglu(p->stream, m, a->gate_up);
+    p->kernels->linear(p->stream, y, a->u_down, m, a->h, &b->down, &b->dropout);
+}
+
+static void block_forward(const nb_pass *p, const block *b, const nb_layer_tensors *a, nb_tensor y)
+{
+    attention_forward(p, b, a);
+    gate_up_forward(p, b, a);
+    down_forward(p, b, a, y);
 }
 
 void nb_transformer_forward(const nb_pass *pass)
@@ -272,6 +289,17 @@ static void attend_backward(const nb_pass *p, const block *b, const nb_layer_ten
         heads_of(p, t->qk, NB_K_PROJ), heads_of(p, a->qkv, NB_V_PROJ), &b->attention);
 }
 
+/* Brings back what the plan does not keep. The last layer's tensors are still in place. */
+static void recompute(const nb_pass *p, const block *b, const nb_layer_tensors *a)
+{
+    if (b->layer + 1 == p->workload->config.layer_count)
+        return;
+    if (p->memory->level == NB_KEEP_LAYER_INPUTS)
+        attention_forward(p, b, a);
+    if (p->memory->level != NB_KEEP_ALL)
+        gate_up_forward(p, b, a);
+}
+
 /* The mirror of block_forward. scratch.dx comes in as the gradient of y, and each residual branch
  * adds to it until it is that of x. */
 static void block_backward(const nb_pass *p, const block *b, const nb_layer_tensors *a,
@@ -313,6 +341,7 @@ void nb_transformer_backward(const nb_pass *pass, float gradient_limit)
         adapted_below = values.first > 0;
         block b = bind_block(pass, layer);
         nb_layer_tensors kept = layer_tensors(pass, layer);
+        recompute(pass, &b, &kept);
         block_backward(pass, &b, &kept, adapted_below);
         if (values.count > 0)
             pass->kernels->accumulate(

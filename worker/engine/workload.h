@@ -3,6 +3,7 @@
 
 #include "base/micro_batch.h"
 #include "model/adapter.h"
+#include "model/shard.h"
 
 typedef enum { NB_TRAIN, NB_EVALUATE, NB_GENERATE } nb_purpose;
 
@@ -12,8 +13,19 @@ typedef struct {
     nb_lora lora; /* zeroed for no adapter */
     /* For generating: the tokens fed in one pass, and the length of the whole text. */
     nb_micro_batch_limits limits;
-    uint64_t seed; /* keys dropout */
+    uint64_t seed;       /* keys dropout */
+    size_t base_bytes;   /* of all shards */
+    bool base_is_loaded; /* into this process's memory, which is then no longer counted as free */
 } nb_workload;
+
+/* For base_bytes. It reads only the shards' sizes. */
+static inline size_t nb_base_bytes(const nb_model_config *config, const nb_shard *shards)
+{
+    size_t size_bytes = 0;
+    for (int32_t i = 0; i < nb_shard_count(config); i++)
+        size_bytes += shards[i].size_bytes;
+    return size_bytes;
+}
 
 /* Lets another thread watch and stop the passes of a run. */
 typedef struct {

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/fixed_point.h"
-#include "cases.h"
+#include "engine/selftest/cases.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/plain/plain.h"
 #include "support/suite.h"
@@ -21,9 +21,9 @@ static nb_rig open_rig(int back_end)
                                      .hidden_size = 64,
                                      .vocab_size = 2000,
                                      .loss_row_count = 16,
-                                     HEADS(4, 2, 32),
+                                     NB_HEADS(4, 2, 32),
                                      .rank = 8};
-    return nb_rig_open(back_ends[back_end], 2, &limits);
+    return nb_rig_open(nb_rig_on_host(back_ends[back_end], 2), &limits);
 }
 
 static void assert_same_bits(nb_rig *rig, nb_tensor a, nb_tensor b)
@@ -153,13 +153,13 @@ END_TEST
 static nb_tensor attend(nb_rig *rig, nb_tensor q, nb_tensor kv, int32_t first_length)
 {
     int32_t length = (int32_t)q.rows, starts[] = {0, first_length, length};
-    nb_attention shape = {HEADS(4, 2, 32),
+    nb_attention shape = {NB_HEADS(4, 2, 32),
                           .longest_example = NB_MAX(first_length, length - first_length),
                           .cached_count = (int32_t)kv.rows - length};
     shape.example_starts =
         nb_rig_upload(rig, "starts", NB_I32, 1, first_length < length ? 3 : 2, starts);
     nb_tensor o = nb_rig_random(rig, "o", q.rows, q.cols);
-    rig->kernels->attention(rig->stream, o, nb_rig_opaque(rig, "log_sums", q.rows, 4), q,
+    rig->kernels->attention(rig->stream, o, nb_rig_random(rig, "log_sums", q.rows, 4), q,
                             nb_tensor_cols(kv, 0, 64), nb_tensor_cols(kv, 64, 64), &shape);
     return o;
 }
@@ -197,8 +197,8 @@ START_TEST(l6_nan_and_infinity_reach_the_output_and_the_gradient)
 {
     const nb_case cases[] = {
         {"norm", nb_case_rms_norm, .tokens = 2, .width = 40, .format = NB_WEIGHT_F32},
-        {"rope", nb_case_rope, .tokens = 2, HEADS(2, 1, 8), .format = NB_WEIGHT_F32},
-        {"attention", nb_case_attention, .tokens = 3, HEADS(2, 1, 8), .lengths = {3}},
+        {"rope", nb_case_rope, .tokens = 2, NB_HEADS(2, 1, 8), .format = NB_WEIGHT_F32},
+        {"attention", nb_case_attention, .tokens = 3, NB_HEADS(2, 1, 8), .lengths = {3}},
         {"swiglu", nb_case_swiglu, .tokens = 2, .width = 40},
         {"loss", nb_case_head_loss, .tokens = 2, .width = 8, .vocab_size = 2000,
          .format = NB_WEIGHT_BF16},
@@ -208,7 +208,7 @@ START_TEST(l6_nan_and_infinity_reach_the_output_and_the_gradient)
         nb_case c = cases[i / NB_COUNT(poisons)];
         c.prepare = poison_input;
         c.context = &poisons[i % NB_COUNT(poisons)];
-        nb_rig rig = nb_case_run(&c, back_ends[_i], 1);
+        nb_rig rig = nb_case_run(&c, nb_rig_on_host(back_ends[_i], 1));
         ck_assert_msg(!isfinite(nb_rig_get(&rig, nb_rig_find(&rig, "y"), 0, 0)), "y of %s", c.name);
         ck_assert_msg(!isfinite(nb_rig_get(&rig, nb_rig_find(&rig, "dx"), 0, 0)), "dx of %s",
                       c.name);
@@ -348,7 +348,7 @@ START_TEST(l9_scratch_stays_small_for_a_large_vocabulary_and_long_examples)
                                      .hidden_size = 4096,
                                      .vocab_size = 151936,
                                      .loss_row_count = rig.kernels->loss_chunk_rows,
-                                     HEADS(32, 8, 128),
+                                     NB_HEADS(32, 8, 128),
                                      .rank = 16};
     ck_assert_uint_lt(rig.kernels->scratch_bytes(rig.device, &limits), 16 << 20);
     nb_rig_close(&rig);

@@ -1,7 +1,7 @@
 /* The plain backward operations against central differences of the plain forward ones. */
 #include <math.h>
 
-#include "cases.h"
+#include "engine/selftest/cases.h"
 #include "kernels/plain/plain.h"
 #include "support/suite.h"
 
@@ -22,14 +22,16 @@ static const derivative derivatives[] = {
     {"b", "db", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
     {"a", "da", {"linear's second part", SMALL_LINEAR, .unadapted_parts = 1}},
     {"b", "db", {"linear's second part", SMALL_LINEAR, .unadapted_parts = 1}},
-    {"x", "dx", {"rope", nb_case_rope, .tokens = 3, HEADS(2, 1, 6)}},
+    {"x", "dx", {"rope", nb_case_rope, .tokens = 3, NB_HEADS(2, 1, 6)}},
     {"x",
      "dx",
-     {"rope with norms", nb_case_rope, .tokens = 3, HEADS(2, 1, 6), .format = NB_WEIGHT_F32}},
-    {"x", "dx", {"attention", nb_case_attention, .tokens = 8, HEADS(4, 2, 4), .lengths = {5, 3}}},
+     {"rope with norms", nb_case_rope, .tokens = 3, NB_HEADS(2, 1, 6), .format = NB_WEIGHT_F32}},
     {"x",
      "dx",
-     {"attention in a window", nb_case_attention, .tokens = 6, HEADS(1, 1, 4), .window = 3,
+     {"attention", nb_case_attention, .tokens = 8, NB_HEADS(4, 2, 4), .lengths = {5, 3}}},
+    {"x",
+     "dx",
+     {"attention in a window", nb_case_attention, .tokens = 6, NB_HEADS(1, 1, 4), .window = 3,
       .lengths = {6}}},
     {"x", "dx", {"swiglu", nb_case_swiglu, .tokens = 2, .width = 9, .amplitude = 3}},
     {"x",
@@ -56,7 +58,7 @@ static nb_rig run_nudged(nb_case c, nudge n)
 {
     c.prepare = apply_nudge;
     c.context = &n;
-    return nb_case_run(&c, nb_plain_kernels(), 1);
+    return nb_case_run(&c, nb_rig_on_host(nb_plain_kernels(), 1));
 }
 
 /* The sum of y * dy, whose gradient the backward operation claims to give. */

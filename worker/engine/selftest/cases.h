@@ -1,8 +1,8 @@
-/* Every operation of the table, at sizes that fall on and around the edges of vectors, tiles, NF4
- * blocks and tasks. A case makes its tensors on a rig, and runs forward and then backward. */
+/* A case makes the tensors for one operation of the table on a rig, and runs it forward and then
+ * backward. */
 #pragma once
 
-#include "rig.h"
+#include "engine/selftest/rig.h"
 
 enum { NB_CASE_MAX_EXAMPLES = 6 };
 
@@ -21,7 +21,8 @@ struct nb_case {
     unsigned unadapted_parts; /* a bit for each */
     float dropout;
     bool has_bias, has_residual;
-    bool skips_dx; /* for attention, the whole backward pass */
+    bool has_fp32_output; /* as for logits, which have no backward pass */
+    bool skips_dx;        /* for attention, the whole backward pass */
 
     int32_t head_count, kv_head_count, head_size, window, cached_count;
     int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* adding up to `tokens` */
@@ -32,7 +33,7 @@ struct nb_case {
 };
 
 /* For a case's initializer. */
-#define HEADS(h, k, d) .head_count = (h), .kv_head_count = (k), .head_size = (d)
+#define NB_HEADS(h, k, d) .head_count = (h), .kv_head_count = (k), .head_size = (d)
 
 void nb_case_moves(nb_rig *rig, const nb_case *c);
 void nb_case_rms_norm(nb_rig *rig, const nb_case *c);
@@ -43,10 +44,12 @@ void nb_case_swiglu(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
 void nb_case_accumulate(nb_rig *rig, const nb_case *c);
 
+/* Every operation, at awkward sizes. */
 extern const nb_case nb_cases[];
 extern const int nb_case_count;
 
 /* The least that the case needs. */
 nb_kernel_limits nb_case_limits(const nb_case *c);
-/* Opens a rig with those limits and runs the case on it. The caller closes the rig. */
-nb_rig nb_case_run(const nb_case *c, const nb_kernels *kernels, int thread_count);
+void nb_case_run_on(nb_rig *rig, const nb_case *c);
+/* Opens a rig with the case's limits and runs the case on it. The caller closes the rig. */
+nb_rig nb_case_run(const nb_case *c, nb_rig_target target);

@@ -1,0 +1,292 @@
+/* Where an operation has a backward pass, its tensors are called x, y, dy and dx. */
+#include "engine/selftest/cases.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+
+static const nb_tensor absent;
+
+static nb_tensor main_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t cols)
+{
+    return nb_rig_scaled(rig, "x", rows, cols, c->amplitude > 0 ? c->amplitude : 1);
+}
+
+static void prepare(nb_rig *rig, const nb_case *c)
+{
+    if (c->prepare)
+        c->prepare(rig, c->context);
+}
+
+void nb_case_moves(nb_rig *rig, const nb_case *c)
+{
+    const int32_t picks[] = {(int32_t)c->tokens - 1, 0, 1};
+    nb_weight table = nb_rig_weight(rig, c->format, c->vocab_size, c->width);
+    nb_tensor tokens = nb_rig_indices(rig, "tokens", c->tokens, c->vocab_size);
+    nb_tensor rows = nb_rig_upload(rig, "rows", NB_I32, 1, NB_COUNT(picks), picks);
+    nb_tensor floats = nb_rig_floats(rig, "floats", c->tokens, c->width, 1);
+    nb_tensor x = nb_rig_random(rig, "x", c->tokens, c->width);
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
+    nb_tensor gathered = nb_rig_random(rig, "gathered", rows.cols, c->width);
+
+    NB_RIG_RUN(rig, embed, x, &table, tokens);
+    nb_rig_record(rig, "y", x, NB_EXACT);
+    NB_RIG_RUN(rig, gather_rows, gathered, x, rows);
+    nb_rig_record(rig, "y", gathered, NB_EXACT);
+    NB_RIG_RUN(rig, scatter_rows, y, gathered, rows);
+    nb_rig_record(rig, "y", y, NB_EXACT);
+    NB_RIG_RUN(rig, copy, y, x);
+    nb_rig_record(rig, "y", y, NB_EXACT);
+    NB_RIG_RUN(rig, copy, y, floats);
+    nb_rig_record(rig, "y", y, NB_EXACT);
+    NB_RIG_RUN(rig, zero, y);
+    nb_rig_record(rig, "t", y, NB_EXACT);
+    NB_RIG_RUN(rig, zero, tokens);
+    nb_rig_record(rig, "t", tokens, NB_EXACT);
+}
+
+/* For a kernel that works in place, so that its input stays to be found. */
+static void start_as_copy(nb_rig *rig, nb_tensor y, nb_tensor x)
+{
+    NB_RIG_RUN(rig, copy, y, x);
+    nb_rig_record(rig, "y", y, NB_EXACT);
+}
+
+void nb_case_rms_norm(nb_rig *rig, const nb_case *c)
+{
+    nb_weight w = nb_rig_weight(rig, c->format, 1, c->width);
+    nb_tensor x = main_input(rig, c, c->tokens, c->width);
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, c->width);
+    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, c->width);
+    prepare(rig, c);
+    NB_RIG_RUN(rig, rms_norm, y, x, &w, 1e-5F);
+    nb_rig_record(rig, "y", y, NB_ROUNDED_ONCE);
+    NB_RIG_RUN(rig, rms_norm_backward, dx, dy, x, &w, 1e-5F);
+    nb_rig_record(rig, "dx", dx, NB_ROUNDED_ONCE);
+}
+
+static int64_t total_outputs(const nb_case *c)
+{
+    return c->outputs[0] + c->outputs[1] + c->outputs[2];
+}
+
+static nb_linear make_linear(nb_rig *rig, const nb_case *c)
+{
+    nb_linear linear = {.lora_scale = 0.3F};
+    for (int p = 0; p < NB_MAX_LINEAR_PARTS && c->outputs[p] > 0; p++) {
+        nb_linear_part *part = &linear.parts[linear.part_count++];
+        part->weight = nb_rig_weight(rig, c->format, c->outputs[p], c->width);
+        part->bias =
+            nb_rig_weight(rig, c->has_bias ? NB_WEIGHT_BF16 : NB_WEIGHT_ABSENT, 1, c->outputs[p]);
+        part->dropout_site = 7 + (uint32_t)p;
+        if (c->rank == 0 || c->unadapted_parts >> p & 1)
+            continue;
+        part->a = nb_rig_random(rig, "a", c->rank, c->width);
+        part->b = nb_rig_random(rig, "b", c->outputs[p], c->rank);
+        part->a_gradient = nb_rig_floats(rig, "da", c->rank, c->width, 1);
+        part->b_gradient = nb_rig_floats(rig, "db", c->outputs[p], c->rank, 1);
+    }
+    return linear;
+}
+
+static nb_dropout make_dropout(nb_rig *rig, const nb_case *c)
+{
+    if (c->dropout == 0)
+        return (nb_dropout){0};
+    int64_t *keys = nb_alloc((size_t)c->tokens, sizeof *keys);
+    for (int64_t t = 0; t < c->tokens; t++)
+        keys[t] = (int64_t)nb_mix(3, (uint64_t)t);
+    nb_dropout dropout = {c->dropout, nb_rig_upload(rig, "keys", NB_I64, 1, c->tokens, keys)};
+    free(keys);
+    return dropout;
+}
+
+void nb_case_linear(nb_rig *rig, const nb_case *c)
+{
+    nb_linear linear = make_linear(rig, c);
+    nb_dropout dropout = make_dropout(rig, c);
+    int64_t outputs = total_outputs(c), hidden = (int64_t)linear.part_count * c->rank;
+    nb_tensor x = main_input(rig, c, c->tokens, c->width);
+    nb_tensor u = hidden > 0 ? nb_rig_random(rig, "u", c->tokens, hidden) : absent;
+    nb_tensor residual =
+        c->has_residual ? nb_rig_random(rig, "residual", c->tokens, outputs) : absent;
+    nb_tensor y = c->has_fp32_output ? nb_rig_floats(rig, "y", c->tokens, outputs, 1)
+                                     : nb_rig_random(rig, "y", c->tokens, outputs);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, outputs);
+    nb_tensor dx = c->skips_dx ? absent : nb_rig_random(rig, "dx", c->tokens, c->width);
+    prepare(rig, c);
+
+    NB_RIG_RUN(rig, linear, y, u, x, residual, &linear, &dropout);
+    for (int p = 0; u.data && p < linear.part_count; p++)
+        nb_rig_record(rig, "u", nb_tensor_cols(u, (int64_t)p * c->rank, c->rank),
+                      linear.parts[p].a.data ? NB_ROUNDED_INSIDE : NB_OPAQUE);
+    nb_rig_record(rig, "y", y, NB_ROUNDED_INSIDE);
+    if (c->has_fp32_output)
+        return;
+    NB_RIG_RUN(rig, linear_backward, dx, dy, x, u, &linear, &dropout);
+    nb_rig_record(rig, "dx", dx, NB_ROUNDED_INSIDE);
+    for (int p = 0; p < linear.part_count; p++) {
+        nb_rig_record(rig, "a_gradient", linear.parts[p].a_gradient, NB_ROUNDED_INSIDE);
+        nb_rig_record(rig, "b_gradient", linear.parts[p].b_gradient, NB_ROUNDED_INSIDE);
+    }
+}
+
+void nb_case_rope(nb_rig *rig, const nb_case *c)
+{
+    enum { POSITIONS = 11 };
+    nb_rope rope = {c->head_count, c->kv_head_count, c->head_size, .norm_eps = 1e-6F};
+    rope.q_norm = nb_rig_weight(rig, c->format, 1, c->head_size);
+    rope.k_norm = nb_rig_weight(rig, c->format, 1, c->head_size);
+    rope.positions = nb_rig_indices(rig, "positions", c->tokens, POSITIONS);
+    rope.rotations = nb_rig_floats(rig, "rotations", POSITIONS, c->head_size, 1);
+    int64_t width = (int64_t)(c->head_count + c->kv_head_count) * c->head_size;
+    nb_tensor x = main_input(rig, c, c->tokens, width);
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, width);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, width);
+    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, width);
+    prepare(rig, c);
+    NB_RIG_RUN(rig, rope, y, x, &rope);
+    nb_rig_record(rig, "y", y, NB_ROUNDED_ONCE);
+    start_as_copy(rig, dx, dy);
+    NB_RIG_RUN(rig, rope_backward, dx, x, &rope);
+    nb_rig_record(rig, "gradient", dx, NB_ROUNDED_ONCE);
+}
+
+static int32_t longest_example(const nb_case *c)
+{
+    int32_t longest = 0;
+    for (int e = 0; e < NB_CASE_MAX_EXAMPLES; e++)
+        longest = NB_MAX(longest, c->lengths[e]);
+    return longest;
+}
+
+static nb_attention make_attention(nb_rig *rig, const nb_case *c)
+{
+    int32_t starts[NB_CASE_MAX_EXAMPLES + 1] = {0};
+    int count = 0;
+    for (; count < NB_CASE_MAX_EXAMPLES && c->lengths[count] > 0; count++)
+        starts[count + 1] = starts[count] + c->lengths[count];
+    NB_ASSERT(starts[count] == c->tokens);
+    return (nb_attention){c->head_count,
+                          c->kv_head_count,
+                          c->head_size,
+                          c->window,
+                          nb_rig_upload(rig, "starts", NB_I32, 1, count + 1, starts),
+                          longest_example(c),
+                          c->cached_count};
+}
+
+/* x holds q, k and v side by side, as a linear leaves them. */
+void nb_case_attention(nb_rig *rig, const nb_case *c)
+{
+    nb_attention shape = make_attention(rig, c);
+    int64_t q_width = (int64_t)c->head_count * c->head_size;
+    int64_t kv_width = (int64_t)c->kv_head_count * c->head_size;
+    nb_tensor x = main_input(rig, c, c->cached_count + c->tokens, q_width + 2 * kv_width);
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, q_width);
+    nb_tensor log_sums = nb_rig_floats(rig, "log_sums", c->tokens, c->head_count, 1);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, q_width);
+    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, x.cols);
+    prepare(rig, c);
+
+    nb_tensor q = nb_tensor_rows(nb_tensor_cols(x, 0, q_width), c->cached_count, c->tokens);
+    nb_tensor k = nb_tensor_cols(x, q_width, kv_width);
+    nb_tensor v = nb_tensor_cols(x, q_width + kv_width, kv_width);
+    NB_RIG_RUN(rig, attention, y, log_sums, q, k, v, &shape);
+    nb_rig_record(rig, "o", y, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "log_sums", log_sums, NB_OPAQUE);
+    if (c->skips_dx)
+        return;
+
+    nb_tensor dq = nb_tensor_cols(dx, 0, q_width), dk = nb_tensor_cols(dx, q_width, kv_width);
+    nb_tensor dv = nb_tensor_cols(dx, q_width + kv_width, kv_width);
+    NB_RIG_RUN(rig, attention_backward, dq, dk, dv, dy, y, log_sums, q, k, v, &shape);
+    /* With a single key, dq and dk are rounding noise, and need dv beside them for a scale. */
+    if (shape.longest_example == 1) {
+        nb_rig_record(rig, "dq, dk and dv", dx, NB_ROUNDED_INSIDE);
+        return;
+    }
+    nb_rig_record(rig, "dq", dq, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "dk", dk, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "dv", dv, NB_ROUNDED_INSIDE);
+}
+
+void nb_case_swiglu(nb_rig *rig, const nb_case *c)
+{
+    nb_tensor x = main_input(rig, c, c->tokens, 2 * c->width);
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, c->width);
+    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, 2 * c->width);
+    prepare(rig, c);
+    NB_RIG_RUN(rig, swiglu, y, x);
+    nb_rig_record(rig, "y", y, NB_ROUNDED_ONCE);
+    start_as_copy(rig, dx, x);
+    NB_RIG_RUN(rig, swiglu_backward, dx, dy);
+    nb_rig_record(rig, "gate_up", dx, NB_ROUNDED_ONCE);
+}
+
+void nb_case_head_loss(nb_rig *rig, const nb_case *c)
+{
+    const float scale = 0.25F;
+    nb_weight head = nb_rig_weight(rig, c->format, c->vocab_size, c->width);
+    nb_tensor labels = nb_rig_indices(rig, "labels", c->tokens, c->vocab_size);
+    nb_tensor x = main_input(rig, c, c->tokens, c->width);
+    nb_tensor y = nb_rig_floats(rig, "y", 1, c->tokens, 1);
+    nb_tensor dy = nb_rig_floats(rig, "dy", 1, c->tokens, 1); /* what the scale stands for */
+    for (int64_t t = 0; t < c->tokens; t++)
+        nb_rig_set(rig, dy, 0, t, scale);
+    nb_tensor dx = c->skips_dx ? absent : nb_rig_random(rig, "dx", c->tokens, c->width);
+    prepare(rig, c);
+    NB_RIG_RUN(rig, head_loss, y, dx, x, &head, labels, scale);
+    nb_rig_record(rig, "losses", y,
+                  c->format == NB_WEIGHT_BF16 ? NB_ROUNDED_ONCE : NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "dx", dx, NB_ROUNDED_INSIDE);
+}
+
+void nb_case_accumulate(nb_rig *rig, const nb_case *c)
+{
+    int64_t *zeros = nb_alloc((size_t)c->width, sizeof *zeros);
+    nb_tensor sum = nb_rig_upload(rig, "sum", NB_I64, 1, c->width, zeros);
+    nb_tensor fault = nb_rig_upload(rig, "fault", NB_I32, 1, 1, zeros);
+    free(zeros);
+    for (int exponent = -38; exponent < 20; exponent += 8) {
+        nb_tensor gradient = nb_rig_floats(rig, "gradient", 1, c->width, ldexpf(1, exponent));
+        NB_RIG_RUN(rig, accumulate, sum, fault, gradient, c->amplitude);
+        nb_rig_record(rig, "sum", sum, NB_EXACT);
+        nb_rig_record(rig, "fault", fault, NB_EXACT);
+    }
+    NB_RIG_RUN(rig, zero, sum);
+    nb_rig_record(rig, "t", sum, NB_EXACT);
+}
+
+nb_kernel_limits nb_case_limits(const nb_case *c)
+{
+    return (nb_kernel_limits){
+        .token_count = c->tokens,
+        .key_count = c->cached_count + longest_example(c),
+        .feature_count = NB_MAX(c->width, total_outputs(c)),
+        .hidden_size = c->width,
+        .vocab_size = c->vocab_size,
+        .loss_row_count = c->run == nb_case_head_loss ? c->tokens : 0,
+        .head_count = c->head_count,
+        .kv_head_count = c->kv_head_count,
+        .head_size = c->head_size,
+        .rank = c->rank,
+    };
+}
+
+void nb_case_run_on(nb_rig *rig, const nb_case *c)
+{
+    c->run(rig, c);
+    nb_rig_watch(rig, NULL);
+}
+
+nb_rig nb_case_run(const nb_case *c, nb_rig_target target)
+{
+    nb_kernel_limits limits = nb_case_limits(c);
+    nb_rig rig = nb_rig_open(target, &limits);
+    nb_case_run_on(&rig, c);
+    return rig;
+}
