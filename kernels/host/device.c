@@ -2,14 +2,13 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/parallel.h"
 
-enum { ALIGNMENT_BYTES = 256, HUGE_PAGE_BYTES = 2 << 20 };
+enum { ALIGNMENT_BYTES = 256 };
 
 nb_device *nb_host_device_new(const char *kind, int thread_count, const void *routines)
 {
@@ -62,16 +61,11 @@ void *nb_host_allocate(nb_device *device, size_t size_bytes, nb_error *err)
 {
     (void)device;
     void *memory = NULL;
-    bool is_large = size_bytes >= HUGE_PAGE_BYTES;
-    if (posix_memalign(&memory, is_large ? HUGE_PAGE_BYTES : ALIGNMENT_BYTES,
-                       NB_MAX(size_bytes, 1)) != 0) {
+    if (posix_memalign(&memory, ALIGNMENT_BYTES, NB_MAX(size_bytes, 1)) != 0) {
         nb_fail(err, "cannot allocate %s on the CPU; free some memory or use a larger machine",
                 nb_bytes_text((double)size_bytes).text);
         return NULL;
     }
-    /* A product reads rows that lie pages apart. Only a hint, so a refusal does not matter. */
-    if (is_large)
-        madvise(memory, size_bytes, MADV_HUGEPAGE);
     return memory;
 }
 
