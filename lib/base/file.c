@@ -1,12 +1,15 @@
 #include "base/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -49,6 +52,44 @@ bool nb_make_directories(const char *path, nb_error *err)
     return nb_is_directory(path) || nb_fail(err, "%s is a file, but a folder is needed", path);
 }
 
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
+{
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+bool nb_remove_tree(const char *path, nb_error *err)
+{
+    enum { MAX_OPEN_FOLDERS = 8 };
+    return nftw(path, remove_entry, MAX_OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) == 0 ||
+           errno == ENOENT || nb_fail_errno(err, "cannot remove %s", path);
+}
+
+bool nb_sync_folder(const char *path, nb_error *err)
+{
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bool ok = (folder >= 0 && (fsync(folder) == 0 || errno == EINVAL || errno == ENOTSUP)) ||
+              nb_fail_errno(err, "cannot write %s", path);
+    if (folder >= 0)
+        close(folder);
+    return ok;
+}
+
+bool nb_list_folder(const char *path, void (*visit)(void *context, const char *name), void *context,
+                    nb_error *err)
+{
+    DIR *folder = opendir(path);
+    if (!folder)
+        return errno == ENOENT || nb_fail_errno(err, "cannot read the folder %s", path);
+    const struct dirent *entry;
+    while (errno = 0, (entry = readdir(folder)))
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            visit(context, entry->d_name);
+    bool ok = errno == 0 || nb_fail_errno(err, "cannot read the folder %s", path);
+    closedir(folder);
+    return ok;
+}
+
 const char *nb_getenv(const char *name)
 {
     const char *value = getenv(name);
@@ -84,6 +125,37 @@ bool nb_read_file(nb_buffer *content, const char *path, size_t limit_bytes, nb_e
     return ok;
 }
 
+static bool hash_descriptor(nb_hash *hash, size_t *size_bytes, int descriptor)
+{
+    enum { READ_BYTES = 1 << 18 };
+    char *piece = nb_alloc(READ_BYTES, 1);
+    nb_hasher *hasher = nb_hasher_new();
+    *size_bytes = 0;
+    ssize_t count;
+    while ((count = TEMP_FAILURE_RETRY(read(descriptor, piece, READ_BYTES))) > 0) {
+        nb_hasher_add(hasher, piece, (size_t)count);
+        *size_bytes += (size_t)count;
+    }
+    *hash = nb_hasher_result(hasher);
+    nb_hasher_free(hasher);
+    free(piece);
+    return count == 0;
+}
+
+bool nb_hash_file(nb_hash *hash, size_t *size_bytes, const char *path, nb_error *err)
+{
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        return nb_fail_errno(err, "cannot read %s", path);
+    struct stat status;
+    bool ok = (fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode)) ||
+              nb_fail(err, "%s is not a regular file", path);
+    if (ok && !hash_descriptor(hash, size_bytes, descriptor))
+        ok = nb_fail_errno(err, "cannot read %s", path);
+    close(descriptor);
+    return ok;
+}
+
 bool nb_read_number(const char *path, const char *key, int64_t *number)
 {
     FILE *file = fopen(path, "re");
@@ -110,12 +182,8 @@ bool nb_write_all(int descriptor, const void *data, size_t size_bytes, const cha
     return true;
 }
 
-bool nb_map_file(nb_mapping *mapping, const char *path, nb_error *err)
+static bool map_descriptor(nb_mapping *mapping, int descriptor, const char *path, nb_error *err)
 {
-    *mapping = (nb_mapping){0};
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0)
-        return nb_fail_errno(err, "cannot read %s", path);
     struct stat status;
     bool ok = fstat(descriptor, &status) == 0 || nb_fail_errno(err, "cannot read %s", path);
     if (ok && !S_ISREG(status.st_mode))
@@ -124,8 +192,18 @@ bool nb_map_file(nb_mapping *mapping, const char *path, nb_error *err)
         void *data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
         ok = data != MAP_FAILED || nb_fail_errno(err, "cannot map %s", path);
         if (ok)
-            *mapping = (nb_mapping){data, (size_t)status.st_size};
+            *mapping = (nb_mapping){.data = data, .size_bytes = (size_t)status.st_size};
     }
+    return ok;
+}
+
+bool nb_map_file(nb_mapping *mapping, const char *path, nb_error *err)
+{
+    *mapping = (nb_mapping){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return nb_fail_errno(err, "cannot read %s", path);
+    bool ok = map_descriptor(mapping, descriptor, path, err);
     close(descriptor);
     return ok;
 }
@@ -134,6 +212,8 @@ void nb_unmap_file(nb_mapping *mapping)
 {
     if (mapping->data)
         munmap((void *)mapping->data, mapping->size_bytes);
+    if (mapping->is_held)
+        close(mapping->held_descriptor);
     *mapping = (nb_mapping){0};
 }
 
@@ -149,7 +229,8 @@ nb_atomic_file *nb_atomic_file_open(const char *path, mode_t mode, nb_error *err
     nb_atomic_file *file = nb_alloc(1, sizeof *file);
     file->path = nb_strdup(path);
     file->temporary_path = nb_format("%s.%016" PRIx64 ".tmp", path, nb_system_random());
-    file->descriptor = open(file->temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    /* Readable too, because NFS gives a shared lock only then. */
+    file->descriptor = open(file->temporary_path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (file->descriptor < 0) {
         nb_fail_errno(err, "cannot write %s", path);
         nb_atomic_file_free(file);
@@ -171,12 +252,9 @@ bool nb_atomic_file_commit(nb_atomic_file *file, nb_error *err)
 
     /* Makes the new name durable where the file system can; the content is safe either way. */
     char *parent = parent_of(file->path);
-    int folder = open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    nb_error ignored;
+    nb_sync_folder(parent, &ignored);
     free(parent);
-    if (folder >= 0) {
-        fsync(folder);
-        close(folder);
-    }
     return true;
 }
 
@@ -202,4 +280,85 @@ bool nb_write_file(const char *path, const void *data, size_t size_bytes, mode_t
               nb_atomic_file_commit(file, err);
     nb_atomic_file_free(file);
     return ok;
+}
+
+/* -- Holding -- */
+
+static bool is_still_named(int descriptor, const char *path)
+{
+    struct stat opened, named;
+    return fstat(descriptor, &opened) == 0 && stat(path, &named) == 0 &&
+           opened.st_ino == named.st_ino;
+}
+
+/* False if another process is removing the file, or has done so since it was opened. */
+static bool hold(int descriptor, const char *path)
+{
+    return (flock(descriptor, LOCK_SH | LOCK_NB) == 0 || errno != EWOULDBLOCK) &&
+           is_still_named(descriptor, path);
+}
+
+bool nb_map_held_file(nb_mapping *mapping, const char *path, nb_error *err)
+{
+    *mapping = (nb_mapping){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        return nb_fail_errno(err, "cannot read %s", path);
+    bool ok = hold(descriptor, path) ? map_descriptor(mapping, descriptor, path, err)
+                                     : nb_fail(err, "another process has removed %s", path);
+    if (!ok) {
+        close(descriptor);
+        return false;
+    }
+    /* The descriptor stays open, because on overlayfs a mapping alone does not keep the lock. */
+    mapping->is_held = true;
+    mapping->held_descriptor = descriptor;
+    return true;
+}
+
+nb_atomic_file *nb_atomic_file_open_held(const char *path, mode_t mode, nb_error *err)
+{
+    enum { MAX_TRIES = 100 };
+    /* Until it is held, a new file looks like one that a dead writer left. */
+    for (int i = 0; i < MAX_TRIES; i++) {
+        nb_atomic_file *file = nb_atomic_file_open(path, mode, err);
+        if (!file || hold(file->descriptor, file->temporary_path))
+            return file;
+        nb_atomic_file_free(file);
+    }
+    nb_fail(err, "cannot lock %s; use a folder on a local disk", path);
+    return NULL;
+}
+
+bool nb_atomic_file_commit_if_absent(nb_atomic_file *file, bool *committed, nb_error *err)
+{
+    *committed = false;
+    if (fsync(file->descriptor) != 0)
+        return nb_fail_errno(err, "cannot write %s", file->path);
+    *committed = file->committed =
+        renameat2(AT_FDCWD, file->temporary_path, AT_FDCWD, file->path, RENAME_NOREPLACE) == 0;
+    return true;
+}
+
+const char *nb_atomic_file_path(const nb_atomic_file *file)
+{
+    return file->path;
+}
+
+bool nb_is_temporary_suffix(const char *text)
+{
+    return text[0] == '.' && strspn(text + 1, "0123456789abcdef") == 16 &&
+           strcmp(text + 17, ".tmp") == 0;
+}
+
+bool nb_remove_unless_held(const char *path)
+{
+    /* NFS gives an exclusive lock only to a writer, but another user's file may be read-only. */
+    int flags = O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW, descriptor = open(path, O_RDWR | flags);
+    if (descriptor < 0 && (descriptor = open(path, O_RDONLY | flags)) < 0)
+        return false;
+    bool removed = flock(descriptor, LOCK_EX | LOCK_NB) == 0 && is_still_named(descriptor, path) &&
+                   unlink(path) == 0;
+    close(descriptor);
+    return removed;
 }
