@@ -1,5 +1,6 @@
 #include "model/peft.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -225,6 +226,40 @@ static json_t *format_alpha(double alpha)
     return whole ? json_integer((json_int_t)alpha) : json_real(alpha);
 }
 
+/* A real gets the fewest digits that read back equal. The caller frees the text. */
+static char *format_value(const json_t *value)
+{
+    for (size_t digits = 1;; digits++) {
+        char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(digits));
+        NB_ASSERT(text);
+        json_t *read_back = json_loads(text, JSON_DECODE_ANY, NULL);
+        bool equal = json_equal(read_back, value);
+        json_decref(read_back);
+        if (equal || digits == DBL_DECIMAL_DIG)
+            return text;
+        free(text);
+    }
+}
+
+/* A member a line, since jansson has one precision for all that it prints in a call. */
+static bool write_members(const char *path, json_t *object, nb_error *err)
+{
+    nb_buffer text = {0};
+    const char *key;
+    json_t *member;
+    json_object_foreach (object, key, member) {
+        char *value = format_value(member);
+        char *line = nb_format("%s\n  \"%s\": %s", text.size ? "," : "{", key, value);
+        nb_buffer_append_text(&text, line);
+        free(line);
+        free(value);
+    }
+    nb_buffer_append_text(&text, "\n}\n");
+    bool ok = nb_write_file(path, text.data, text.size, 0666, err);
+    nb_buffer_free(&text);
+    return ok;
+}
+
 static bool write_options(const char *folder, const nb_lora *lora, const nb_model_config *config,
                           const char *base_model, nb_error *err)
 {
@@ -240,7 +275,7 @@ static bool write_options(const char *folder, const nb_lora *lora, const nb_mode
     json_object_set_new(root, "target_modules", format_targets(lora, config));
 
     char *path = nb_format("%s/" NB_PEFT_CONFIG_FILE, folder);
-    bool ok = nb_json_write(path, root, 0666, err);
+    bool ok = write_members(path, root, err);
     free(path);
     json_decref(root);
     return ok;

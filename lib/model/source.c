@@ -13,7 +13,7 @@ struct nb_model_source {
     nb_hub_model *hub; /* NULL for a folder */
 };
 
-static bool open_hub(nb_model_source *source, nb_error *err)
+static bool open_hub(nb_model_source *source, const char *commit, nb_error *err)
 {
     if (nb_path_exists(source->name))
         return nb_fail(err, "%s is a file; give the model's folder, which holds config.json",
@@ -23,15 +23,20 @@ static bool open_hub(nb_model_source *source, nb_error *err)
                        "there is no folder %s; give a model's folder, or a Hugging Face name such "
                        "as Qwen/Qwen3-0.6B",
                        source->name);
-    source->hub = nb_hub_model_open(source->name, err);
+    source->hub = nb_hub_model_open(source->name, commit, err);
     return source->hub != NULL;
 }
 
 nb_model_source *nb_model_source_open(const char *model, nb_error *err)
 {
+    return nb_model_source_open_at(model, NULL, err);
+}
+
+nb_model_source *nb_model_source_open_at(const char *model, const char *commit, nb_error *err)
+{
     nb_model_source *source = nb_alloc(1, sizeof *source);
     source->name = nb_strdup(model);
-    if (nb_is_directory(model) || open_hub(source, err))
+    if (nb_is_directory(model) || open_hub(source, commit, err))
         return source;
     nb_model_source_free(source);
     return NULL;
@@ -44,6 +49,11 @@ void nb_model_source_free(nb_model_source *source)
     nb_hub_model_free(source->hub);
     free(source->name);
     free(source);
+}
+
+const char *nb_model_source_commit(const nb_model_source *source)
+{
+    return source->hub ? nb_hub_model_commit(source->hub) : NULL;
 }
 
 const char *nb_model_source_folder(const nb_model_source *source)

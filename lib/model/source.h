@@ -9,8 +9,13 @@ typedef struct nb_model_source nb_model_source;
 
 /* `model` is a folder or a hub name such as "Qwen/Qwen3-8B". A folder wins. */
 nb_model_source *nb_model_source_open(const char *model, nb_error *err);
+/* The same, but unless `commit` is NULL a hub model is pinned to it, and the hub is asked only for
+ * what the cache lacks. A folder ignores it. */
+nb_model_source *nb_model_source_open_at(const char *model, const char *commit, nb_error *err);
 void nb_model_source_free(nb_model_source *source); /* accepts NULL */
 
+/* The hub commit that the files come from, or NULL for a folder. Borrowed. */
+const char *nb_model_source_commit(const nb_model_source *source);
 /* The folder that holds the files fetched so far. Borrowed. */
 const char *nb_model_source_folder(const nb_model_source *source);
 

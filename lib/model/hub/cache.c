@@ -52,11 +52,12 @@ static bool make_parent(const char *path, nb_error *err)
     return ok;
 }
 
-static void choose_commit(nb_hub_cache *cache, const nb_hub_id *commit)
+bool nb_hub_cache_pin_commit(nb_hub_cache *cache, const nb_hub_id *commit)
 {
     cache->commit = *commit;
     free(cache->snapshot);
     cache->snapshot = nb_format("%s/snapshots/%s", cache->folder, commit->text);
+    return nb_is_directory(cache->snapshot);
 }
 
 bool nb_hub_cache_use_last_commit(nb_hub_cache *cache)
@@ -65,13 +66,11 @@ bool nb_hub_cache_use_last_commit(nb_hub_cache *cache)
     nb_buffer text = {0};
     nb_hub_id commit;
     nb_error ignored;
-    bool known =
-        nb_read_file(&text, path, sizeof commit, &ignored) && nb_hub_id_parse(&commit, text.data);
-    if (known)
-        choose_commit(cache, &commit);
+    bool cached = nb_read_file(&text, path, sizeof commit, &ignored) &&
+                  nb_hub_id_parse(&commit, text.data) && nb_hub_cache_pin_commit(cache, &commit);
     nb_buffer_free(&text);
     free(path);
-    return known && nb_is_directory(cache->snapshot);
+    return cached;
 }
 
 bool nb_hub_cache_use_commit(nb_hub_cache *cache, const nb_hub_id *commit, nb_error *err)
@@ -79,7 +78,7 @@ bool nb_hub_cache_use_commit(nb_hub_cache *cache, const nb_hub_id *commit, nb_er
     /* Writing nothing when nothing changed lets a read-only cache serve. */
     if (nb_hub_cache_use_last_commit(cache) && strcmp(cache->commit.text, commit->text) == 0)
         return true;
-    choose_commit(cache, commit);
+    nb_hub_cache_pin_commit(cache, commit);
     char *path = nb_format("%s/refs/main", cache->folder);
     bool ok = nb_make_directories(cache->snapshot, err) && make_parent(path, err) &&
               nb_write_file(path, commit->text, strlen(commit->text), 0666, err);

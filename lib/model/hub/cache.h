@@ -30,6 +30,8 @@ void nb_hub_cache_free(nb_hub_cache *cache); /* accepts a zeroed struct */
 
 /* Chooses the commit last seen, if its snapshot exists. */
 bool nb_hub_cache_use_last_commit(nb_hub_cache *cache);
+/* Chooses a commit, leaving refs/main alone, and says whether its snapshot exists. */
+bool nb_hub_cache_pin_commit(nb_hub_cache *cache, const nb_hub_id *commit);
 /* Chooses a commit and remembers it. */
 bool nb_hub_cache_use_commit(nb_hub_cache *cache, const nb_hub_id *commit, nb_error *err);
 

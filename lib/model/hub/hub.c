@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "model/hub/download.h"
@@ -14,7 +15,9 @@ struct nb_hub_model {
     char *name;
     nb_hub_settings settings;
     nb_hub_cache cache;
-    nb_http *http; /* NULL when only the cache answers */
+    nb_http *http;   /* NULL when only the cache answers */
+    bool is_pinned;  /* to a commit that the caller named */
+    bool is_untried; /* the cache has had every file so far, and the hub may be out of reach */
 };
 
 static bool is_name_part(const char *text, size_t length)
@@ -74,6 +77,9 @@ static bool explain(const nb_hub_model *model, int status, nb_error *err)
     if (has_error_code(model, "GatedRepo"))
         return nb_fail(err, "the hub's model is gated; accept its terms at %s/%s and %s",
                        model->settings.endpoint, model->name, token_remedy);
+    if (has_error_code(model, "RevisionNotFound") && model->is_pinned)
+        return nb_fail(err,
+                       "the hub no longer has it; restore it to the cache, or start a new job");
     if (has_error_code(model, "RevisionNotFound"))
         return nb_fail(err, "the hub's model has no main branch; download it into a folder");
 
@@ -90,7 +96,7 @@ static bool explain(const nb_hub_model *model, int status, nb_error *err)
 
 static bool ask_for_commit(nb_hub_model *model, nb_hub_id *commit, bool retries, nb_error *err)
 {
-    char *url = url_of(model, "main", "config.json");
+    char *url = url_of(model, model->is_pinned ? model->cache.commit.text : "main", "config.json");
     int status = look_up(model, url, retries, err);
     free(url);
     /* The hub names the commit even when it lacks the file. */
@@ -99,6 +105,13 @@ static bool ask_for_commit(nb_hub_model *model, nb_hub_id *commit, bool retries,
     return nb_hub_id_parse(commit, nb_http_header(model->http, "X-Repo-Commit")) ||
            nb_fail(err, "%s names no commit, so it is not a hub; check HF_ENDPOINT and any proxy",
                    model->settings.endpoint);
+}
+
+static void fall_back_on_cache(nb_hub_model *model, const nb_error *cause)
+{
+    nb_warn("using the cached copy of %s, as %s", model->name, cause->message);
+    nb_http_free(model->http);
+    model->http = NULL;
 }
 
 /* The name may be a mistyped folder, so a failure speaks of both. */
@@ -119,20 +132,39 @@ static bool choose_commit(nb_hub_model *model, nb_error *err)
         return nb_hub_cache_use_commit(&model->cache, &commit, err);
     if (!cached)
         return nb_fail(err, "there is no folder %s, and %s", model->name, err->message);
-    nb_warn("using the cached copy of %s, as %s", model->name, err->message);
-    nb_http_free(model->http);
-    model->http = NULL;
+    fall_back_on_cache(model, err);
     return true;
 }
 
-nb_hub_model *nb_hub_model_open(const char *name, nb_error *err)
+static bool pin_commit(nb_hub_model *model, const char *text, nb_error *err)
+{
+    nb_hub_id commit;
+    if (!nb_hub_id_parse(&commit, text))
+        return nb_fail(err, "%.80s is not a commit of %s; give all of its hex digits", text,
+                       model->name);
+    model->is_pinned = true;
+    bool cached = model->is_untried = nb_hub_cache_pin_commit(&model->cache, &commit);
+    if (model->settings.offline)
+        return cached || nb_fail(err,
+                                 "commit %s of %s is not in %s; unset HF_HUB_OFFLINE and "
+                                 "TRANSFORMERS_OFFLINE to download it",
+                                 text, model->name, model->settings.cache);
+    model->http = nb_http_new(&model->settings, err);
+    if (!model->http || cached)
+        return model->http != NULL;
+    return (ask_for_commit(model, &commit, true, err) &&
+            nb_make_directories(model->cache.snapshot, err)) ||
+           nb_fail_at(err, "cannot download commit %s of %s", text, model->name);
+}
+
+nb_hub_model *nb_hub_model_open(const char *name, const char *commit, nb_error *err)
 {
     NB_ASSERT(nb_is_hub_name(name));
     nb_hub_model *model = nb_alloc(1, sizeof *model);
     model->name = nb_strdup(name);
     if (nb_hub_settings_read(&model->settings, err)) {
         model->cache = nb_hub_cache_of(model->settings.cache, name);
-        if (choose_commit(model, err))
+        if (commit ? pin_commit(model, commit, err) : choose_commit(model, err))
             return model;
     }
     nb_hub_model_free(model);
@@ -148,6 +180,11 @@ void nb_hub_model_free(nb_hub_model *model)
     nb_hub_settings_free(&model->settings);
     free(model->name);
     free(model);
+}
+
+const char *nb_hub_model_commit(const nb_hub_model *model)
+{
+    return model->cache.commit.text;
 }
 
 const char *nb_hub_model_folder(const nb_hub_model *model)
@@ -202,6 +239,12 @@ bool nb_hub_model_fetch(nb_hub_model *model, const char *file, nb_error *err)
     if (!model->http || nb_hub_cache_has(&model->cache, file) ||
         nb_hub_cache_knows_absent(&model->cache, file))
         return true;
+    nb_hub_id commit;
+    if (model->is_untried && !ask_for_commit(model, &commit, false, err)) {
+        fall_back_on_cache(model, err);
+        return true;
+    }
+    model->is_untried = false;
     char *url = url_of(model, model->cache.commit.text, file);
     bool ok = fetch_from(model, url, file, err);
     free(url);

@@ -8,10 +8,12 @@ typedef struct nb_hub_model nb_hub_model;
 /* Whether the text has the form OWNER/NAME. */
 bool nb_is_hub_name(const char *text);
 
-/* Asks the hub for the main branch's commit. If it is offline or gives none, the cache answers. */
-nb_hub_model *nb_hub_model_open(const char *name, nb_error *err);
+/* If `commit` is NULL, asks the hub for the main branch's. If the hub is offline or gives none, the
+ * cache answers. */
+nb_hub_model *nb_hub_model_open(const char *name, const char *commit, nb_error *err);
 void nb_hub_model_free(nb_hub_model *model); /* accepts NULL */
 
+const char *nb_hub_model_commit(const nb_hub_model *model); /* borrowed */
 /* The commit's folder in the cache. Borrowed. */
 const char *nb_hub_model_folder(const nb_hub_model *model);
 /* Whether only the cache answers, so that a file which is not found may yet exist. */
