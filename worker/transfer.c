@@ -4,8 +4,8 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "model/shard_cache.h"
 #include "rpc/gradient_codec.h"
-#include "worker/shard_cache.h"
 
 /* Takes the bytes at `offset` of a download. */
 typedef bool chunk_sink(void *context, size_t offset, ProtobufCBinaryData bytes, nb_error *err);
@@ -61,7 +61,7 @@ static nb_outcome download_shard(nb_client *client, nb_mapping *mapping, const n
                                  const char *cache_dir, shard_download *download, nb_error *err)
 {
     nb_outcome outcome = NB_GIVE_UP;
-    download->file = nb_shard_cache_begin(cache_dir, shard->hash, err);
+    download->file = nb_shard_cache_begin(&(nb_shard_cache){cache_dir, SIZE_MAX}, shard->hash, err);
     if (download->file) {
         Nibble__V1__ShardRequest request = NIBBLE__V1__SHARD_REQUEST__INIT;
         request.hash = nb_hash_field(&shard->hash);
@@ -70,9 +70,7 @@ static nb_outcome download_shard(nb_client *client, nb_mapping *mapping, const n
         outcome =
             receive_chunks(call, shard->size_bytes, shard->hash, write_to_cache, download, err);
     }
-    if (outcome == NB_GO_ON && !(nb_atomic_file_commit(download->file, err) &&
-                                 (nb_shard_cache_find(mapping, cache_dir, shard->hash) ||
-                                  nb_fail(err, "a shard does not read back as it was written"))))
+    if (outcome == NB_GO_ON && !nb_shard_cache_commit(download->file, mapping, err))
         outcome = NB_GIVE_UP;
     nb_atomic_file_free(download->file);
     if (outcome == NB_GIVE_UP)
@@ -85,7 +83,8 @@ nb_outcome nb_fetch_shards(nb_client *client, nb_mapping *mappings, const nb_sha
 {
     shard_download download = {0};
     for (int32_t i = 0; i < count; i++)
-        if (!nb_shard_cache_find(&mappings[i], cache_dir, shards[i].hash))
+        if (!nb_shard_cache_find(&(nb_shard_cache){cache_dir, SIZE_MAX}, &mappings[i],
+                                 shards[i].hash))
             download.total_bytes += (double)shards[i].size_bytes;
 
     nb_outcome outcome = NB_GO_ON;

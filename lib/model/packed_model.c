@@ -191,8 +191,13 @@ void nb_packed_model_free(nb_packed_model *model)
 {
     if (!model)
         return;
-    for (int32_t i = 0; i < model->shard_count; i++)
-        free((void *)model->shards[i].data);
+    for (int32_t i = 0; i < model->shard_count; i++) {
+        if (model->mappings && model->mappings[i].data)
+            nb_unmap_file(&model->mappings[i]);
+        else
+            free((void *)model->shards[i].data);
+    }
+    free(model->mappings);
     free(model->shards);
     free(model);
 }

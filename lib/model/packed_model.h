@@ -1,6 +1,7 @@
 /* The frozen base model as shards in host memory. It is never held in 16 bits as a whole. */
 #pragma once
 
+#include "base/file.h"
 #include "model/shard.h"
 
 /* What becomes of the seven linear modules. Embeddings, norms, biases and the head stay as stored.
@@ -11,6 +12,8 @@ typedef struct {
     int32_t shard_count;
     nb_shard *shards;  /* owned, with their bytes */
     size_t size_bytes; /* of all shards */
+    /* NULL, or one for each shard: the file that has its bytes, or zeroed if the heap has them. */
+    nb_mapping *mappings;
 } nb_packed_model;
 
 /* Reads a folder's safetensors files and packs them a tensor at a time, showing progress. Refuses a

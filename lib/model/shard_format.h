@@ -9,7 +9,7 @@
 #define NB_SHARD_MAGIC "nibshard"
 
 enum {
-    NB_SHARD_VERSION = 1,
+    NB_SHARD_VERSION = 1,     /* rises whenever the same weights would be packed to other bytes */
     NB_SHARD_ALIGNMENT = 256, /* of each array and of the size: what CUDA gives an allocation */
     NB_MAX_SHARD_WEIGHTS = 4 + 2 * NB_MODULE_COUNT,
 };

@@ -165,6 +165,11 @@ void nb_checkpoint_free(nb_checkpoint *checkpoint)
     free(checkpoint);
 }
 
+const nb_safetensors *nb_checkpoint_file(const nb_checkpoint *checkpoint, size_t index)
+{
+    return index < checkpoint->file_count ? checkpoint->files[index] : NULL;
+}
+
 const nb_stored_tensor *nb_checkpoint_take(nb_checkpoint *checkpoint, const char *name)
 {
     entry *found = bsearch(&(entry){.name = name}, checkpoint->entries, checkpoint->entry_count,

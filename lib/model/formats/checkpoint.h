@@ -14,6 +14,9 @@ nb_checkpoint *nb_checkpoint_open_folder(const char *folder, nb_error *err);
 nb_checkpoint *nb_checkpoint_open_file(const char *path, nb_error *err);
 void nb_checkpoint_free(nb_checkpoint *checkpoint); /* accepts NULL */
 
+/* Lends the open files in turn, and gives NULL past the last. */
+const nb_safetensors *nb_checkpoint_file(const nb_checkpoint *checkpoint, size_t index);
+
 /* Marks a tensor as understood and lends it, or returns NULL if there is none of that name. */
 const nb_stored_tensor *nb_checkpoint_take(nb_checkpoint *checkpoint, const char *name);
 /* Takes the first tensor that nobody has taken, or returns NULL. */
