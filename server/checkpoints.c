@@ -1,0 +1,487 @@
+/* A checkpoint's folder only ever changes by being renamed, between these names:
+ *
+ *     step-00000042         committed
+ *     .step-00000042.old    still a checkpoint, but set aside for a new one of the same step
+ *     .step-00000042.tmp    rubbish: half written or half removed
+ */
+#include "server/checkpoints.h"
+
+#include <errno.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "base/hash.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "model/formats/safetensors.h"
+#include "model/peft.h"
+
+#define MANIFEST_FILE "checkpoint.json"
+#define OPTIMIZER_FILE "optimizer.safetensors"
+#define MOMENTS_TENSOR "moments"
+
+enum { FORMAT_VERSION = 1, KEPT_COUNT = 3, MAX_MANIFEST_BYTES = 16 << 20 };
+
+static const char *const data_files[] = {NB_PEFT_CONFIG_FILE, NB_PEFT_WEIGHTS_FILE, OPTIMIZER_FILE};
+
+/* -- Names -- */
+
+typedef enum { COMMITTED, SET_ASIDE, RUBBISH, STAGE_COUNT } stage;
+
+typedef struct {
+    int32_t step;
+    stage stage;
+} entry;
+
+typedef struct {
+    char *folder;
+    entry *entries; /* the newest first */
+    size_t count;
+} listing;
+
+static nb_short_text name_of(entry e)
+{
+    static const char *const suffixes[STAGE_COUNT] = {"", ".old", ".tmp"};
+    nb_short_text name;
+    snprintf(name.text, sizeof name.text, "%sstep-%08d%s", e.stage == COMMITTED ? "" : ".", e.step,
+             suffixes[e.stage]);
+    return name;
+}
+
+static char *path_of(const listing *list, entry e)
+{
+    return nb_format("%s/%s", list->folder, name_of(e).text);
+}
+
+static void add_if_ours(void *context, const char *name)
+{
+    listing *list = context;
+    long step = strtol(name + strcspn(name, "0123456789"), NULL, 10);
+    for (entry e = {(int32_t)NB_MIN(step, INT32_MAX), 0}; e.stage < STAGE_COUNT; e.stage++) {
+        if (strcmp(name, name_of(e).text) == 0) {
+            list->entries = nb_realloc(list->entries, list->count + 1, sizeof *list->entries);
+            list->entries[list->count++] = e;
+        }
+    }
+}
+
+static int compare_newest_first(const void *left, const void *right)
+{
+    const entry *a = left, *b = right;
+    return a->step != b->step ? b->step - a->step : (int)a->stage - (int)b->stage;
+}
+
+static listing listing_of(const char *output_folder)
+{
+    size_t length = strlen(output_folder);
+    bool has_slash = length > 0 && output_folder[length - 1] == '/';
+    return (listing){.folder = nb_format("%s%scheckpoints", output_folder, has_slash ? "" : "/")};
+}
+
+static bool refresh(listing *list, nb_error *err)
+{
+    list->count = 0;
+    bool ok = nb_list_folder(list->folder, add_if_ours, list, err);
+    if (list->count > 1)
+        qsort(list->entries, list->count, sizeof *list->entries, compare_newest_first);
+    return ok;
+}
+
+static void free_listing(listing *list)
+{
+    free(list->entries);
+    free(list->folder);
+}
+
+/* -- The manifest -- */
+
+/* Returns the manifest's record of a file as it now is, or NULL. */
+static json_t *describe_file(const char *folder, const char *name, nb_error *err)
+{
+    char *path = nb_format("%s/%s", folder, name);
+    nb_hash hash;
+    size_t size_bytes;
+    bool ok = nb_hash_file(&hash, &size_bytes, path, err);
+    free(path);
+    return ok ? json_pack("{s:I, s:s}", "size", (json_int_t)size_bytes, "xxh128",
+                          nb_hash_hex(hash).text)
+              : NULL;
+}
+
+/* In every version, the first line opens the object with the hash of all the bytes after it. So a
+ * damaged version number is never taken for a newer format. */
+static char *first_line_for(const char *rest, size_t size_bytes)
+{
+    return nb_format("{ \"xxh128\": \"%s\",\n", nb_hash_hex(nb_hash_of(rest, size_bytes)).text);
+}
+
+static bool write_sealed(const char *path, const json_t *manifest, nb_error *err)
+{
+    char *plain = json_dumps(manifest, JSON_INDENT(2));
+    NB_ASSERT(plain);
+    char *rest = nb_format("%s\n", plain + strlen("{\n"));
+    char *first_line = first_line_for(rest, strlen(rest));
+    char *text = nb_format("%s%s", first_line, rest);
+    NB_ASSERT(strlen(text) <= MAX_MANIFEST_BYTES);
+    bool ok = nb_write_file(path, text, strlen(text), 0666, err);
+    free(text);
+    free(first_line);
+    free(rest);
+    free(plain);
+    return ok;
+}
+
+static bool is_sealed(const nb_buffer *text)
+{
+    const char *newline = memchr(text->data, '\n', text->size);
+    if (!newline)
+        return false;
+    size_t line_bytes = (size_t)(newline + 1 - text->data);
+    char *first_line = first_line_for(newline + 1, text->size - line_bytes);
+    bool sealed = strncmp(text->data, first_line, strlen(first_line)) == 0;
+    free(first_line);
+    return sealed;
+}
+
+static bool write_manifest(const char *folder, const nb_job_state *state, nb_error *err)
+{
+    json_t *files = json_object();
+    json_t *manifest = json_pack("{s:i, s:i, s:o, s:o}", "version", FORMAT_VERSION, "step",
+                                 state->step, "job", json_deep_copy(state->job), "files", files);
+    bool ok = true;
+    for (size_t i = 0; ok && i < NB_COUNT(data_files); i++)
+        ok = json_object_set_new(files, data_files[i], describe_file(folder, data_files[i], err)) ==
+             0;
+    char *path = nb_format("%s/" MANIFEST_FILE, folder);
+    ok = ok && write_sealed(path, manifest, err);
+    free(path);
+    json_decref(manifest);
+    return ok;
+}
+
+static json_t *read_manifest(const char *folder, nb_error *err)
+{
+    char *path = nb_format("%s/" MANIFEST_FILE, folder);
+    nb_buffer text = {0};
+    json_t *manifest = NULL;
+    if (nb_read_file(&text, path, MAX_MANIFEST_BYTES, err) &&
+        (is_sealed(&text) || nb_fail(err, MANIFEST_FILE " does not match its checksum")))
+        manifest = nb_json_parse(text.data, text.size, JSON_ALLOW_NUL, path, err);
+    nb_buffer_free(&text);
+    free(path);
+    return manifest;
+}
+
+static json_int_t version_of(const json_t *manifest)
+{
+    return json_integer_value(json_object_get(manifest, "version"));
+}
+
+static bool check_contents(const char *folder, int32_t step, const json_t *manifest, nb_error *err)
+{
+    if (version_of(manifest) != FORMAT_VERSION || !json_is_object(json_object_get(manifest, "job")))
+        return nb_fail(err, MANIFEST_FILE " lacks its version or its job");
+    if (json_integer_value(json_object_get(manifest, "step")) != step)
+        return nb_fail(err, MANIFEST_FILE " is that of another step");
+    for (size_t i = 0; i < NB_COUNT(data_files); i++) {
+        json_t *actual = describe_file(folder, data_files[i], err);
+        if (!actual)
+            return false;
+        bool equal =
+            json_equal(actual, json_object_get(json_object_get(manifest, "files"), data_files[i]));
+        json_decref(actual);
+        if (!equal)
+            return nb_fail(err, "%s does not match its checksum", data_files[i]);
+    }
+    return true;
+}
+
+/* -- What is known to be whole -- */
+
+/* Stamps of the checkpoints that this process has written or read in full, the latest first, which
+ * spare pruning from reading them again. They are not stored, since a disk can damage a file
+ * without changing its times: each process checks for itself, once. */
+static nb_hash whole_stamps[2 * KEPT_COUNT];
+static pthread_mutex_t stamps_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Changes whenever a file of the checkpoint is written, replaced or removed. */
+static nb_hash stamp_of(const char *folder)
+{
+    struct {
+        ino_t inode;
+        off_t size_bytes;
+        struct timespec modified, changed;
+    } facts[NB_COUNT(data_files) + 1] = {0};
+    for (size_t i = 0; i < NB_COUNT(facts); i++) {
+        char *path =
+            nb_format("%s/%s", folder, i < NB_COUNT(data_files) ? data_files[i] : MANIFEST_FILE);
+        struct stat status;
+        if (stat(path, &status) == 0) {
+            facts[i].inode = status.st_ino;
+            facts[i].size_bytes = status.st_size;
+            facts[i].modified = status.st_mtim;
+            facts[i].changed = status.st_ctim;
+        }
+        free(path);
+    }
+    return nb_hash_of(facts, sizeof facts);
+}
+
+/* Says whether the stamp was there. */
+static bool take_stamp(nb_hash stamp)
+{
+    bool known = false;
+    pthread_mutex_lock(&stamps_lock);
+    for (size_t i = 0; i < NB_COUNT(whole_stamps); i++) {
+        known |= nb_hash_equal(whole_stamps[i], stamp);
+        if (known)
+            whole_stamps[i] = i + 1 < NB_COUNT(whole_stamps) ? whole_stamps[i + 1] : (nb_hash){0};
+    }
+    pthread_mutex_unlock(&stamps_lock);
+    return known;
+}
+
+static void put_stamp(nb_hash stamp)
+{
+    pthread_mutex_lock(&stamps_lock);
+    memmove(whole_stamps + 1, whole_stamps, sizeof whole_stamps - sizeof *whole_stamps);
+    whole_stamps[0] = stamp;
+    pthread_mutex_unlock(&stamps_lock);
+}
+
+/* Reads all of a checkpoint. The caller releases *manifest, which a failure may set too. */
+static bool verify(json_t **manifest, const char *folder, int32_t step, nb_error *err)
+{
+    nb_hash stamp = stamp_of(folder);
+    take_stamp(stamp);
+    *manifest = read_manifest(folder, err);
+    bool whole = *manifest && check_contents(folder, step, *manifest, err);
+    if (whole)
+        put_stamp(stamp);
+    return whole;
+}
+
+static bool is_whole(const listing *list, entry e)
+{
+    char *folder = path_of(list, e);
+    nb_hash stamp = stamp_of(folder);
+    json_t *manifest = NULL;
+    nb_error damage;
+    bool whole = take_stamp(stamp);
+    if (whole)
+        put_stamp(stamp);
+    else
+        whole = verify(&manifest, folder, e.step, &damage);
+    json_decref(manifest);
+    free(folder);
+    return whole;
+}
+
+/* -- Writing -- */
+
+static bool exists(const listing *list, entry e)
+{
+    char *path = path_of(list, e);
+    struct stat status;
+    /* In doubt it exists, so that nothing is renamed over it. */
+    bool found = lstat(path, &status) == 0 || errno != ENOENT;
+    free(path);
+    return found;
+}
+
+static bool move(const listing *list, entry e, stage destination, nb_error *err)
+{
+    char *from = path_of(list, e), *to = path_of(list, (entry){e.step, destination});
+    bool ok = rename(from, to) == 0 || nb_fail_errno(err, "cannot rename %s to %s", from, to);
+    free(to);
+    free(from);
+    return ok;
+}
+
+static bool discard(const listing *list, entry e, nb_error *err)
+{
+    char *rubbish = path_of(list, (entry){e.step, RUBBISH});
+    bool ok = nb_remove_tree(rubbish, err) &&
+              (e.stage == RUBBISH || (move(list, e, RUBBISH, err) && nb_remove_tree(rubbish, err)));
+    free(rubbish);
+    return ok;
+}
+
+/* Undoes or completes what an interrupted write left. Nothing that fails here endangers a save. */
+static void tidy(listing *list)
+{
+    nb_error problem;
+    bool ok = refresh(list, &problem);
+    for (size_t i = 0; i < list->count; i++) {
+        entry e = list->entries[i];
+        bool is_replaced = i > 0 && list->entries[i - 1].step == e.step;
+        if (e.stage == SET_ASIDE && !is_replaced)
+            ok &= move(list, e, COMMITTED, &problem);
+        else if (e.stage != COMMITTED)
+            ok &= discard(list, e, &problem);
+    }
+    if (!ok)
+        nb_warn("%s", problem.message);
+}
+
+/* Checkpoints of later steps are left over from before a fall back. They neither count nor go. */
+static void prune(listing *list, int32_t newest_step)
+{
+    nb_error problem;
+    bool ok = refresh(list, &problem);
+    bool *goes = nb_alloc(list->count, sizeof *goes);
+    int kept_count = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        entry e = list->entries[i];
+        if (e.stage == COMMITTED && e.step <= newest_step) {
+            goes[i] = kept_count == KEPT_COUNT || (!is_whole(list, e) && e.step != newest_step);
+            kept_count += !goes[i];
+        }
+    }
+    /* One that could not be read may yet be sound, so it stays while it could be needed. */
+    for (size_t i = 0; kept_count == KEPT_COUNT && i < list->count; i++)
+        ok &= !goes[i] || discard(list, list->entries[i], &problem);
+    if (!ok)
+        nb_warn("%s", problem.message);
+    free(goes);
+}
+
+static nb_shape moments_shape(const nb_adapter *adapter)
+{
+    return (nb_shape){1, {2 * adapter->value_count}};
+}
+
+static bool write_files(const char *folder, const nb_job_state *state, nb_error *err)
+{
+    nb_tensor_to_write moments = {MOMENTS_TENSOR, "F32", moments_shape(state->adapter),
+                                  state->moments};
+    char *path = nb_format("%s/" OPTIMIZER_FILE, folder);
+    bool ok = (mkdir(folder, 0777) == 0 || nb_fail_errno(err, "cannot create %s", folder)) &&
+              nb_peft_write(folder, state->adapter, state->config, state->base_model, err) &&
+              nb_safetensors_write(path, &moments, 1, err) && write_manifest(folder, state, err) &&
+              nb_sync_folder(folder, err);
+    free(path);
+    return ok;
+}
+
+/* Two renames, since one cannot replace a folder, and network file systems cannot swap two. */
+static bool commit(const listing *list, int32_t step, nb_error *err)
+{
+    entry old = {step, COMMITTED};
+    return (!exists(list, old) || move(list, old, SET_ASIDE, err)) &&
+           move(list, (entry){step, RUBBISH}, COMMITTED, err) && nb_sync_folder(list->folder, err);
+}
+
+char *nb_checkpoints_write(const char *output_folder, const nb_job_state *state, nb_error *err)
+{
+    NB_ASSERT(state->step >= 0 && json_is_object(state->job));
+    listing list = listing_of(output_folder);
+    char *draft = path_of(&list, (entry){state->step, RUBBISH}), *path = NULL;
+    if (nb_make_directories(list.folder, err) && nb_sync_folder(output_folder, err)) {
+        tidy(&list);
+        if (write_files(draft, state, err) && commit(&list, state->step, err))
+            path = path_of(&list, (entry){state->step, COMMITTED});
+        tidy(&list);
+    }
+    if (path) {
+        put_stamp(stamp_of(path));
+        prune(&list, state->step);
+    }
+    free(draft);
+    free_listing(&list);
+    return path;
+}
+
+/* -- Reading -- */
+
+/* Leaves `found` alone if the checkpoint is damaged. */
+static bool consider(nb_found_checkpoint *found, const listing *list, entry e, nb_error *err)
+{
+    char *path = path_of(list, e);
+    json_t *manifest;
+    nb_error damage;
+    bool ok = true;
+    if (verify(&manifest, path, e.step, &damage))
+        *found = (nb_found_checkpoint){e.step, nb_strdup(path),
+                                       json_incref(json_object_get(manifest, "job"))};
+    else if (version_of(manifest) > FORMAT_VERSION)
+        ok = nb_fail(err,
+                     "%s has format %lld, but this nibble reads up to %d; resume with the newer "
+                     "nibble that wrote it",
+                     path, version_of(manifest), FORMAT_VERSION);
+    else
+        nb_warn("passing over the damaged checkpoint %s: %s", path, damage.message);
+    json_decref(manifest);
+    free(path);
+    return ok;
+}
+
+bool nb_checkpoints_find(nb_found_checkpoint *found, const char *output_folder, nb_error *err)
+{
+    *found = (nb_found_checkpoint){0};
+    listing list = listing_of(output_folder);
+    bool ok = refresh(&list, err);
+    for (size_t i = 0; ok && !found->path && i < list.count; i++)
+        if (list.entries[i].stage != RUBBISH && list.entries[i].step > 0)
+            ok = consider(found, &list, list.entries[i], err);
+    free_listing(&list);
+    return ok;
+}
+
+void nb_found_checkpoint_free(nb_found_checkpoint *found)
+{
+    free(found->path);
+    json_decref(found->job);
+    *found = (nb_found_checkpoint){0};
+}
+
+static bool load_adapter(nb_adapter *adapter, const char *folder, const nb_model_config *config,
+                         nb_error *err)
+{
+    nb_adapter *saved = nb_peft_read(folder, config, err);
+    if (!saved)
+        return false;
+    bool fits =
+        saved->lora.rank == adapter->lora.rank &&
+        memcmp(saved->lora.targets, adapter->lora.targets, (size_t)config->layer_count) == 0;
+    if (fits)
+        memcpy(adapter->values, saved->values, (size_t)adapter->value_count * sizeof(float));
+    nb_adapter_free(saved);
+    return fits || nb_fail(err,
+                           "the adapter in %s has another rank or other targets than this job's; "
+                           "restore the job's options or choose another --output",
+                           folder);
+}
+
+static bool read_moments(float *moments, nb_shape shape, const nb_safetensors *file, nb_error *err)
+{
+    const nb_stored_tensor *tensor = file->tensors;
+    bool usable = file->tensor_count == 1 && strcmp(tensor->name, MOMENTS_TENSOR) == 0 &&
+                  strcmp(tensor->dtype, "F32") == 0 && nb_shape_equal(&tensor->shape, &shape);
+    if (usable && !nb_stored_tensor_read(moments, tensor, 0, tensor->size_bytes, err))
+        return false;
+    for (int64_t i = 0; usable && i < shape.dims[0]; i++)
+        usable = !isnan(moments[i]);
+    return usable || nb_fail(err,
+                             "%s does not hold this adapter's moments; remove its folder to resume "
+                             "from an earlier checkpoint",
+                             file->path);
+}
+
+bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config *config,
+                         nb_adapter *adapter, float *moments, nb_error *err)
+{
+    if (!load_adapter(adapter, found->path, config, err))
+        return false;
+    char *path = nb_format("%s/" OPTIMIZER_FILE, found->path);
+    nb_safetensors *file = nb_safetensors_open(path, err);
+    bool ok = file && read_moments(moments, moments_shape(adapter), file, err);
+    nb_safetensors_free(file);
+    free(path);
+    return ok;
+}
