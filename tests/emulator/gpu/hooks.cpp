@@ -54,20 +54,26 @@ using namespace emulator;
         on_access(address, size, access_kind::write); \
     }
 
-/* Host code in a .cu file may use atomics, if only to guard a static variable. */
-#define ATOMIC_HOOKS(bits)                                                                        \
-    uint##bits##_t __tsan_atomic##bits##_load(const uint##bits##_t *at, int)                      \
-    {                                                                                             \
-        return __atomic_load_n(at, __ATOMIC_SEQ_CST);                                             \
-    }                                                                                             \
-    void __tsan_atomic##bits##_store(uint##bits##_t *at, uint##bits##_t value, int)               \
-    {                                                                                             \
-        __atomic_store_n(at, value, __ATOMIC_SEQ_CST);                                            \
-    }                                                                                             \
-    uint##bits##_t __tsan_atomic##bits##_fetch_add(uint##bits##_t *at, uint##bits##_t value, int) \
-    {                                                                                             \
-        return __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST);                                   \
+/* Host code in a .cu file uses atomics too, if only within the C++ library. */
+#define UPDATE_HOOK(bits, name, builtin)                                                       \
+    uint##bits##_t __tsan_atomic##bits##_##name(uint##bits##_t *at, uint##bits##_t value, int) \
+    {                                                                                          \
+        return builtin(at, value, __ATOMIC_SEQ_CST);                                           \
     }
+
+#define ATOMIC_HOOKS(bits)                                                          \
+    uint##bits##_t __tsan_atomic##bits##_load(const uint##bits##_t *at, int)        \
+    {                                                                               \
+        return __atomic_load_n(at, __ATOMIC_SEQ_CST);                               \
+    }                                                                               \
+    void __tsan_atomic##bits##_store(uint##bits##_t *at, uint##bits##_t value, int) \
+    {                                                                               \
+        __atomic_store_n(at, value, __ATOMIC_SEQ_CST);                              \
+    }                                                                               \
+    UPDATE_HOOK(bits, exchange, __atomic_exchange_n)                                \
+    UPDATE_HOOK(bits, fetch_add, __atomic_fetch_add)                                \
+    UPDATE_HOOK(bits, fetch_sub, __atomic_fetch_sub)                                \
+    UPDATE_HOOK(bits, fetch_or, __atomic_fetch_or)
 
 #define OVERFLOW_HOOK(name, noun)                                       \
     void __ubsan_handle_##name##_overflow_abort(void *, void *, void *) \
