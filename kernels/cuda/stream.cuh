@@ -9,17 +9,16 @@
 
 #include "kernels/cuda/contracts.cuh"
 #include "kernels/cuda/ptx.cuh"
-
-namespace nb
-{
-struct staging;
-}
+#include "kernels/cuda/staging.cuh"
 
 struct nb_device {
     int index;
     int sm_count;
     size_t shared_limit_bytes; /* for one block, with the opt-in */
     char kind[64];
+    /* It runs a collective that could not be aborted. What it holds is left to the process's end.
+     */
+    bool is_stuck;
 };
 
 struct nb_stream {
@@ -27,7 +26,8 @@ struct nb_stream {
     nb_kernel_limits limits;
     cudaStream_t queue;
     cublasHandle_t cublas;
-    nb::staging *staging;
+    void *workspace; /* cuBLAS's */
+    nb::staging staging;
     /* Aligned to 256 bytes. Each operation may use all of it, and finds it undefined. */
     void *scratch;
     size_t scratch_bytes;

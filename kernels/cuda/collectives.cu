@@ -1,0 +1,345 @@
+/* Collectives that always return.
+ *
+ * Any call into NCCL may block for good: starting it, connecting at the first collective, even
+ * aborting. So each job runs on a thread of its own, which polls, and aborts at the deadline. The
+ * caller waits a little longer than that, and then abandons the thread. A job therefore owns a
+ * share of everything that it touches. */
+#include "kernels/cuda/operations.cuh"
+
+#if __has_include(<nccl.h>)
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "kernels/cuda/nccl_library.cuh"
+
+namespace nb
+{
+namespace
+{
+
+constexpr auto POLL_INTERVAL = std::chrono::microseconds(50);
+constexpr char REMEDY[] = "if it happens again, set NCCL_P2P_DISABLE=1, or enlarge /dev/shm";
+
+struct rank {
+    nb_device device;
+    cudaStream_t queue;
+    ncclComm_t communicator;
+};
+
+struct communicators {
+    nccl_library nccl;
+    std::vector<rank> ranks;
+};
+
+struct outcome {
+    bool ok = false;
+    bool is_drained = true; /* no work of NCCL's is left on any stream */
+    nb_error error = {};
+};
+
+/* When a job must end, and when it must have cleaned up after failing to. */
+struct deadlines {
+    int64_t timeout_ms, work_ms, cleanup_ms;
+
+    /* An abort takes about a second for each device. */
+    explicit deadlines(int64_t timeout)
+        : timeout_ms(timeout), work_ms(nb_now_ms() + timeout),
+          cleanup_ms(work_ms + std::clamp<int64_t>(timeout, 1000, 20000))
+    {
+    }
+    double timeout_seconds() const
+    {
+        return static_cast<double>(timeout_ms) / 1000;
+    }
+};
+
+/* Gives nothing if the job was abandoned. */
+std::optional<outcome> run_until(int64_t deadline_ms, std::function<outcome()> job)
+{
+    std::packaged_task<outcome()> task(std::move(job));
+    std::future<outcome> result = task.get_future();
+    std::thread runner(std::move(task));
+    if (result.wait_for(std::chrono::milliseconds(deadline_ms - nb_now_ms())) !=
+        std::future_status::ready) {
+        runner.detach();
+        return std::nullopt;
+    }
+    runner.join();
+    return result.get();
+}
+
+/* -- On the job's thread -- */
+
+bool nccl_succeeded(const nccl_library &nccl, ncclResult_t status, const char *action,
+                    nb_error *err)
+{
+    if (status == ncclSuccess)
+        return true;
+    /* The first text only says to run again with more logging. The second has the cause. */
+    const char *kind = nccl.get_error_string(status), *cause = nccl.get_last_error(nullptr);
+    int kind_length = static_cast<int>(strcspn(kind, "("));
+    while (kind_length > 0 && kind[kind_length - 1] == ' ')
+        kind_length--;
+    return nb_fail(err, "NCCL failed in %s: %.*s%s%.*s; %s", action, kind_length, kind,
+                   *cause ? ": " : "", static_cast<int>(strcspn(cause, "\n")), cause, REMEDY);
+}
+
+/* As a group, since one rank's end may wait for another's. */
+void abort_all(communicators &c)
+{
+    c.nccl.group_start();
+    for (rank &r : c.ranks) {
+        if (r.communicator)
+            c.nccl.comm_abort(r.communicator);
+        r.communicator = nullptr;
+    }
+    c.nccl.group_end();
+}
+
+cudaError_t query(const rank &r)
+{
+    cudaError_t status = cudaSetDevice(r.device.index);
+    return status == cudaSuccess ? cudaStreamQuery(r.queue) : status;
+}
+
+/* Whether every stream comes to rest in time, if only by failing. */
+bool drain(const communicators &c, int64_t deadline_ms)
+{
+    for (const rank &r : c.ranks) {
+        while (query(r) == cudaErrorNotReady) {
+            if (nb_now_ms() >= deadline_ms)
+                return false;
+            std::this_thread::sleep_for(POLL_INTERVAL);
+        }
+    }
+    return true;
+}
+
+/* Looks at each rank once, and sets `is_busy` if any has work left. */
+bool poll(const communicators &c, bool *is_busy, const char *name, nb_error *err)
+{
+    *is_busy = false;
+    for (const rank &r : c.ranks) {
+        cudaError_t status = query(r);
+        if (status == cudaErrorNotReady)
+            *is_busy = true;
+        else if (!succeeded(&r.device, status, name, err))
+            return false;
+        ncclResult_t state = ncclSuccess;
+        if (!nccl_succeeded(c.nccl, c.nccl.comm_get_async_error(r.communicator, &state), name,
+                            err) ||
+            !nccl_succeeded(c.nccl, state, name, err))
+            return false;
+    }
+    return true;
+}
+
+bool wait_for_all(const communicators &c, const deadlines &limit, const char *name, nb_error *err)
+{
+    for (bool is_busy = true; poll(c, &is_busy, name, err);) {
+        if (!is_busy)
+            return true;
+        if (nb_now_ms() >= limit.work_ms)
+            return nb_fail(err, "NCCL did not finish %s within %g s; %s", name,
+                           limit.timeout_seconds(), REMEDY);
+        std::this_thread::sleep_for(POLL_INTERVAL);
+    }
+    return false;
+}
+
+/* Enqueues the part of a collective that falls to the rank of this index. */
+using rank_call = std::function<ncclResult_t(const nccl_library &, const rank &, size_t index)>;
+
+bool enqueue_all(const communicators &c, const rank_call &call, const char *name, nb_error *err)
+{
+    if (!nccl_succeeded(c.nccl, c.nccl.group_start(), name, err))
+        return false;
+    ncclResult_t status = ncclSuccess;
+    for (size_t i = 0; i < c.ranks.size() && status == ncclSuccess; i++)
+        status = call(c.nccl, c.ranks[i], i);
+    /* A group is closed even after a failure, and then launches nothing. */
+    ncclResult_t end_status = c.nccl.group_end();
+    return nccl_succeeded(c.nccl, status == ncclSuccess ? end_status : status, name, err);
+}
+
+outcome run_collective(communicators &c, const rank_call &call, const deadlines &limit,
+                       const char *name)
+{
+    outcome result;
+    result.ok =
+        enqueue_all(c, call, name, &result.error) && wait_for_all(c, limit, name, &result.error);
+    if (!result.ok) {
+        abort_all(c);
+        result.is_drained = drain(c, limit.cleanup_ms);
+    }
+    return result;
+}
+
+outcome start(communicators &c, const deadlines &limit)
+{
+    std::vector<int> devices;
+    for (const rank &r : c.ranks)
+        devices.push_back(r.device.index);
+    std::vector<ncclComm_t> made(devices.size());
+    outcome result;
+    if (!load_nccl(&c.nccl, &result.error) ||
+        !nccl_succeeded(
+            c.nccl,
+            c.nccl.comm_init_all(made.data(), static_cast<int>(made.size()), devices.data()),
+            "starting", &result.error))
+        return result;
+    for (size_t i = 0; i < made.size(); i++)
+        c.ranks[i].communicator = made[i];
+    result.ok =
+        nb_now_ms() < limit.work_ms ||
+        nb_fail(&result.error, "NCCL took more than %g s to start", limit.timeout_seconds());
+    /* By now the caller may have gone. */
+    if (!result.ok)
+        abort_all(c);
+    return result;
+}
+
+outcome destroy_all(const communicators &c)
+{
+    for (const rank &r : c.ranks)
+        c.nccl.comm_destroy(r.communicator);
+    return {true, true, {}};
+}
+
+} // namespace
+} // namespace nb
+
+/* -- On the caller's thread -- */
+
+struct nb_group {
+    std::vector<nb_stream *> streams;
+    std::shared_ptr<nb::communicators> communicators; /* empty once aborted */
+    int64_t timeout_ms;                               /* for closing */
+};
+
+namespace nb
+{
+namespace
+{
+
+/* Waiting for these devices, as freeing their memory does, might never end. */
+void give_up_devices(const nb_group &group, const nb_error &cause)
+{
+    for (nb_stream *s : group.streams) {
+        s->device->is_stuck = true;
+        refuse(s, "%s", cause.message);
+    }
+}
+
+bool collective(nb_group *group, const char *name, int64_t timeout_ms, nb_error *err,
+                const rank_call &call)
+{
+    NB_ASSERT(group->communicators);
+    for (const nb_stream *s : group->streams) {
+        if (s->failed) {
+            *err = s->error;
+            return false;
+        }
+    }
+    const deadlines limit(timeout_ms);
+    std::optional<outcome> result =
+        run_until(limit.cleanup_ms, [c = group->communicators, call, limit, name] {
+            return run_collective(*c, call, limit, name);
+        });
+    if (result && result->ok)
+        return true;
+
+    group->communicators.reset();
+    if (result && result->is_drained) {
+        *err = result->error;
+        return false;
+    }
+    nb_error_set(err, "NCCL hangs in %s and cannot be aborted; restart this process, and %s", name,
+                 REMEDY);
+    give_up_devices(*group, *err);
+    return false;
+}
+
+} // namespace
+
+nb_group *group_open(nb_stream *const *streams, int count, int64_t timeout_ms, nb_error *err)
+{
+    nb_group group = {{streams, streams + count}, std::make_shared<communicators>(), timeout_ms};
+    for (const nb_stream *s : group.streams)
+        group.communicators->ranks.push_back({*s->device, s->queue, nullptr});
+
+    const deadlines limit(timeout_ms);
+    std::optional<outcome> result =
+        run_until(limit.cleanup_ms, [c = group.communicators, limit] { return start(*c, limit); });
+    if (result && result->ok)
+        return new nb_group(std::move(group));
+    if (result)
+        *err = result->error;
+    else
+        nb_error_set(err, "NCCL did not start within %g s; %s", limit.timeout_seconds(), REMEDY);
+    return nullptr;
+}
+
+void group_close(nb_group *group)
+{
+    if (group && group->communicators)
+        run_until(deadlines(group->timeout_ms).work_ms,
+                  [c = group->communicators] { return destroy_all(*c); });
+    delete group;
+}
+
+bool broadcast(nb_group *group, void *const *buffers, size_t size_bytes, int64_t timeout_ms,
+               nb_error *err)
+{
+    std::vector<void *> memory(buffers, buffers + group->streams.size());
+    return collective(group, "a broadcast", timeout_ms, err,
+                      [memory, size_bytes](const nccl_library &nccl, const rank &r, size_t i) {
+                          return nccl.broadcast(memory[i], memory[i], size_bytes, ncclUint8, 0,
+                                                r.communicator, r.queue);
+                      });
+}
+
+bool reduce(nb_group *group, int64_t *const *sums, size_t value_count, int64_t timeout_ms,
+            nb_error *err)
+{
+    std::vector<int64_t *> memory(sums, sums + group->streams.size());
+    return collective(group, "a sum", timeout_ms, err,
+                      [memory, value_count](const nccl_library &nccl, const rank &r, size_t i) {
+                          return nccl.reduce(memory[i], memory[i], value_count, ncclInt64, ncclSum,
+                                             0, r.communicator, r.queue);
+                      });
+}
+
+} // namespace nb
+
+#else /* The toolkit does not bring NCCL, and the module is of use without it. */
+
+nb_group *nb::group_open(nb_stream *const *, int, int64_t, nb_error *err)
+{
+    nb_error_set(err,
+                 "this CUDA module was built without NCCL; install its header and build again");
+    return nullptr;
+}
+
+void nb::group_close(nb_group *)
+{
+}
+
+bool nb::broadcast(nb_group *, void *const *, size_t, int64_t, nb_error *)
+{
+    nb_abort(__FILE__, __LINE__, "an open group");
+}
+
+bool nb::reduce(nb_group *, int64_t *const *, size_t, int64_t, nb_error *)
+{
+    nb_abort(__FILE__, __LINE__, "an open group");
+}
+
+#endif

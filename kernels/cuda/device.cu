@@ -1,0 +1,190 @@
+/* Finding and opening devices, their memory, and the wording of the runtime's errors. */
+#include <stdio.h>
+
+#include "kernels/cuda/operations.cuh"
+
+namespace nb
+{
+namespace
+{
+
+constexpr int OLDEST_MAJOR = 8;          /* the first architecture with bf16 tensor cores */
+constexpr int NEWEST_COMPILED_MAJOR = 9; /* later ones run what the driver makes of the PTX */
+constexpr int TOOLKIT_MAJOR = CUDART_VERSION / 1000;
+constexpr int OLDEST_DRIVER = TOOLKIT_MAJOR == 12 ? 525 : 580;
+static_assert(TOOLKIT_MAJOR == 12 || TOOLKIT_MAJOR == 13, "name the driver that this CUDA needs");
+
+const char *remedy(cudaError_t status)
+{
+    switch (status) {
+    case cudaErrorMemoryAllocation:
+        return "; stop what else uses the GPU, or lower --micro-batch-tokens and --max-length";
+    case cudaErrorDevicesUnavailable:
+        return "; stop the process that holds the GPU, or take it out of exclusive mode";
+    case cudaErrorUnsupportedPtxVersion:
+    case cudaErrorCallRequiresNewerDriver:
+        return "; update the NVIDIA driver";
+    case cudaErrorSystemDriverMismatch:
+        return "; restart the machine to finish the driver's update";
+    case cudaErrorSystemNotReady:
+        return "; start the nvidia-fabricmanager service";
+    case cudaErrorECCUncorrectable:
+        return "; the GPU's memory is failing, so hide it with CUDA_VISIBLE_DEVICES";
+    default:
+        return "";
+    }
+}
+
+/* The runtime keeps a thread's last error, and the next launch would report it as its own. */
+void forget_last_error()
+{
+    (void)cudaGetLastError();
+}
+
+/* As 1000 major + 10 minor of the newest CUDA that it supports, or 0 without a driver. */
+int driver_version()
+{
+    int version = 0;
+    return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
+bool make_current(const nb_device *device, nb_error *err)
+{
+    return succeeded(device, cudaSetDevice(device->index), "selecting the device", err);
+}
+
+/* Everything that may change a bit of a result. */
+void name_kind(nb_device *device, const cudaDeviceProp &card)
+{
+    int major = 0, minor = 0, patch = 0;
+    cublasGetProperty(MAJOR_VERSION, &major);
+    cublasGetProperty(MINOR_VERSION, &minor);
+    cublasGetProperty(PATCH_LEVEL, &patch);
+    char compiler[24] = "";
+    if (card.major > NEWEST_COMPILED_MAJOR)
+        snprintf(compiler, sizeof compiler, ", driver %d", driver_version());
+    int length =
+        snprintf(device->kind, sizeof device->kind, "%s sm_%d%d, %d SMs, cuBLAS %d.%d.%d%s",
+                 IS_EMULATED ? "emulated cuda" : "cuda", card.major, card.minor,
+                 card.multiProcessorCount, major, minor, patch, compiler);
+    NB_ASSERT(length < static_cast<int>(sizeof device->kind));
+}
+
+bool inspect(nb_device *device, nb_error *err)
+{
+    cudaDeviceProp card;
+    if (!succeeded(device, cudaGetDeviceProperties(&card, device->index), "reading its properties",
+                   err))
+        return false;
+    if (card.major < OLDEST_MAJOR)
+        return nb_fail(err,
+                       "GPU %d, %s, is sm_%d%d and has no bf16 tensor cores; use a card of sm_80 "
+                       "or later (A100, RTX 30 series), or --device cpu",
+                       device->index, card.name, card.major, card.minor);
+    device->sm_count = card.multiProcessorCount;
+    device->shared_limit_bytes = card.sharedMemPerBlockOptin;
+    name_kind(device, card);
+    return true;
+}
+
+} // namespace
+
+bool succeeded(const nb_device *device, cudaError_t status, const char *action, nb_error *err)
+{
+    if (status == cudaSuccess)
+        return true;
+    forget_last_error();
+    return nb_fail(err, "GPU %d failed in %s: %s (%s)%s", device->index, action,
+                   cudaGetErrorString(status), cudaGetErrorName(status), remedy(status));
+}
+
+bool count_devices(int *count, nb_error *err)
+{
+    cudaError_t status = cudaGetDeviceCount(count);
+    if (status == cudaSuccess)
+        return true;
+    *count = 0;
+    forget_last_error();
+    if (status == cudaErrorNoDevice)
+        return true;
+
+    /* The runtime gives one error for a driver that is absent and for one that is too old. */
+    int driver = driver_version();
+    if (driver == 0 || status == cudaErrorStubLibrary)
+        return nb_fail(err,
+                       "no NVIDIA driver was found; install version %d or later, and start a "
+                       "container with access to the GPUs",
+                       OLDEST_DRIVER);
+    if (status == cudaErrorInsufficientDriver)
+        return nb_fail(err,
+                       "the NVIDIA driver supports CUDA %d.%d, but this module needs CUDA %d; "
+                       "install driver version %d or later",
+                       driver / 1000, driver % 1000 / 10, TOOLKIT_MAJOR, OLDEST_DRIVER);
+    return nb_fail(err, "CUDA cannot start: %s (%s)%s", cudaGetErrorString(status),
+                   cudaGetErrorName(status), remedy(status));
+}
+
+nb_device *device_open(int index, int /* thread_count */, nb_error *err)
+{
+    nb_device device = {};
+    device.index = index;
+    /* Not selected yet: that makes a context, which costs a second and half a gigabyte. */
+    return inspect(&device, err) ? new nb_device(device) : nullptr;
+}
+
+void device_close(nb_device *device)
+{
+    delete device;
+}
+
+const char *device_kind(const nb_device *device)
+{
+    return device->kind;
+}
+
+size_t free_bytes(nb_device *device)
+{
+    nb_error ignored;
+    size_t free = 0, total = 0;
+    bool ok = make_current(device, &ignored) &&
+              succeeded(device, cudaMemGetInfo(&free, &total), "reading its memory", &ignored);
+    return ok ? free : 0;
+}
+
+void *allocate(nb_device *device, size_t size_bytes, nb_error *err)
+{
+    char action[64];
+    snprintf(action, sizeof action, "allocating %zu MiB", NB_CEIL_DIV(size_bytes, 1U << 20));
+    void *memory = nullptr;
+    bool ok = make_current(device, err) &&
+              succeeded(device, cudaMalloc(&memory, NB_MAX(size_bytes, 1)), action, err);
+    return ok ? memory : nullptr;
+}
+
+void release(nb_device *device, void *memory)
+{
+    nb_error ignored;
+    if (memory && !device->is_stuck && make_current(device, &ignored))
+        succeeded(device, cudaFree(memory), "freeing memory", &ignored);
+}
+
+const void *place(nb_device *device, const void *host, size_t size_bytes, nb_error *err)
+{
+    const char *action = "copying weights";
+    void *placed = allocate(device, size_bytes, err);
+    /* From pageable memory, cudaMemcpy may return before the bytes have arrived. */
+    if (placed &&
+        succeeded(device, cudaMemcpy(placed, host, size_bytes, cudaMemcpyHostToDevice), action,
+                  err) &&
+        succeeded(device, cudaDeviceSynchronize(), action, err))
+        return placed;
+    release(device, placed);
+    return nullptr;
+}
+
+void unplace(nb_device *device, const void *placed)
+{
+    release(device, const_cast<void *>(placed));
+}
+
+} // namespace nb

@@ -1,0 +1,72 @@
+/* The module's one exported symbol. */
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/operations.cuh"
+
+namespace nb
+{
+namespace
+{
+
+const nb_kernels kernel_table = {
+    .activation_dtype = NB_BF16,
+    /* Enough rows for the head's products to run at full rate, in 0.6 GB of logits for 152k words.
+     */
+    .loss_chunk_rows = 1024,
+    .device_open = device_open,
+    .device_close = device_close,
+    .device_kind = device_kind,
+    .measure_peak_flops = measure_peak_flops,
+    .allocate = allocate,
+    .release = release,
+    .place = place,
+    .unplace = unplace,
+    .scratch_bytes = scratch_bytes,
+    .stream_open = stream_open,
+    .stream_close = stream_close,
+    .synchronize = synchronize,
+    .upload = upload,
+    .download = download,
+    .zero = zero,
+    .copy = copy,
+    .embed = embed,
+    .gather_rows = gather_rows,
+    .scatter_rows = scatter_rows,
+    .rms_norm = rms_norm,
+    .rms_norm_backward = rms_norm_backward,
+    .linear = linear,
+    .linear_backward = linear_backward,
+    .rope = rope,
+    .rope_backward = rope_backward,
+    .attention = nb_cuda_attention,
+    .attention_backward = nb_cuda_attention_backward,
+    .swiglu = swiglu,
+    .swiglu_backward = swiglu_backward,
+    .head_loss = head_loss,
+    .accumulate = accumulate,
+};
+
+const nb_collectives collective_table = {
+    .open = group_open,
+    .close = group_close,
+    .broadcast = broadcast,
+    .reduce = reduce,
+};
+
+const nb_cuda_module cuda_module = {
+    .version = NB_CUDA_MODULE_VERSION,
+    .is_emulated = IS_EMULATED,
+    .count_devices = count_devices,
+    .free_bytes = free_bytes,
+    .kernels = &kernel_table,
+    .collectives = &collective_table,
+};
+
+} // namespace
+} // namespace nb
+
+extern "C" __attribute__((visibility("default"))) const nb_cuda_module *nb_cuda_module_entry(void)
+{
+    /* Now rather than when NCCL starts, by which time other threads may read the environment. */
+    nb::set_nccl_defaults();
+    return &nb::cuda_module;
+}

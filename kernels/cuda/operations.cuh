@@ -1,0 +1,85 @@
+/* The entries of the table and of the module. kernels.h and cuda_module.h say what each does. */
+#pragma once
+
+#include "kernels/cuda/stream.cuh"
+
+namespace nb
+{
+
+#ifdef __CUDACC__
+constexpr bool IS_EMULATED = false;
+#else
+constexpr bool IS_EMULATED = true;
+#endif
+
+/* device.cu */
+bool count_devices(int *count, nb_error *err);
+nb_device *device_open(int index, int thread_count, nb_error *err);
+void device_close(nb_device *device);
+const char *device_kind(const nb_device *device);
+size_t free_bytes(nb_device *device);
+void *allocate(nb_device *device, size_t size_bytes, nb_error *err);
+void release(nb_device *device, void *memory);
+const void *place(nb_device *device, const void *host, size_t size_bytes, nb_error *err);
+void unplace(nb_device *device, const void *placed);
+
+/* stream.cu */
+size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits);
+nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err);
+void stream_close(nb_stream *s);
+bool synchronize(nb_stream *s, nb_error *err);
+
+/* staging.cu */
+void upload(nb_stream *s, void *device_memory, const void *host, size_t size_bytes);
+void download(nb_stream *s, void *host, const void *device_memory, size_t size_bytes);
+
+/* product.cu */
+double measure_peak_flops(nb_device *device);
+
+/* moves.cu */
+void zero(nb_stream *s, nb_tensor t);
+void copy(nb_stream *s, nb_tensor y, nb_tensor x);
+void gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+
+/* weights.cu */
+void embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens);
+
+/* rms_norm.cu */
+void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
+void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, const nb_weight *w,
+                       float eps);
+
+/* linear.cu */
+size_t linear_scratch_bytes(const nb_kernel_limits &limits);
+void linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
+            const nb_linear *linear, const nb_dropout *dropout);
+void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
+                     const nb_linear *linear, const nb_dropout *dropout);
+
+/* rope.cu */
+void rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
+void rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
+
+/* swiglu.cu */
+void swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up);
+void swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
+
+/* head_loss.cu */
+size_t head_loss_scratch_bytes(const nb_kernel_limits &limits);
+void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const nb_weight *head,
+               nb_tensor labels, float scale);
+
+/* accumulate.cu */
+void accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient, float limit);
+
+/* collectives.cu */
+void set_nccl_defaults();
+nb_group *group_open(nb_stream *const *streams, int count, int64_t timeout_ms, nb_error *err);
+void group_close(nb_group *group);
+bool broadcast(nb_group *group, void *const *buffers, size_t size_bytes, int64_t timeout_ms,
+               nb_error *err);
+bool reduce(nb_group *group, int64_t *const *sums, size_t value_count, int64_t timeout_ms,
+            nb_error *err);
+
+} // namespace nb

@@ -1,0 +1,151 @@
+#include "kernels/cuda/stream.cuh"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include <algorithm>
+
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/operations.cuh"
+#include "kernels/cuda/staging.cuh"
+#include "kernels/cuda/vector.cuh"
+
+namespace nb
+{
+namespace
+{
+
+/* NVIDIA's advice for Hopper. Its size takes part in cuBLAS's choice of kernel, so it is fixed. */
+constexpr size_t WORKSPACE_BYTES = 32 << 20;
+
+size_t operation_scratch_bytes(const nb_kernel_limits &limits)
+{
+    return std::max({linear_scratch_bytes(limits), head_loss_scratch_bytes(limits),
+                     nb_cuda_attention_scratch_bytes(&limits)});
+}
+
+bool supports(const nb_kernel_limits &limits, nb_error *err)
+{
+    if (limits.head_count > 0 && !nb_cuda_attention_supports(limits.head_size))
+        return nb_fail(err,
+                       "the model's head size is %d, but on a GPU it must be 64 or 128; use "
+                       "--device cpu",
+                       limits.head_size);
+    if (limits.hidden_size % VECTOR_VALUES != 0)
+        return nb_fail(err,
+                       "the model's hidden size is %lld, but on a GPU it must be a multiple of %d; "
+                       "use --device cpu",
+                       static_cast<long long>(limits.hidden_size), VECTOR_VALUES);
+    return true;
+}
+
+bool open_memory(nb_stream *s)
+{
+    s->scratch_bytes = operation_scratch_bytes(s->limits);
+    s->scratch = allocate(s->device, s->scratch_bytes, &s->error);
+    s->workspace = s->scratch ? allocate(s->device, WORKSPACE_BYTES, &s->error) : nullptr;
+    return s->workspace != nullptr;
+}
+
+bool open_cublas(nb_stream *s)
+{
+    const char *action = "starting cuBLAS";
+    /* Or the partial sums of a product that cuBLAS splits might be added in bf16. */
+    const cublasMath_t fp32_sums = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    /* The workspace comes after the stream, since setting a stream resets it. */
+    return check(s, cublasCreate(&s->cublas), action) &&
+           check(s, cublasSetStream(s->cublas, s->queue), action) &&
+           check(s, cublasSetWorkspace(s->cublas, s->workspace, WORKSPACE_BYTES), action) &&
+           check(s, cublasSetAtomicsMode(s->cublas, CUBLAS_ATOMICS_NOT_ALLOWED), action) &&
+           check(s, cublasSetMathMode(s->cublas, fp32_sums), action);
+}
+
+/* Also after a failure, and of a stream that was only partly opened. */
+void release_resources(nb_stream *s)
+{
+    check(s, cudaSetDevice(s->device->index), "closing a stream");
+    if (s->queue)
+        check(s, cudaStreamSynchronize(s->queue), "closing a stream");
+    if (s->cublas)
+        check(s, cublasDestroy(s->cublas), "closing a stream");
+    staging_close(s);
+    release(s->device, s->workspace);
+    release(s->device, s->scratch);
+    if (s->queue)
+        check(s, cudaStreamDestroy(s->queue), "closing a stream");
+}
+
+} // namespace
+
+void refuse(nb_stream *s, const char *format, ...)
+{
+    if (s->failed)
+        return;
+    s->failed = true;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(s->error.message, sizeof s->error.message, format, arguments);
+    va_end(arguments);
+}
+
+bool check(nb_stream *s, cudaError_t status, const char *action)
+{
+    nb_error err;
+    if (succeeded(s->device, status, action, &err))
+        return true;
+    refuse(s, "%s", err.message);
+    return false;
+}
+
+bool check(nb_stream *s, cublasStatus_t status, const char *action)
+{
+    if (status == CUBLAS_STATUS_SUCCESS)
+        return true;
+    refuse(s, "GPU %d failed in %s: %s", s->device->index, action, cublasGetStatusString(status));
+    return false;
+}
+
+bool enter(nb_stream *s)
+{
+    return !s->failed && check(s, cudaSetDevice(s->device->index), "selecting the device");
+}
+
+size_t scratch_bytes(const nb_device * /* device */, const nb_kernel_limits *limits)
+{
+    return operation_scratch_bytes(*limits) + WORKSPACE_BYTES;
+}
+
+nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
+{
+    if (!supports(*limits, err))
+        return nullptr;
+    nb_stream *s = new nb_stream();
+    s->device = device;
+    s->limits = *limits;
+    if (enter(s) &&
+        check(s, cudaStreamCreateWithFlags(&s->queue, cudaStreamNonBlocking), "opening a stream") &&
+        open_memory(s) && staging_open(s) && open_cublas(s))
+        return s;
+    *err = s->error;
+    stream_close(s);
+    return nullptr;
+}
+
+void stream_close(nb_stream *s)
+{
+    if (s && !s->device->is_stuck)
+        release_resources(s);
+    delete s;
+}
+
+bool synchronize(nb_stream *s, nb_error *err)
+{
+    if (enter(s) && check(s, cudaStreamSynchronize(s->queue), "a kernel or a copy")) {
+        staging_finish(s);
+        return true;
+    }
+    *err = s->error;
+    return false;
+}
+
+} // namespace nb
