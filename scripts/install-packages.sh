@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Installs the Debian or Ubuntu packages of the named groups, and leaves apt alone if none is
+# missing.
+set -euo pipefail
+
+declare -A groups=(
+    [build]="build-essential ca-certificates cmake ninja-build pkg-config
+             libcurl4-openssl-dev libgrpc-dev libjansson-dev libpcre2-dev libprotobuf-c-dev
+             libprotobuf-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev
+             protobuf-c-compiler protobuf-compiler zlib1g-dev"
+    [suites]="check"
+    [python]="python3-venv"
+    [bench]="python3-dev" # for torch.compile
+    # Releases of clang-format disagree; 14 is in both Debian 12 and Ubuntu 24.04.
+    [lint]="clang-format-14 clang-tidy-14 shellcheck"
+)
+
+is_installed() {
+    dpkg-query --show --showformat='${db:Status-Status}\n' "$1" 2>/dev/null | grep -qx installed
+}
+
+missing=()
+for group in "$@"; do
+    for package in ${groups[$group]:?is not a group of packages}; do
+        is_installed "$package" || missing+=("$package")
+    done
+done
+((${#missing[@]} > 0)) || exit 0
+
+if ! command -v apt-get >/dev/null; then
+    echo "This system has no apt, so it needs its own equivalents of: ${missing[*]}" >&2
+    exit 0
+fi
+
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+        echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+        exit 1
+    fi
+    apt=(sudo "${apt[@]}")
+fi
+
+echo "Installing ${missing[*]}" >&2
+# One broken source fails the update, though the others may well have all that is needed.
+"${apt[@]}" update -qq || true
+"${apt[@]}" install -qq --no-install-recommends "${missing[@]}"

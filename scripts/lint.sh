@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Checks all C, Python and shell code. `make lint` first prepares build/ and .venv/test for it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+all_c_files() {
+    find cli kernels lib server tests worker -name '*.[ch]'
+}
+
+# Neither generated code nor the kernels of another architecture.
+compiled_c_files() {
+    grep -oP '"file": "\K[^"]+\.c(?=")' build/compile_commands.json |
+        grep -vF "$PWD/build/" | sort -u
+}
+
+set -x
+all_c_files | xargs -d '\n' clang-format-14 --dry-run --Werror
+.venv/test/bin/ruff check
+.venv/test/bin/ruff format --check
+.venv/test/bin/mypy
+shellcheck .ci/run scripts/*.sh
+# Without carets, clang does not print a count of the system headers' warnings for each file.
+compiled_c_files | xargs -d '\n' -n 4 -P "$(nproc)" \
+    clang-tidy-14 -p build --quiet --extra-arg=-fno-caret-diagnostics
