@@ -24,25 +24,56 @@ static nb_benchmark_options plan_run(const nb_job_settings *job)
     };
 }
 
-static void print_result(const nb_benchmark_result *result, const nb_benchmark_options *run,
-                         const nb_backend *backend, bool as_json)
+static double flops_of(const nb_benchmark_result *result)
 {
-    double flops = result->tokens_per_second * result->flops_per_token;
-    size_t memory_bytes = nb_peak_resident_bytes();
-    if (as_json) {
-        nb_print_json(json_pack(
-            "{sf sf sf sf sI ss}", "tokens_per_second", result->tokens_per_second, "flops", flops,
-            "peak_flops", result->peak_flops, "share_of_peak", flops / result->peak_flops,
-            "peak_memory_bytes", (json_int_t)memory_bytes, "device_kind", backend->device_kind));
-        return;
+    return result->tokens_per_second * result->flops_per_token;
+}
+
+static void print_json(const nb_benchmark_result *result, const nb_backend *backend)
+{
+    json_t *kernels = json_array();
+    for (int i = 0; i < result->times.count; i++) {
+        const nb_kernel_time *time = &result->times.kernels[i];
+        json_array_append_new(kernels,
+                              json_pack("{ss sI sf}", "name", time->name, "calls",
+                                        (json_int_t)time->call_count, "seconds", time->seconds));
     }
+    double flops = flops_of(result);
+    nb_print_json(json_pack(
+        "{sf sf sf sf sI ss sI ss so}", "tokens_per_second", result->tokens_per_second, "flops",
+        flops, "peak_flops", result->peak_flops, "share_of_peak", flops / result->peak_flops,
+        "peak_memory_bytes", (json_int_t)nb_peak_resident_bytes(), "device_kind",
+        backend->device_kind, "device_memory_bytes", (json_int_t)result->memory.size_bytes,
+        "activations", nb_memory_level_text(result->memory.level), "kernels", kernels));
+}
+
+static void print_kernel_times(const nb_kernel_times *times)
+{
+    double total_seconds = 0;
+    for (int i = 0; i < times->count; i++)
+        total_seconds += times->kernels[i].seconds;
+    printf("\n%-20s %6s %10s %6s\n", "one micro-batch", "calls", "ms", "share");
+    for (int i = 0; i < times->count; i++) {
+        const nb_kernel_time *time = &times->kernels[i];
+        printf("%-20s %6lld %10.2f %5.1f%%\n", time->name, (long long)time->call_count,
+               1000 * time->seconds, 100 * time->seconds / total_seconds);
+    }
+}
+
+static void print_text(const nb_benchmark_result *result, const nb_benchmark_options *run,
+                       const nb_backend *backend)
+{
+    double flops = flops_of(result);
     char *devices = nb_backend_describe(backend);
     printf("devices      %s\n", devices);
     printf("micro-batch  %d x %d tokens\n", run->example_count, run->example_length);
     printf("speed        %.1f tokens/s\n", result->tokens_per_second);
     printf("arithmetic   %.1f GFLOP/s, %.0f%% of the measured peak of %.1f\n", flops / 1e9,
            100 * flops / result->peak_flops, result->peak_flops / 1e9);
-    printf("peak memory  %s\n", nb_bytes_text((double)memory_bytes).text);
+    printf("peak memory  %s on the host\n", nb_bytes_text((double)nb_peak_resident_bytes()).text);
+    printf("per device   %s, %s\n", nb_bytes_text((double)result->memory.size_bytes).text,
+           nb_memory_level_text(result->memory.level));
+    print_kernel_times(&result->times);
     free(devices);
 }
 
@@ -61,7 +92,10 @@ static bool measure(nb_local_model *model, const nb_options *options, nb_error *
     if (!nb_benchmark(&result, &model->backend, &model->config, model->base->shards, model->adapter,
                       &run, err))
         return false;
-    print_result(&result, &run, &model->backend, options->json);
+    if (options->json)
+        print_json(&result, &model->backend);
+    else
+        print_text(&result, &run, &model->backend);
     return true;
 }
 

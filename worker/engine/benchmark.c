@@ -16,6 +16,11 @@ typedef struct {
     double start_seconds;
 } repetition;
 
+static repetition repeated(const nb_micro_batch *batch, int64_t count)
+{
+    return (repetition){.batch = batch, .count_limit = count, .seconds_limit = INFINITY};
+}
+
 static const nb_micro_batch *repeat(void *context, int32_t *index)
 {
     repetition *r = context;
@@ -85,6 +90,30 @@ static bool measure_peak(double *flops, const nb_backend *backend, nb_error *err
     return true;
 }
 
+static bool measure_speed(double *tokens_per_second, nb_node *node, const nb_micro_batch *batch,
+                          const nb_benchmark_options *options, nb_error *err)
+{
+    repetition timed = {
+        .batch = batch, .count_limit = INT64_MAX, .seconds_limit = options->seconds};
+    if (options->micro_batch_count > 0)
+        timed = repeated(batch, options->micro_batch_count);
+    bool ok = run(node, &timed, err);
+    *tokens_per_second =
+        (double)timed.count * batch->token_count / (nb_now_seconds() - timed.start_seconds);
+    return ok;
+}
+
+/* `table` is the one that the node computes with. */
+static bool time_kernels(nb_kernel_times *times, nb_node *node, nb_kernels *table,
+                         const nb_micro_batch *batch, nb_error *err)
+{
+    repetition once = repeated(batch, 1);
+    nb_kernel_timer_start(table);
+    bool ok = run(node, &once, err);
+    *times = nb_kernel_timer_stop(table);
+    return ok;
+}
+
 bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
                   const nb_model_config *config, const nb_shard *shards, const nb_adapter *adapter,
                   const nb_benchmark_options *options, nb_error *err)
@@ -98,20 +127,18 @@ bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
         .base_bytes = nb_base_bytes(config, shards),
         .base_is_loaded = true,
     };
-    repetition warm_up = {
-        .batch = &batch, .count_limit = backend->device_count, .seconds_limit = INFINITY};
-    repetition timed = {
-        .batch = &batch, .count_limit = INT64_MAX, .seconds_limit = options->seconds};
-    if (options->micro_batch_count > 0)
-        timed = (repetition){
-            .batch = &batch, .count_limit = options->micro_batch_count, .seconds_limit = INFINITY};
+    nb_kernels table = *backend->kernels;
+    nb_backend with_own_table = *backend;
+    with_own_table.kernels = &table;
+    repetition warm_up = repeated(&batch, backend->device_count);
 
-    nb_node *node = nb_node_open(backend, &workload, err);
+    nb_node *node = nb_node_open(&with_own_table, &workload, err);
     bool ok = node && nb_node_place_base(node, shards, err) &&
               nb_node_set_adapter(node, adapter->values, err) && run(node, &warm_up, err) &&
-              run(node, &timed, err);
-    result->tokens_per_second =
-        (double)timed.count * batch.token_count / (nb_now_seconds() - timed.start_seconds);
+              measure_speed(&result->tokens_per_second, node, &batch, options, err) &&
+              time_kernels(&result->times, node, &table, &batch, err);
+    if (ok)
+        result->memory = nb_node_memory_use(node);
     result->flops_per_token =
         flops_per_token(config, adapter->value_count, options->example_length);
     nb_node_free(node);

@@ -1,7 +1,8 @@
 /* Times forward and backward passes on made-up tokens, all of them targets. */
 #pragma once
 
-#include "engine/backend.h"
+#include "engine/kernel_timer.h"
+#include "engine/memory_budget.h"
 #include "model/adapter.h"
 #include "model/shard.h"
 
@@ -15,6 +16,8 @@ typedef struct {
     double tokens_per_second;
     double flops_per_token; /* those that the mathematics needs, leaving out any recomputation */
     double peak_flops;      /* measured, over all devices */
+    nb_memory_use memory;   /* of the device that holds the most */
+    nb_kernel_times times;  /* of one micro-batch on one device, in a pass of its own */
 } nb_benchmark_result;
 
 /* One micro-batch for each device warms up first, and is not timed. */

@@ -21,7 +21,7 @@ typedef struct {
 
 struct nb_link {
     const nb_kernels *kernels;
-    const nb_collectives *collectives;
+    nb_collectives collectives; /* zeroed on the CPU */
     int64_t timeout_ms;
     int device_count;
     nb_link_end ends[NB_MAX_DEVICES];
@@ -69,7 +69,7 @@ static bool reduce_through_host(const nb_link *link, int64_t *const *sums, int64
 bool nb_link_reduce(nb_link *link, int64_t *const *sums, int64_t count, nb_error *err)
 {
     if (link->group)
-        return link->collectives->reduce(link->group, sums, (size_t)count, link->timeout_ms, err);
+        return link->collectives.reduce(link->group, sums, (size_t)count, link->timeout_ms, err);
     return link->device_count == 1 || reduce_through_host(link, sums, count, err);
 }
 
@@ -99,7 +99,7 @@ bool nb_link_share(nb_link *link, const void **copies, const void *host, size_t 
         buffers[i] = (void *)copies[i];
     }
     return !link->group ||
-           link->collectives->broadcast(link->group, buffers, size_bytes, link->timeout_ms, err);
+           link->collectives.broadcast(link->group, buffers, size_bytes, link->timeout_ms, err);
 }
 
 /* -- The known broadcast and sum -- */
@@ -141,8 +141,8 @@ static bool try_broadcast(nb_link *link, int64_t *const *buffers, int64_t *host,
     for (int i = 0; i < link->device_count; i++)
         untyped[i] = buffers[i];
     bool ok = fill_with_known(link, buffers, host, err) &&
-              link->collectives->broadcast(link->group, untyped, KNOWN_VALUES * sizeof *host,
-                                           link->timeout_ms, err);
+              link->collectives.broadcast(link->group, untyped, KNOWN_VALUES * sizeof *host,
+                                          link->timeout_ms, err);
     for (int i = 0; ok && i < link->device_count; i++)
         ok = download(link, i, host, buffers[i], KNOWN_VALUES, err) &&
              (holds_known(host, 1) || nb_fail(err, "a known broadcast reached device %d wrong", i));
@@ -161,7 +161,7 @@ static bool try_sum(nb_link *link, int64_t *const *buffers, int64_t *host, nb_er
 static void close_group(nb_link *link)
 {
     if (link->group)
-        link->collectives->close(link->group);
+        link->collectives.close(link->group);
     link->group = NULL;
 }
 
@@ -171,7 +171,7 @@ static bool try_nccl(nb_link *link, int64_t *const *buffers, int64_t *host)
     for (int i = 0; i < link->device_count; i++)
         streams[i] = link->ends[i].stream;
     nb_error err;
-    link->group = link->collectives->open(streams, link->device_count, link->timeout_ms, &err);
+    link->group = link->collectives.open(streams, link->device_count, link->timeout_ms, &err);
     if (link->group && try_sum(link, buffers, host, &err) &&
         try_broadcast(link, buffers, host, &err))
         return true;
@@ -192,7 +192,7 @@ static bool choose_route(nb_link *link, nb_error *err)
             link->kernels->allocate(link->ends[i].device, KNOWN_VALUES * sizeof *host, err);
         ok = buffers[i] != NULL;
     }
-    ok = ok && ((link->collectives && try_nccl(link, buffers, host)) ||
+    ok = ok && ((link->collectives.open && try_nccl(link, buffers, host)) ||
                 try_sum(link, buffers, host, err));
     for (int i = 0; i < link->device_count && buffers[i]; i++)
         link->kernels->release(link->ends[i].device, buffers[i]);
@@ -204,7 +204,8 @@ nb_link *nb_link_open(const nb_backend *backend, const nb_link_end *ends, nb_err
 {
     nb_link *link = nb_alloc(1, sizeof *link);
     link->kernels = backend->kernels;
-    link->collectives = backend->cuda ? backend->cuda->collectives : NULL;
+    if (backend->cuda)
+        link->collectives = *backend->cuda->collectives;
     link->timeout_ms = backend->nccl_timeout_ms;
     link->device_count = backend->device_count;
     memcpy(link->ends, ends, (size_t)link->device_count * sizeof *ends);

@@ -28,7 +28,6 @@ typedef struct nb_rig_block nb_rig_block;
 
 typedef struct {
     const nb_kernels *kernels;
-    nb_dtype precision;
     nb_device *device;
     nb_stream *stream;
     nb_random random;
@@ -37,6 +36,7 @@ typedef struct {
 
     const char *kernel; /* the one being watched, or NULL */
     nb_results results;
+    nb_dtype precision;
     bool failed;
     nb_error error;
 } nb_rig;

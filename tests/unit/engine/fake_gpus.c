@@ -1,0 +1,77 @@
+#include "fake_gpus.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "fixture.h"
+#include "kernels/host/host.h"
+
+struct nb_group {
+    int count;
+};
+
+fake_gpus gpus;
+
+static nb_group *open_group(nb_stream *const *streams, int count, int64_t timeout_ms, nb_error *err)
+{
+    (void)streams, (void)timeout_ms;
+    if (gpus.nccl == NCCL_CANNOT_START) {
+        nb_fail(err, "no room in /dev/shm");
+        return NULL;
+    }
+    nb_group *group = nb_alloc(1, sizeof *group);
+    group->count = count;
+    return group;
+}
+
+static void close_group(nb_group *group)
+{
+    free(group);
+}
+
+static bool broadcast(nb_group *group, void *const *buffers, size_t size_bytes, int64_t timeout_ms,
+                      nb_error *err)
+{
+    (void)timeout_ms;
+    for (int i = 1; i < group->count && gpus.nccl != NCCL_MOVES_NOTHING; i++)
+        memcpy(buffers[i], buffers[0], size_bytes - (gpus.nccl == NCCL_SPOILS_BROADCASTS));
+    return gpus.nccl != NCCL_TIMES_OUT || nb_fail(err, "the deadline passed");
+}
+
+static bool reduce(nb_group *group, int64_t *const *addends, size_t value_count, int64_t timeout_ms,
+                   nb_error *err)
+{
+    (void)timeout_ms;
+    gpus.reduce_count++;
+    size_t added_count = gpus.nccl == NCCL_TIMES_OUT ? value_count / 2 : value_count;
+    for (int i = 1; i < group->count && gpus.nccl != NCCL_MOVES_NOTHING; i++)
+        for (size_t n = 0; n < added_count; n++)
+            addends[0][n] += addends[i][n];
+    return gpus.nccl != NCCL_TIMES_OUT || nb_fail(err, "the deadline passed");
+}
+
+static size_t free_bytes(nb_device *device)
+{
+    (void)device;
+    return gpus.free_bytes;
+}
+
+static const void *place(nb_device *device, const void *host, size_t size_bytes, nb_error *err)
+{
+    gpus.placed_count++;
+    return nb_host_place(device, host, size_bytes, err);
+}
+
+nb_backend fake_gpu_backend(int device_count)
+{
+    static const nb_collectives collectives = {
+        .open = open_group, .close = close_group, .broadcast = broadcast, .reduce = reduce};
+    static const nb_cuda_module module = {
+        .free_bytes = free_bytes, .kernels = &gpus.kernels, .collectives = &collectives};
+    nb_backend backend = cpu_backend(device_count);
+    gpus = (fake_gpus){.kernels = *backend.kernels, .free_bytes = (size_t)1 << 40};
+    gpus.kernels.place = place;
+    backend.kernels = &gpus.kernels;
+    backend.cuda = &module;
+    return backend;
+}

@@ -1,0 +1,167 @@
+#include "engine/kernel_timer.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+
+static struct {
+    nb_kernels untimed;
+    nb_kernel_times times;
+} timer;
+
+/* A stream keeps its failure, so the pass's own synchronize will report it. */
+static double now_when_idle(nb_stream *s)
+{
+    nb_error ignored;
+    timer.untimed.synchronize(s, &ignored);
+    return nb_now_seconds();
+}
+
+static void add_call(const char *name, double seconds)
+{
+    nb_kernel_times *times = &timer.times;
+    int i = 0;
+    while (i < times->count && strcmp(times->kernels[i].name, name) != 0)
+        i++;
+    NB_ASSERT(i < NB_MAX_TIMED_KERNELS);
+    times->count = NB_MAX(times->count, i + 1);
+    times->kernels[i].name = name;
+    times->kernels[i].call_count++;
+    times->kernels[i].seconds += seconds;
+}
+
+#define TIME(kernel, s, ...)                         \
+    do {                                             \
+        double start = now_when_idle(s);             \
+        timer.untimed.kernel(s, __VA_ARGS__);        \
+        add_call(#kernel, now_when_idle(s) - start); \
+    } while (0)
+
+static void timed_zero(nb_stream *s, nb_tensor t)
+{
+    TIME(zero, s, t);
+}
+
+static void timed_copy(nb_stream *s, nb_tensor y, nb_tensor x)
+{
+    TIME(copy, s, y, x);
+}
+
+static void timed_embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens)
+{
+    TIME(embed, s, y, table, tokens);
+}
+
+static void timed_gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows)
+{
+    TIME(gather_rows, s, y, x, rows);
+}
+
+static void timed_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows)
+{
+    TIME(scatter_rows, s, y, x, rows);
+}
+
+static void timed_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps)
+{
+    TIME(rms_norm, s, y, x, w, eps);
+}
+
+static void timed_rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                                    const nb_weight *w, float eps)
+{
+    TIME(rms_norm_backward, s, dx, dy, x, w, eps);
+}
+
+static void timed_linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
+                         const nb_linear *linear, const nb_dropout *dropout)
+{
+    TIME(linear, s, y, u, x, residual, linear, dropout);
+}
+
+static void timed_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                                  nb_tensor u, const nb_linear *linear, const nb_dropout *dropout)
+{
+    TIME(linear_backward, s, dx, dy, x, u, linear, dropout);
+}
+
+static void timed_rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope)
+{
+    TIME(rope, s, y, x, rope);
+}
+
+static void timed_rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope)
+{
+    TIME(rope_backward, s, gradient, x, rope);
+}
+
+static void timed_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
+                            nb_tensor v, const nb_attention *attention)
+{
+    TIME(attention, s, o, log_sums, q, k, v, attention);
+}
+
+static void timed_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
+                                     nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
+                                     nb_tensor k, nb_tensor v, const nb_attention *attention)
+{
+    TIME(attention_backward, s, dq, dk, dv, d_o, o, log_sums, q, k, v, attention);
+}
+
+static void timed_swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+{
+    TIME(swiglu, s, y, gate_up);
+}
+
+static void timed_swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy)
+{
+    TIME(swiglu_backward, s, gate_up, dy);
+}
+
+static void timed_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
+                            const nb_weight *head, nb_tensor labels, float scale)
+{
+    TIME(head_loss, s, losses, dx, x, head, labels, scale);
+}
+
+static void timed_accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient,
+                             float limit)
+{
+    TIME(accumulate, s, sum, fault, gradient, limit);
+}
+
+void nb_kernel_timer_start(nb_kernels *table)
+{
+    timer.untimed = *table;
+    timer.times = (nb_kernel_times){0};
+    table->zero = timed_zero;
+    table->copy = timed_copy;
+    table->embed = timed_embed;
+    table->gather_rows = timed_gather_rows;
+    table->scatter_rows = timed_scatter_rows;
+    table->rms_norm = timed_rms_norm;
+    table->rms_norm_backward = timed_rms_norm_backward;
+    table->linear = timed_linear;
+    table->linear_backward = timed_linear_backward;
+    table->rope = timed_rope;
+    table->rope_backward = timed_rope_backward;
+    table->attention = timed_attention;
+    table->attention_backward = timed_attention_backward;
+    table->swiglu = timed_swiglu;
+    table->swiglu_backward = timed_swiglu_backward;
+    table->head_loss = timed_head_loss;
+    table->accumulate = timed_accumulate;
+}
+
+static int slowest_first(const void *left, const void *right)
+{
+    const nb_kernel_time *a = left, *b = right;
+    return (a->seconds < b->seconds) - (a->seconds > b->seconds);
+}
+
+nb_kernel_times nb_kernel_timer_stop(nb_kernels *table)
+{
+    *table = timer.untimed;
+    qsort(timer.times.kernels, (size_t)timer.times.count, sizeof(nb_kernel_time), slowest_first);
+    return timer.times;
+}
