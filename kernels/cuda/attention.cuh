@@ -3,9 +3,7 @@
  * Tensors are bf16, but for log_sums, and their rows start on 16-byte boundaries. */
 #pragma once
 
-extern "C" {
-#include "kernels/kernels.h"
-}
+#include "kernels/cuda/contracts.cuh"
 
 /* A stream must not be opened for any other head size. */
 inline bool nb_cuda_attention_supports(int32_t head_size)

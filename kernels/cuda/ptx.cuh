@@ -80,6 +80,14 @@ template <int Pending> __device__ __forceinline__ void cp_async_wait()
     asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
+/* 2^x in one instruction, to 2 ulp. Results below 2^-126 become 0. */
+__device__ __forceinline__ float exp2_approx(float x)
+{
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 /* Enqueues kernel(arguments...) and returns the runtime's last error, which it clears. */
 template <class... Parameters, class... Arguments>
 cudaError_t launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
