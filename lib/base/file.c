@@ -298,22 +298,28 @@ static bool hold(int descriptor, const char *path)
            is_still_named(descriptor, path);
 }
 
+/* Consumes the descriptor. It stays open, because on overlayfs a mapping alone keeps no lock. */
+static bool map_held(nb_mapping *mapping, int descriptor, const char *path, nb_error *err)
+{
+    if (!map_descriptor(mapping, descriptor, path, err)) {
+        close(descriptor);
+        return false;
+    }
+    mapping->is_held = true;
+    mapping->held_descriptor = descriptor;
+    return true;
+}
+
 bool nb_map_held_file(nb_mapping *mapping, const char *path, nb_error *err)
 {
     *mapping = (nb_mapping){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
         return nb_fail_errno(err, "cannot read %s", path);
-    bool ok = hold(descriptor, path) ? map_descriptor(mapping, descriptor, path, err)
-                                     : nb_fail(err, "another process has removed %s", path);
-    if (!ok) {
-        close(descriptor);
-        return false;
-    }
-    /* The descriptor stays open, because on overlayfs a mapping alone does not keep the lock. */
-    mapping->is_held = true;
-    mapping->held_descriptor = descriptor;
-    return true;
+    if (hold(descriptor, path))
+        return map_held(mapping, descriptor, path, err);
+    close(descriptor);
+    return nb_fail(err, "another process has removed %s", path);
 }
 
 nb_atomic_file *nb_atomic_file_open_held(const char *path, mode_t mode, nb_error *err)
@@ -328,6 +334,14 @@ nb_atomic_file *nb_atomic_file_open_held(const char *path, mode_t mode, nb_error
     }
     nb_fail(err, "cannot lock %s; use a folder on a local disk", path);
     return NULL;
+}
+
+bool nb_atomic_file_map(const nb_atomic_file *file, nb_mapping *mapping, nb_error *err)
+{
+    *mapping = (nb_mapping){0};
+    int descriptor = fcntl(file->descriptor, F_DUPFD_CLOEXEC, 0);
+    return descriptor >= 0 ? map_held(mapping, descriptor, file->path, err)
+                           : nb_fail_errno(err, "cannot map %s", file->path);
 }
 
 bool nb_atomic_file_commit_if_absent(nb_atomic_file *file, bool *committed, nb_error *err)

@@ -65,6 +65,8 @@ bool nb_write_file(const char *path, const void *data, size_t size_bytes, mode_t
 bool nb_map_held_file(nb_mapping *mapping, const char *path, nb_error *err);
 /* As nb_atomic_file_open, and holds the file, under either name, until it is freed. */
 nb_atomic_file *nb_atomic_file_open_held(const char *path, mode_t mode, nb_error *err);
+/* Maps all that has been written to such a file, and holds it until it is unmapped too. */
+bool nb_atomic_file_map(const nb_atomic_file *file, nb_mapping *mapping, nb_error *err);
 /* Commits unless the name is taken, or the file system cannot promise that it is not. */
 bool nb_atomic_file_commit_if_absent(nb_atomic_file *file, bool *committed, nb_error *err);
 const char *nb_atomic_file_path(const nb_atomic_file *file); /* borrowed */
