@@ -76,6 +76,16 @@ static bool take_one(atomic_int *count)
     return *count > 0 && atomic_fetch_sub(count, 1) > 0;
 }
 
+static bool asks_for(const request *r, const char *revision)
+{
+    return revision && strstr(r->path, revision);
+}
+
+static const char *commit_of(const mock_hub *hub, const request *r)
+{
+    return asks_for(r, hub->old_commit) ? hub->old_commit : hub->commit;
+}
+
 static void send_file(mock_hub *hub, const request *r, const mock_file *file)
 {
     const char *content = hub->false_content && !r->is_head ? hub->false_content : file->content;
@@ -84,8 +94,8 @@ static void send_file(mock_hub *hub, const request *r, const mock_file *file)
     char *status =
         first ? nb_format("206 Part\r\nContent-Range: bytes %zu-%zu/%zu", first, size - 1, size)
               : nb_strdup("200 OK");
-    char *head = nb_format("%s\r\nX-Repo-Commit: %s\r\nETag: W/\"%s\"\r\n", status, hub->commit,
-                           hub->false_etag ? hub->false_etag : etag.text);
+    char *head = nb_format("%s\r\nX-Repo-Commit: %s\r\nETag: W/\"%s\"\r\n", status,
+                           commit_of(hub, r), hub->false_etag ? hub->false_etag : etag.text);
     free(status);
     if (r->is_head) {
         reply(r, head, size);
@@ -103,7 +113,8 @@ static void send_file(mock_hub *hub, const request *r, const mock_file *file)
 
 static const mock_file *find_file(const mock_hub *hub, const request *r)
 {
-    for (const mock_file *file = hub->files; file->name; file++)
+    const mock_file *files = asks_for(r, hub->old_commit) ? hub->old_files : hub->files;
+    for (const mock_file *file = files; file->name; file++)
         if (strcmp(file->name, strrchr(r->path, '/') + 1) == 0)
             return file;
     return NULL;
@@ -125,17 +136,19 @@ static void serve_hub(mock_hub *hub, const request *r)
                                         r->path + strlen("/" MOCK_FORMER_NAME)));
     else if (!starts_with(r->path, "/" MOCK_MODEL "/resolve/"))
         reply_without_file(r, nb_strdup("401 No\r\nX-Error-Message: Invalid credentials\r\n"));
+    else if (!asks_for(r, "/main/") && !asks_for(r, commit_of(hub, r)))
+        reply_without_file(r, nb_strdup("404 No\r\nX-Error-Code: RevisionNotFound\r\n"));
     else if (!file && hub->sends_bare_404)
         reply_without_file(r, nb_strdup("404 No\r\n"));
     else if (!file)
         reply_without_file(
             r, nb_format("404 No\r\nX-Error-Code: EntryNotFound\r\nX-Repo-Commit: %s\r\n",
-                         hub->commit));
+                         commit_of(hub, r)));
     else if (is_lfs(file))
-        reply_without_file(r, nb_format("302 Found\r\nLocation: http://127.0.0.1:%d/%s\r\n"
+        reply_without_file(r, nb_format("302 Found\r\nLocation: http://127.0.0.1:%d/%s/%s\r\n"
                                         "X-Linked-Etag: \"%s\"\r\nX-Linked-Size: %zu\r\n",
-                                        hub->ports[CDN], file->name, etag_of(file).text,
-                                        strlen(file->content)));
+                                        hub->ports[CDN], commit_of(hub, r), file->name,
+                                        etag_of(file).text, strlen(file->content)));
     else
         send_file(hub, r, file);
 }

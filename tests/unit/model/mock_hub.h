@@ -18,7 +18,10 @@ typedef struct {
 /* A test sets and reads the public members only between requests. */
 typedef struct {
     mock_file files[8]; /* borrowed; the first without a name ends the list */
-    const char *commit;
+    const char *commit; /* of the main branch */
+    /* One earlier commit, or NULL, with its own files. The hub knows no other. */
+    const char *old_commit;
+    mock_file old_files[8];
 
     /* The next refusal_count requests get this status line and headers, such as "404 No\r\n". */
     const char *refusal;

@@ -263,12 +263,29 @@ START_TEST(incomplete_folder_is_refused)
 }
 END_TEST
 
+START_TEST(reals_are_written_as_python_writes_them)
+{
+    nb_adapter *adapter = read_adapter(SAVED_BY_PEFT);
+    adapter->lora.dropout = 0.1;
+    adapter->lora.alpha = 0.1 + 0.2;
+    write_adapter(adapter, "base");
+    nb_error err;
+    nb_buffer text = {0};
+    ASSERT_OK(nb_read_file(&text, NB_PEFT_CONFIG_FILE, 1 << 20, &err), err);
+    ck_assert_ptr_nonnull(strstr(text.data, "\"lora_dropout\": 0.1,"));
+    ck_assert_ptr_nonnull(strstr(text.data, "\"lora_alpha\": 0.30000000000000004,"));
+    nb_buffer_free(&text);
+    nb_adapter_free(adapter);
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     tcase_add_test(tests, a3_adapter_saved_by_peft_is_read_with_its_options);
     tcase_add_test(tests, a1_we_write_exactly_the_tensors_that_peft_writes);
     tcase_add_test(tests, a2_config_lists_the_targets_and_names_the_base);
     tcase_add_test(tests, round_trip_keeps_every_byte);
+    tcase_add_test(tests, reals_are_written_as_python_writes_them);
     tcase_add_loop_test(tests, sixteen_bit_adapter_is_widened, 0, 2);
     tcase_add_loop_test(tests, a3_option_that_we_would_not_honour_is_refused_by_name, 0,
                         NB_COUNT(refused_options));

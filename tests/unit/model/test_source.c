@@ -16,6 +16,7 @@
 #define WEIGHTS_SHA256 "1a003854f6cc0a36418dd0dd5c619108a097a032b47b8436a252bb3dd2356a2a"
 #define EMPTY_OBJECT_SHA1 "9e26dfeeb6e641a33dae4961196235bdb965b21b"
 #define WEIGHTS_BLOB CACHE "/blobs/" WEIGHTS_SHA256
+#define NEWER "ffffffffffffffffffffffffffffffffffffffff"
 #define BUSY "503 Busy\r\nRetry-After: 0\r\n"
 
 enum { WEIGHTS_BYTES = sizeof WEIGHTS - 1 };
@@ -148,7 +149,6 @@ END_TEST
 
 START_TEST(new_commit_downloads_only_what_changed)
 {
-#define NEWER "ffffffffffffffffffffffffffffffffffffffff"
     ASSERT_OK(fetch_all(MOCK_MODEL), err);
     hub->commit = NEWER;
     hub->files[1].content = "{ }";
@@ -383,6 +383,84 @@ START_TEST(unusable_endpoint_or_cache_names_its_variable)
 }
 END_TEST
 
+/* -- A pinned commit -- */
+
+static void move_main(void)
+{
+    hub->old_commit = hub->commit;
+    memcpy(hub->old_files, hub->files, sizeof hub->files);
+    hub->commit = NEWER;
+    hub->files[2].content = "newer weights";
+}
+
+static bool fetch_all_at(const char *commit)
+{
+    nb_model_source_free(source);
+    source = nb_model_source_open_at(MOCK_MODEL, commit, &err);
+    return source && read_config() && nb_model_source_fetch_tokenizer(source, &err) &&
+           fetch_weights();
+}
+
+static void assert_first_commit_arrives(void)
+{
+    ASSERT_OK(fetch_all_at(MOCK_COMMIT), err);
+    ck_assert_str_eq(nb_model_source_commit(source), MOCK_COMMIT);
+    ck_assert_str_eq(nb_model_source_folder(source), SNAPSHOT);
+    assert_file(SNAPSHOT "/model.safetensors", WEIGHTS);
+}
+
+START_TEST(pinned_commit_comes_from_the_cache_alone_after_main_has_moved)
+{
+    ASSERT_OK(fetch_all_at(NULL), err);
+    move_main();
+    ASSERT_OK(fetch_all_at(NULL), err);
+    ck_assert_str_eq(nb_model_source_commit(source), NEWER);
+    hub->request_count = 0;
+    assert_first_commit_arrives();
+    ck_assert_int_eq(hub->request_count, 0);
+    assert_file(CACHE "/refs/main", NEWER);
+    setenv("HF_HUB_OFFLINE", "1", 1);
+    assert_first_commit_arrives();
+}
+END_TEST
+
+START_TEST(what_the_cache_lacks_of_a_pinned_commit_is_downloaded)
+{
+    move_main();
+    assert_first_commit_arrives();
+    ck_assert(!nb_path_exists(CACHE "/refs/main"));
+    ck_assert(unlink(WEIGHTS_BLOB) == 0);
+    assert_first_commit_arrives();
+}
+END_TEST
+
+START_TEST(pinned_commit_outlives_a_mirror_whose_404s_were_not_recorded)
+{
+    hub->sends_bare_404 = true;
+    ASSERT_OK(fetch_all(MOCK_MODEL), err);
+    mock_hub_go_down(hub);
+    assert_first_commit_arrives();
+}
+END_TEST
+
+START_TEST(pinned_commit_that_cannot_be_had_is_never_replaced_by_another)
+{
+    ASSERT_OK(fetch_all(MOCK_MODEL), err);
+    ASSERT_REFUSED(fetch_all_at(NEWER), err, NEWER " of owner/model: the hub no longer has it");
+    ASSERT_REFUSED(fetch_all_at("../" MOCK_COMMIT), err, "is not a commit");
+    setenv("HF_HUB_OFFLINE", "1", 1);
+    ASSERT_REFUSED(fetch_all_at(NEWER), err, "unset HF_HUB_OFFLINE");
+}
+END_TEST
+
+START_TEST(folder_has_no_commit_and_ignores_one)
+{
+    nb_test_write(MOCK_MODEL "/config.json", config_text);
+    ASSERT_OK(fetch_all_at(NEWER), err);
+    ck_assert_ptr_null(nb_model_source_commit(source));
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, set_up, tear_down);
@@ -411,4 +489,9 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, offline_only_the_cache_answers);
     tcase_add_test(tests, cache_answers_at_once_for_a_hub_that_is_down);
     tcase_add_test(tests, unusable_endpoint_or_cache_names_its_variable);
+    tcase_add_test(tests, pinned_commit_comes_from_the_cache_alone_after_main_has_moved);
+    tcase_add_test(tests, what_the_cache_lacks_of_a_pinned_commit_is_downloaded);
+    tcase_add_test(tests, pinned_commit_outlives_a_mirror_whose_404s_were_not_recorded);
+    tcase_add_test(tests, pinned_commit_that_cannot_be_had_is_never_replaced_by_another);
+    tcase_add_test(tests, folder_has_no_commit_and_ignores_one);
 }
