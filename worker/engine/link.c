@@ -7,6 +7,8 @@
 #include "base/memory.h"
 #include "base/random.h"
 
+#define REMEDY "; peer-to-peer copies may be broken here, so try NCCL_P2P_DISABLE=1"
+
 enum {
     PIECE_VALUES = 1 << 18, /* what the host adds at a time */
     /* Over 2 MiB, so that NCCL takes the path of a real sum and not that of a small message. */
@@ -145,7 +147,8 @@ static bool try_broadcast(nb_link *link, int64_t *const *buffers, int64_t *host,
                                           link->timeout_ms, err);
     for (int i = 0; ok && i < link->device_count; i++)
         ok = download(link, i, host, buffers[i], KNOWN_VALUES, err) &&
-             (holds_known(host, 1) || nb_fail(err, "a known broadcast reached device %d wrong", i));
+             (holds_known(host, 1) ||
+              nb_fail(err, "a known broadcast reached device %d wrong" REMEDY, i));
     return ok;
 }
 
@@ -155,7 +158,8 @@ static bool try_sum(nb_link *link, int64_t *const *buffers, int64_t *host, nb_er
            nb_link_reduce(link, buffers, KNOWN_VALUES, err) &&
            download(link, 0, host, buffers[0], KNOWN_VALUES, err) &&
            (holds_known(host, link->device_count) ||
-            nb_fail(err, "a known sum between the devices came out wrong"));
+            nb_fail(err, "a known sum between the devices came out wrong%s",
+                    link->group ? REMEDY : ""));
 }
 
 static void close_group(nb_link *link)
@@ -177,8 +181,7 @@ static bool try_nccl(nb_link *link, int64_t *const *buffers, int64_t *host)
         return true;
     close_group(link);
     nb_warn("NCCL is unusable here: %s", err.message);
-    nb_warn("summing through host memory instead, which is slower but gives the same bytes; to get "
-            "NCCL back, try NCCL_P2P_DISABLE=1, or a larger /dev/shm in a container");
+    nb_warn("summing through host memory instead, which is slower but gives the same bytes");
     return false;
 }
 

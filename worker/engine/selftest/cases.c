@@ -204,7 +204,7 @@ void nb_case_attention(nb_rig *rig, const nb_case *c)
     nb_tensor dv = nb_tensor_cols(dx, q_width + kv_width, kv_width);
     NB_RIG_RUN(rig, attention_backward, dq, dk, dv, dy, y, log_sums, q, k, v, &shape);
     /* With a single key, dq and dk are rounding noise, and need dv beside them for a scale. */
-    if (shape.longest_example == 1) {
+    if (shape.longest_example == 1 || shape.window == 1) {
         nb_rig_record(rig, "dq, dk and dv", dx, NB_ROUNDED_INSIDE);
         return;
     }
@@ -263,6 +263,8 @@ void nb_case_accumulate(nb_rig *rig, const nb_case *c)
 
 nb_kernel_limits nb_case_limits(const nb_case *c)
 {
+    if (c->run == nb_case_accumulate)
+        return (nb_kernel_limits){0};
     return (nb_kernel_limits){
         .token_count = c->tokens,
         .key_count = c->cached_count + longest_example(c),
