@@ -20,6 +20,7 @@ constexpr size_t ALIGNMENT = 256;
 constexpr size_t GUARD_BYTES = 1 << 20;
 /* Streams are told apart in pieces of this size. */
 constexpr size_t GRANULE_BYTES = 256;
+constexpr size_t POISON_FILE_BYTES = 4 << 20;
 
 struct granule_history {
     operation_id write, read;
@@ -32,7 +33,12 @@ struct allocation {
     size_t size_bytes;
     int owner;
     bool is_freed;
-    std::vector<granule_history> history; /* empty in a dry run */
+    granule_history *history; /* null in a dry run */
+
+    size_t history_bytes() const
+    {
+        return (size_bytes / GRANULE_BYTES + 1) * sizeof *history;
+    }
 
     bool contains(const void *address, size_t count) const
     {
@@ -105,6 +111,26 @@ void explain_segmentation_faults()
     sigaction(SIGSEGV, &handler, &earlier_handler);
 }
 
+int make_poison_file()
+{
+    std::vector<char> poison(POISON_FILE_BYTES, char(POISON));
+    int file = memfd_create("poison", MFD_CLOEXEC);
+    if (file < 0 || write(file, poison.data(), poison.size()) != ssize_t(poison.size()))
+        breach("the host refused a file in memory: %s", strerror(errno));
+    return file;
+}
+
+/* Private views of one file, so that a page of poison costs nothing until it is written. */
+void map_poison(char *pages, size_t size_bytes)
+{
+    static const int file = make_poison_file();
+    for (size_t offset = 0; offset < size_bytes; offset += POISON_FILE_BYTES) {
+        if (mmap(pages + offset, std::min(size_bytes - offset, POISON_FILE_BYTES), PROT_NONE,
+                 MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file, 0) == MAP_FAILED)
+            breach("the host refused %zu bytes of memory: %s", size_bytes, strerror(errno));
+    }
+}
+
 /* The bytes of its pages that an allocation leaves over, which only a sanitizer can close. */
 void set_slack_poisoned(const allocation &a, bool poisoned)
 {
@@ -147,16 +173,17 @@ void *allocate(int owner, size_t size_bytes)
     /* As close to the guard after it as the alignment allows. */
     char *start = pages + mapped_bytes - round_up(size_bytes, ALIGNMENT);
     allocation &a = allocations[uintptr_t(first)];
-    a = {pages, mapped_bytes, start, size_bytes, owner, false, {}};
+    a = {pages, mapped_bytes, start, size_bytes, owner, false, nullptr};
 
-    set_accessible(pages, mapped_bytes, true);
     if (settings().dry_run == dry_run_mode::off) {
-        memset(pages, POISON, mapped_bytes);
-        a.history.resize(size_bytes / GRANULE_BYTES + 1);
+        map_poison(pages, mapped_bytes);
+        a.history = reinterpret_cast<granule_history *>(reserve_pages(a.history_bytes()));
+        set_accessible(a.history, a.history_bytes(), true);
     }
     set_slack_poisoned(a, true);
-    if (owner != PINNED_HOST) {
-        set_accessible(pages, mapped_bytes, false);
+    if (owner == PINNED_HOST) {
+        set_accessible(pages, mapped_bytes, true);
+    } else {
         used_bytes[owner] += round_up(size_bytes, ALIGNMENT);
         live[owner].push_back(&a);
     }
@@ -169,7 +196,8 @@ void release(void *start)
     set_slack_poisoned(a, false);
     reserve_pages(a.mapped_bytes, a.pages);
     a.is_freed = true;
-    a.history = std::vector<granule_history>();
+    if (a.history)
+        munmap(a.history, a.history_bytes());
     if (a.owner != PINNED_HOST) {
         used_bytes[a.owner] -= round_up(a.size_bytes, ALIGNMENT);
         live[a.owner].erase(std::find(live[a.owner].begin(), live[a.owner].end(), &a));
@@ -234,7 +262,7 @@ void touch(const void *start, size_t size_bytes, access_kind kind)
         a = find(start);
     if (!a || !a->contains(start, size_bytes) || a->is_freed || !is_open(a->owner))
         refuse(verb(kind), start, size_bytes);
-    if (a->history.empty())
+    if (!a->history)
         return;
     size_t offset = uintptr_t(start) - uintptr_t(a->start);
     for (size_t i = offset / GRANULE_BYTES; i * GRANULE_BYTES < offset + size_bytes; i++)
