@@ -7,3 +7,55 @@ set_target_properties(nibble_cuda_base PROPERTIES
 target_include_directories(nibble_cuda_base PUBLIC
   ${PROJECT_BINARY_DIR}/include/base ${PROJECT_BINARY_DIR}/include/kernels)
 target_link_libraries(nibble_cuda_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(NIBBLE_SANITIZE)
+  message(STATUS "No CUDA module: sanitizers reach the kernels through the emulator")
+  return()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  # Look again next time, as the toolkit may have been installed by then.
+  unset(CMAKE_CUDA_COMPILER CACHE)
+  message(NOTICE "No CUDA module: no working nvcc is on PATH, so nibble will train on the CPU only")
+  return()
+endif()
+# sm_80's code also serves 8.6 and 8.9. Later cards than sm_90 get its PTX.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+enable_language(CUDA)
+find_package(CUDAToolkit QUIET)
+if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^1[23]\\." OR NOT TARGET CUDA::cublas)
+  message(NOTICE "No CUDA module: it needs CUDA 12 or 13 with cuBLAS, and nvcc is version "
+                 "${CMAKE_CUDA_COMPILER_VERSION}")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+add_library(nibble-cuda MODULE ${sources})
+# The static checks read each file's PTX from here.
+set(intermediates ${CMAKE_CURRENT_BINARY_DIR}/intermediates)
+file(MAKE_DIRECTORY ${intermediates})
+set_target_properties(nibble-cuda PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+  BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR}
+  CUDA_STANDARD 17
+  CUDA_RUNTIME_LIBRARY Static
+  CUDA_VISIBILITY_PRESET hidden
+  NIBBLE_INTERMEDIATES ${intermediates}
+  # These replace the project's options, which are the C compiler's.
+  COMPILE_OPTIONS "-lineinfo;--keep;--keep-dir=${intermediates};-Werror=all-warnings")
+target_compile_options(nibble-cuda PRIVATE -Xcompiler=-Wall,-Wextra,-Wshadow,-Wconversion,-Werror)
+add_custom_command(TARGET nibble-cuda POST_BUILD
+  COMMAND find ${intermediates} -type f ! -name *.ptx -delete VERBATIM)
+# NCCL is loaded at run time, so only its header is of use here.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NCCL_INCLUDE_DIR)
+  target_include_directories(nibble-cuda SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+else()
+  message(NOTICE "nccl.h is missing, so several GPUs will sum through host memory")
+endif()
+target_link_libraries(nibble-cuda PRIVATE nibble_cuda_base CUDA::cublas)
+# With its own C++ library it loads on any host. It is never unloaded, since a thread that hangs
+# inside NCCL may outlive every use of it.
+target_link_options(nibble-cuda PRIVATE -static-libstdc++ -static-libgcc
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--no-undefined,-z,nodelete)

@@ -90,11 +90,13 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high)
     return reinterpret_cast<const uint32_t &>(pair);
 }
 
-/* Rounds to nearest, ties to even. */
+/* To global memory, rounding to nearest, ties to even. The intrinsic is an ordinary store that
+ * stays whole: nvcc 13 often splits the assignment of a uint4 into four. */
 __device__ __forceinline__ void store(bf16 *to, const float8 &x)
 {
-    *reinterpret_cast<uint4 *>(to) = {round_pair(x[0], x[1]), round_pair(x[2], x[3]),
-                                      round_pair(x[4], x[5]), round_pair(x[6], x[7])};
+    __stwb(reinterpret_cast<uint4 *>(to),
+           make_uint4(round_pair(x[0], x[1]), round_pair(x[2], x[3]), round_pair(x[4], x[5]),
+                      round_pair(x[6], x[7])));
 }
 
 /* -- The host's side -- */

@@ -65,6 +65,11 @@ template <class T> T __ldg(const T *address)
     return *address;
 }
 
+template <class T> void __stwb(T *address, T value)
+{
+    *address = value;
+}
+
 /* For integers only: the floating-point overloads treat NaN otherwise, as fminf and fmaxf do. */
 template <class A, class B> std::common_type_t<A, B> min(A a, B b)
 {

@@ -279,9 +279,12 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
     });
 }
 
+/* Its way of failing is never to return. */
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     library_call call("ncclCommAbort");
+    for (bool hangs = call.is_chosen_to_fail(); hangs;)
+        let_other_threads_in();
     if (comm) {
         require_communicator(comm);
         comm->peers->aborted_count++;

@@ -269,7 +269,7 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
         .token_count = c->tokens,
         .key_count = c->cached_count + longest_example(c),
         .feature_count = NB_MAX(c->width, total_outputs(c)),
-        .hidden_size = c->width,
+        .hidden_size = c->run == nb_case_accumulate ? 0 : c->width,
         .vocab_size = c->vocab_size,
         .loss_row_count = c->run == nb_case_head_loss ? c->tokens : 0,
         .head_count = c->head_count,

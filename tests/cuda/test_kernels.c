@@ -1,0 +1,157 @@
+/* What the self-check's cases leave out: the edges of this back end's own blocks and chunks, and
+ * its promises about rounding. */
+#include <math.h>
+
+#include "emulated.h"
+#include "kernels/plain/plain.h"
+
+static const nb_tensor absent;
+
+static const nb_case cases[] = {
+    {"rows of several blocks", nb_case_moves, .tokens = 3, .width = 8200, .vocab_size = 5,
+     .format = NB_WEIGHT_NF4},
+    {"norm wider than its block", nb_case_rms_norm, .tokens = 3, .width = 4104,
+     .format = NB_WEIGHT_F32},
+    {"rope over several blocks", nb_case_rope, .tokens = 3, .format = NB_WEIGHT_F16,
+     NB_HEADS(30, 5, 128)},
+    {"swiglu over several blocks", nb_case_swiglu, .tokens = 2, .width = 2056, .amplitude = 6},
+    {"dropout over several chunks", nb_case_linear, .tokens = 2051, .width = 8,
+     .format = NB_WEIGHT_NF4, .outputs = {8, 8}, .rank = 2, .dropout = 0.25F},
+    {"parts that share a warp's columns", nb_case_linear, .tokens = 33, .width = 136,
+     .format = NB_WEIGHT_NF4, .outputs = {136, 8, 24}, .rank = 33, .unadapted_parts = 2,
+     .has_bias = true},
+    {"a residual alone", nb_case_linear, .tokens = 35, .width = 16, .format = NB_WEIGHT_BF16,
+     .outputs = {40}, .has_residual = true},
+    {"fp32 output of odd parts", nb_case_linear, .tokens = 5, .width = 24, .format = NB_WEIGHT_NF4,
+     .outputs = {13, 38}, .rank = 3, .has_bias = true, .has_fp32_output = true},
+    {"fp32 output with a residual", nb_case_linear, .tokens = 5, .width = 24,
+     .format = NB_WEIGHT_F16, .outputs = {40}, .rank = 3, .has_residual = true,
+     .has_fp32_output = true},
+    {"a bf16 head of less than a vector", nb_case_head_loss, .tokens = 3, .width = 8,
+     .vocab_size = 7, .format = NB_WEIGHT_BF16},
+    {"logits overwritten in several rounds", nb_case_head_loss, .tokens = 2, .width = 8,
+     .vocab_size = 12301, .format = NB_WEIGHT_BF16, .amplitude = 5},
+};
+
+static const char *const orders[] = {"forward", "reversed", "7"};
+
+START_TEST(matches_the_plain_twin_in_any_thread_order)
+{
+    emulate("ORDER", orders[_i]);
+    for (size_t i = 0; i < NB_COUNT(cases); i++)
+        assert_matches(&cases[i], nb_plain_kernels());
+}
+END_TEST
+
+START_TEST(limits_and_earlier_work_change_no_bit)
+{
+    const nb_kernel_limits roomy = {.token_count = 2100,
+                                    .key_count = 100,
+                                    .feature_count = 1000,
+                                    .hidden_size = 200,
+                                    .vocab_size = 20000,
+                                    .loss_row_count = 9,
+                                    .rank = 50};
+    nb_rig used = nb_rig_open(emulated_target(), &roomy);
+    for (size_t i = 0; i < NB_COUNT(cases); i++) {
+        if (cases[i].run != nb_case_linear && cases[i].run != nb_case_head_loss)
+            continue;
+        nb_rig_restart(&used);
+        nb_case_run_on(&used, &cases[i]);
+        nb_rig fresh = nb_case_run(&cases[i], emulated_target());
+        nb_error err;
+        ck_assert(!used.failed && !fresh.failed);
+        ASSERT_OK(nb_results_equal(&used.results, &fresh.results, &err), err);
+        nb_rig_close(&fresh);
+    }
+    nb_rig_close(&used);
+}
+END_TEST
+
+static nb_weight bf16_weight(nb_tensor t)
+{
+    return (nb_weight){.format = NB_WEIGHT_BF16, .rows = t.rows, .cols = t.cols, .values = t.data};
+}
+
+/* Near 256, bf16 steps by 2. The base product's 0.75 alone rounds down, and so does the LoRA's 0.5
+ * alone; only together do they round up. */
+START_TEST(a_small_lora_term_is_not_lost_against_the_residual)
+{
+    enum { WIDTH = 8 };
+    uint16_t first_only[WIDTH] = {bf16_of(1)}, w[WIDTH][WIDTH] = {0};
+    uint16_t b[WIDTH], residual[WIDTH], y[WIDTH];
+    for (int i = 0; i < WIDTH; i++) {
+        w[i][0] = bf16_of(0.75F);
+        b[i] = bf16_of(0.5F);
+        residual[i] = bf16_of(256);
+    }
+    gpu g = gpu_open(0, &(nb_kernel_limits){.token_count = 1, .feature_count = WIDTH, .rank = 1});
+    nb_tensor x = gpu_matrix_of(&g, NB_BF16, 1, WIDTH, first_only);
+    nb_linear linear = {.part_count = 1, .lora_scale = 1};
+    linear.parts[0] = (nb_linear_part){
+        .weight = bf16_weight(gpu_matrix_of(&g, NB_BF16, WIDTH, WIDTH, w)),
+        .a = x,
+        .b = gpu_matrix_of(&g, NB_BF16, WIDTH, 1, b),
+    };
+    nb_tensor output = gpu_matrix(&g, NB_BF16, 1, WIDTH);
+    g.op->linear(g.s, output, gpu_matrix(&g, NB_BF16, 1, 1), x,
+                 gpu_matrix_of(&g, NB_BF16, 1, WIDTH, residual), &linear, &(nb_dropout){0});
+    gpu_read(&g, y, output.data, sizeof y);
+    for (int i = 0; i < WIDTH; i++)
+        ck_assert_float_eq(nb_bf16_to_float(y[i]), 258);
+    gpu_close(&g);
+}
+END_TEST
+
+/* The loss for word 0, when word 9's logit is `odd_logit` and the other ten are 0. */
+static float loss_beside(float odd_logit)
+{
+    enum { WIDTH = 8, WORDS = 11 };
+    const uint16_t first_only[WIDTH] = {bf16_of(1)};
+    uint16_t values[WORDS][WIDTH] = {[9] = {bf16_of(odd_logit)}};
+    gpu g = gpu_open(
+        0, &(nb_kernel_limits){.hidden_size = WIDTH, .vocab_size = WORDS, .loss_row_count = 1});
+    nb_weight head = bf16_weight(gpu_matrix_of(&g, NB_BF16, WORDS, WIDTH, values));
+    nb_tensor losses = gpu_matrix(&g, NB_F32, 1, 1);
+    g.op->head_loss(g.s, losses, absent, gpu_matrix_of(&g, NB_BF16, 1, WIDTH, first_only), &head,
+                    gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}), 1);
+    float loss = 0;
+    gpu_read(&g, &loss, losses.data, sizeof loss);
+    gpu_close(&g);
+    return loss;
+}
+
+START_TEST(a_logit_of_nan_or_infinity_reaches_the_loss)
+{
+    ck_assert(!isfinite(loss_beside(NAN)));
+    ck_assert(!isfinite(loss_beside(INFINITY)));
+    ck_assert_float_eq_tol(loss_beside(-INFINITY), logf(10), 1e-6F);
+    ck_assert_float_eq(loss_beside(0x1p100F), 0x1p100F);
+}
+END_TEST
+
+START_TEST(copy_converts_at_any_alignment)
+{
+    const float values[] = {1, 2, 0x1.01p0F, 0x1.03p0F, -3};
+    const float nearest_even[] = {2, 1, 0x1.04p0F};
+    gpu g = gpu_open(0, &(nb_kernel_limits){0});
+    nb_tensor x = gpu_matrix_of(&g, NB_F32, 1, NB_COUNT(values), values);
+    uint16_t y[5] = {0};
+    nb_tensor output = gpu_matrix_of(&g, NB_BF16, 1, NB_COUNT(y), y);
+    g.op->copy(g.s, nb_tensor_cols(output, 1, 3), nb_tensor_cols(x, 1, 3));
+    gpu_read(&g, y, output.data, sizeof y);
+    ck_assert(y[0] == 0 && y[4] == 0);
+    for (int i = 0; i < 3; i++)
+        ck_assert_float_eq(nb_bf16_to_float(y[1 + i]), nearest_even[i]);
+    gpu_close(&g);
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, matches_the_plain_twin_in_any_thread_order, 0, NB_COUNT(orders));
+    tcase_add_test(tests, limits_and_earlier_work_change_no_bit);
+    tcase_add_test(tests, a_small_lora_term_is_not_lost_against_the_residual);
+    tcase_add_test(tests, a_logit_of_nan_or_infinity_reaches_the_loss);
+    tcase_add_test(tests, copy_converts_at_any_alignment);
+}

@@ -1,0 +1,239 @@
+/* Sizes that the emulator could never compute in full. Its memory is sparse, so they can still be
+ * allocated, checked against every limit, and touched at their ends. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "emulated.h"
+#include "engine/transformer.h"
+
+static const nb_tensor absent;
+
+/* -- A dry run of the transformer -- */
+
+enum { TOKENS = 32768, WORDS = 152064 };
+
+typedef struct {
+    int32_t hidden_size, intermediate_size, head_count, rank;
+    double dropout;
+    nb_weight_format head_format;
+} model_shape;
+
+static const model_shape shapes[] = {
+    {4096, 12288, 32, .rank = 16, .head_format = NB_WEIGHT_BF16},                 /* 8B */
+    {8192, 28672, 64, .rank = 250, .dropout = 0.1, .head_format = NB_WEIGHT_F16}, /* 70B */
+};
+
+/* Each array is an allocation of its own, so that a read past its end shows. */
+static nb_weight weight_of(const gpu *g, nb_weight_format format, int64_t rows, int64_t cols)
+{
+    size_t count = (size_t)(rows * cols), blocks = NB_CEIL_DIV(count, NB_NF4_BLOCK_VALUES);
+    nb_weight w = {.format = format, .rows = rows, .cols = cols};
+    w.values = gpu_bytes(g, format == NB_WEIGHT_NF4 ? count / 2 : count * 2);
+    if (format == NB_WEIGHT_NF4) {
+        w.scale_codes = gpu_bytes(g, blocks);
+        w.scale_levels = gpu_bytes(g, 256 * sizeof(float));
+        w.group_scales = gpu_bytes(g, NB_CEIL_DIV(blocks, NB_NF4_GROUP_BLOCKS) * sizeof(float));
+    }
+    return w;
+}
+
+static nb_model_weights *weights_of(const gpu *g, const nb_model_config *config,
+                                    nb_weight_format head_format)
+{
+    nb_model_weights *weights = nb_alloc(1, sizeof *weights);
+    weights->embedding = weights->head = weight_of(g, head_format, WORDS, config->hidden_size);
+    weights->final_norm = weight_of(g, NB_WEIGHT_BF16, 1, config->hidden_size);
+    nb_layer_weights layer = {.attention_norm = weights->final_norm,
+                              .mlp_norm = weights->final_norm};
+    layer.q_norm = layer.k_norm = weight_of(g, NB_WEIGHT_BF16, 1, config->head_size);
+    for (nb_module m = 0; m < NB_MODULE_COUNT; m++) {
+        int64_t outputs = nb_module_outputs(config, m);
+        layer.modules[m] = weight_of(g, NB_WEIGHT_NF4, outputs, nb_module_inputs(config, m));
+        layer.biases[m] = weight_of(g, NB_WEIGHT_BF16, 1, outputs);
+    }
+    for (int32_t i = 0; i < config->layer_count; i++)
+        weights->layers[i] = layer;
+    return weights;
+}
+
+/* Two layers, as the lowest one has no gradient to pass on. */
+static nb_workload workload_of(const model_shape *shape, int32_t example_length)
+{
+    nb_workload w = {.purpose = NB_TRAIN, .limits = {TOKENS, example_length}};
+    w.config = (nb_model_config){.vocab_size = WORDS,
+                                 .hidden_size = shape->hidden_size,
+                                 .intermediate_size = shape->intermediate_size,
+                                 .layer_count = 2,
+                                 NB_HEADS(shape->head_count, 8, 128),
+                                 .norm_eps = 1e-6F};
+    w.lora = (nb_lora){.rank = shape->rank, .alpha = 32, .dropout = shape->dropout};
+    nb_error err;
+    ASSERT_OK(nb_lora_set_targets(&w.lora, &w.config, "all-linear", &err), err);
+    return w;
+}
+
+/* t[i] = (first + step * i) % bound */
+static void write_indices(const gpu *g, nb_tensor t, int32_t first, int32_t step, int32_t bound)
+{
+    int32_t *values = nb_alloc((size_t)t.cols, sizeof *values);
+    for (int32_t i = 0; i < t.cols; i++)
+        values[i] = (first + step * i) % bound;
+    gpu_write(g, t.data, values, (size_t)t.cols * sizeof *values);
+    free(values);
+}
+
+/* Every token and every label is the last word. */
+static void write_inputs(const gpu *g, const nb_input_tensors *in, const nb_pass *pass)
+{
+    nb_tensor starts = nb_tensor_cols(in->example_starts, 0, pass->example_count + 1);
+    write_indices(g, in->tokens, WORDS - 1, 0, WORDS);
+    write_indices(g, in->labels, WORDS - 1, 0, WORDS);
+    write_indices(g, in->positions, 0, 1, pass->longest_example);
+    write_indices(g, in->target_rows, TOKENS - pass->target_count, 1, TOKENS);
+    write_indices(g, starts, 0, pass->longest_example, TOKENS + 1);
+}
+
+static void train_once(const model_shape *shape, int32_t example_length, int32_t target_count)
+{
+    emulate("CARD", "h100");
+    const nb_kernels *kernels = emulated_module()->kernels;
+    nb_workload workload = workload_of(shape, example_length);
+    nb_memory_plan *plan = nb_alloc(1, sizeof *plan);
+    nb_memory_plan_make(plan, NULL, &workload, kernels, NB_KEEP_ALL);
+    gpu g = gpu_open(0, &plan->kernel_limits);
+    nb_memory_plan_make(plan, gpu_bytes(&g, plan->size_bytes), &workload, kernels, NB_KEEP_ALL);
+    nb_model_weights *weights = weights_of(&g, &workload.config, shape->head_format);
+    const nb_pass pass = {.kernels = kernels,
+                          .stream = g.s,
+                          .workload = &workload,
+                          .weights = weights,
+                          .memory = plan,
+                          .token_count = TOKENS,
+                          .example_count = TOKENS / example_length,
+                          .longest_example = example_length,
+                          .target_count = target_count};
+    write_inputs(&g, &plan->inputs, &pass);
+
+    nb_transformer_forward(&pass);
+    nb_transformer_loss(&pass, 1);
+    nb_transformer_backward(&pass, 1);
+    gpu_wait(&g);
+    gpu_close(&g);
+    free(weights);
+    free(plan);
+}
+
+START_TEST(one_example_of_32k_tokens_breaks_no_limit)
+{
+    emulate("DRY_RUN", "checks");
+    train_once(&shapes[_i], TOKENS, TOKENS - 1);
+}
+END_TEST
+
+/* Short examples, or one block of attention would take minutes. */
+START_TEST(the_first_and_last_blocks_at_32k_tokens_stay_in_bounds)
+{
+    emulate("DRY_RUN", "ends");
+    train_once(&shapes[_i], 64, 1024);
+}
+END_TEST
+
+/* -- Rows more than 2^32 values apart --
+ *
+ * An index that wraps may well stay in bounds, so here results are compared. */
+
+enum { ROWS = 4, WIDTH = 128, RANK = 2, TENSORS = 8, ALL_COLS = TENSORS * WIDTH };
+
+/* Of -1, 0 and 1, so that a product's sums are exact in any order. */
+static void write_small_integers(const gpu *g, nb_tensor t)
+{
+    uint16_t row[ALL_COLS];
+    for (int64_t r = 0; r < t.rows; r++) {
+        for (int64_t c = 0; c < t.cols; c++)
+            row[c] = bf16_of((float)(nb_mix((uint64_t)r, (uint64_t)c) % 3) - 1);
+        gpu_write(g, nb_tensor_at(t, r, 0), row, (size_t)t.cols * sizeof *row);
+    }
+}
+
+static nb_tensor small_integers(const gpu *g, int64_t rows, int64_t cols)
+{
+    nb_tensor t = gpu_matrix(g, NB_BF16, rows, cols);
+    write_small_integers(g, t);
+    return t;
+}
+
+static nb_weight small_weight(const gpu *g, int64_t rows, int64_t cols)
+{
+    return (nb_weight){NB_WEIGHT_BF16, rows, cols, .values = small_integers(g, rows, cols).data};
+}
+
+static void run_linear(const gpu *g, const nb_tensor *t)
+{
+    const int64_t keys[ROWS] = {1, 2, 3, 4};
+    nb_dropout dropout = {0.5F, gpu_matrix_of(g, NB_I64, 1, ROWS, keys)};
+    nb_linear linear = {.part_count = 1, .lora_scale = 1};
+    linear.parts[0] = (nb_linear_part){.weight = small_weight(g, WIDTH, WIDTH),
+                                       .a = small_integers(g, RANK, WIDTH),
+                                       .b = small_integers(g, WIDTH, RANK),
+                                       .a_gradient = gpu_matrix(g, NB_F32, RANK, WIDTH),
+                                       .b_gradient = gpu_matrix(g, NB_F32, WIDTH, RANK)};
+    nb_tensor u = nb_tensor_cols(t[7], 0, RANK);
+    g->op->linear(g->s, t[0], u, t[1], t[2], &linear, &dropout);
+    g->op->linear_backward(g->s, t[3], t[2], t[1], u, &linear, &dropout);
+    g->op->linear(g->s, t[4], u, t[2], absent, &linear, &(nb_dropout){0});
+}
+
+/* Each result feeds a later one or is left standing. */
+static void run_row_kernels(const gpu *g, const nb_tensor *t)
+{
+    const int32_t backwards[ROWS] = {3, 2, 1, 0};
+    const float rotations[ROWS][64] = {{1, 1}, {0, 1}, {-1, 0}, {1, -1}};
+    nb_tensor rows = gpu_matrix_of(g, NB_I32, 1, ROWS, backwards), half = t[5], other_half = t[6];
+    nb_weight norm = small_weight(g, 1, WIDTH), table = small_weight(g, ROWS, WIDTH);
+    nb_rope rope = {NB_HEADS(1, 1, 64), .q_norm = small_weight(g, 1, 64), .norm_eps = 1,
+                    .positions = rows, .rotations = gpu_matrix_of(g, NB_F32, ROWS, 64, rotations)};
+    rope.k_norm = rope.q_norm;
+    half.cols = other_half.cols = WIDTH / 2;
+
+    g->op->embed(g->s, t[1], &table, rows);
+    g->op->gather_rows(g->s, t[2], t[0], rows);
+    g->op->rms_norm(g->s, t[5], t[2], &norm, 1);
+    g->op->rms_norm_backward(g->s, t[3], t[1], t[5], &norm, 1);
+    g->op->rope(g->s, t[6], t[4], &rope);
+    g->op->rope_backward(g->s, t[0], t[6], &rope);
+    g->op->swiglu(g->s, half, t[3]);
+    g->op->swiglu_backward(g->s, t[4], other_half);
+    g->op->scatter_rows(g->s, t[2], t[4], rows);
+}
+
+static void run_with_stride(uint16_t results[ROWS][ALL_COLS], int64_t stride)
+{
+    gpu g = gpu_open(0, &(nb_kernel_limits){ROWS, .feature_count = WIDTH, .rank = RANK});
+    nb_tensor all = nb_tensor_cols(gpu_matrix(&g, NB_BF16, ROWS, stride), 0, ALL_COLS), t[TENSORS];
+    for (int64_t i = 0; i < TENSORS; i++)
+        t[i] = nb_tensor_cols(all, i * WIDTH, WIDTH);
+    write_small_integers(&g, all);
+    run_linear(&g, t);
+    run_row_kernels(&g, t);
+    for (int r = 0; r < ROWS; r++)
+        gpu_read(&g, results[r], nb_tensor_at(all, r, 0), sizeof results[r]);
+    gpu_close(&g);
+}
+
+START_TEST(rows_beyond_2_to_the_32_values_give_the_same_bits)
+{
+    uint16_t close[ROWS][ALL_COLS], far[ROWS][ALL_COLS];
+    emulate("CARD", "h100");
+    run_with_stride(close, ALL_COLS);
+    run_with_stride(far, INT32_MAX - 7); /* the most that cuBLAS takes */
+    ck_assert(memcmp(close, far, sizeof close) == 0);
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_loop_test(tests, one_example_of_32k_tokens_breaks_no_limit, 0, NB_COUNT(shapes));
+    tcase_add_loop_test(tests, the_first_and_last_blocks_at_32k_tokens_stay_in_bounds, 0,
+                        NB_COUNT(shapes));
+    tcase_add_test(tests, rows_beyond_2_to_the_32_values_give_the_same_bits);
+}
