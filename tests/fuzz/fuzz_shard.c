@@ -1,0 +1,85 @@
+/* An input is a `prefix` and then a shard's first bytes. The rest of the shard is zeros, so that
+ * mutations fall on the header and the records rather than on weights. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "model/packed_model.h"
+#include "model/shard_format.h"
+#include "support/fuzz.h"
+
+typedef struct {
+    uint8_t config, index;
+    uint16_t size_bytes;
+} prefix;
+
+static nb_model_config configs[2];
+static nb_model_weights weights;
+
+/* Under ASan, a view that leaves the shard is caught here. */
+static void read_weights(const nb_model_config *config, int32_t index)
+{
+    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+    for (int i = nb_shard_slots(slots, config, index); i-- > 0;) {
+        const nb_weight *weight = (const nb_weight *)((char *)&weights + slots[i].view_offset);
+        if (weight->format == NB_WEIGHT_ABSENT) { /* the embedding is in another shard */
+            NB_ASSERT(slots[i].role == NB_ROLE_HEAD && config->tied_embeddings);
+            continue;
+        }
+        NB_ASSERT(weight->rows == slots[i].rows && weight->cols == slots[i].cols);
+        float last;
+        nb_weight_decode(&last, weight, weight->rows * weight->cols - 1, 1);
+    }
+}
+
+bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
+{
+    prefix p;
+    if (input.size < sizeof p)
+        return nb_fail(err, "the input has no prefix");
+    memcpy(&p, input.data, sizeof p);
+    const nb_model_config *config = &configs[p.config % NB_COUNT(configs)];
+    int32_t index = p.index % nb_shard_count(config);
+    uint8_t *bytes = nb_alloc(p.size_bytes, 1);
+    memcpy(bytes, input.data + sizeof p, NB_MIN(input.size - sizeof p, p.size_bytes));
+
+    weights.embedding = (nb_weight){0};
+    nb_shard shard = {.data = bytes, .size_bytes = p.size_bytes};
+    bool ok = nb_shard_view(&weights, config, index, &shard, bytes, err);
+    if (ok)
+        read_weights(config, index);
+    free(bytes);
+    return ok;
+}
+
+static void seed_model(uint8_t config, const char *family_and_options, nb_quant quant)
+{
+    nb_buffer text = {0};
+    nb_fuzz_append_text(&text, family_and_options);
+    nb_fuzz_append_text(&text, "'vocab_size': 20, 'hidden_size': 16, 'intermediate_size': 25,"
+                               " 'num_hidden_layers': 1, 'num_attention_heads': 2, 'head_dim': 8,"
+                               " 'num_key_value_heads': 1}");
+    nb_error err;
+    bool parsed = nb_model_config_parse(&configs[config], text.data, text.size, "config", &err);
+    NB_ASSERT(parsed);
+    nb_packed_model *model = nb_packed_model_random(&configs[config], quant, 1, &err);
+    NB_ASSERT(model);
+    for (int32_t i = 0; i < model->shard_count; i++) {
+        const nb_shard *shard = &model->shards[i];
+        size_t record_count = ((const nb_shard_header *)shard->data)->weight_count;
+        nb_buffer_truncate(&text, 0);
+        nb_buffer_append(&text, &(prefix){config, (uint8_t)i, (uint16_t)shard->size_bytes},
+                         sizeof(prefix));
+        nb_buffer_append(&text, shard->data,
+                         sizeof(nb_shard_header) + record_count * sizeof(nb_weight_record));
+        nb_fuzz_seed(text.data, text.size);
+    }
+    nb_packed_model_free(model);
+    nb_buffer_free(&text);
+}
+
+void nb_fuzz_set_up(void)
+{
+    seed_model(0, "{'model_type': 'llama', 'mlp_bias': true,", NB_QUANT_NF4);
+    seed_model(1, "{'model_type': 'qwen3', 'tie_word_embeddings': true,", NB_QUANT_NONE);
+}
