@@ -25,7 +25,7 @@ namespace
 {
 
 constexpr auto POLL_INTERVAL = std::chrono::microseconds(50);
-constexpr char REMEDY[] = "if it happens again, set NCCL_P2P_DISABLE=1, or enlarge /dev/shm";
+constexpr char REMEDY[] = "try NCCL_P2P_DISABLE=1, or a larger /dev/shm";
 
 struct rank {
     nb_device device;

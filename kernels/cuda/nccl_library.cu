@@ -15,6 +15,19 @@ void nb::set_nccl_defaults()
 
 namespace nb
 {
+
+#ifdef NB_EMULATED /* whose stand-ins are linked in */
+
+bool load_nccl(nccl_library *nccl, nb_error * /* err */)
+{
+    *nccl = {ncclCommInitAll,    ncclCommDestroy, ncclCommAbort, ncclCommGetAsyncError,
+             ncclGroupStart,     ncclGroupEnd,    ncclBroadcast, ncclReduce,
+             ncclGetErrorString, ncclGetLastError};
+    return true;
+}
+
+#else
+
 namespace
 {
 
@@ -42,6 +55,8 @@ bool load_nccl(nccl_library *nccl, nb_error *err)
         return true;
     return nb_fail(err, "NCCL cannot be loaded (%s); install version 2.13 or later", dlerror());
 }
+
+#endif
 
 } // namespace nb
 #endif

@@ -6,10 +6,10 @@
 namespace nb
 {
 
-#ifdef __CUDACC__
-constexpr bool IS_EMULATED = false;
-#else
+#ifdef NB_EMULATED
 constexpr bool IS_EMULATED = true;
+#else
+constexpr bool IS_EMULATED = false;
 #endif
 
 /* device.cu */
