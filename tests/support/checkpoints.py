@@ -44,15 +44,15 @@ def tiny_config(family: str = "llama", **changes: Any) -> Config:
     }
 
 
-def _head_size(config: Config) -> int:
+def head_size(config: Config) -> int:
     return int(config.get("head_dim", config["hidden_size"] // config["num_attention_heads"]))
 
 
 def linear_shapes(config: Config) -> dict[str, tuple[int, int]]:
     """The full name of every layer's seven linear modules, with (outputs, inputs)."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
-    queries = config["num_attention_heads"] * _head_size(config)
-    keys = config["num_key_value_heads"] * _head_size(config)
+    queries = config["num_attention_heads"] * head_size(config)
+    keys = config["num_key_value_heads"] * head_size(config)
     shapes = {
         "self_attn.q_proj": (queries, hidden),
         "self_attn.k_proj": (keys, hidden),
@@ -95,8 +95,8 @@ def generate_weights(config: Config) -> dict[str, draws.Floats]:
         add_norm(f"model.layers.{layer}.input_layernorm", hidden)
         add_norm(f"model.layers.{layer}.post_attention_layernorm", hidden)
         if config["model_type"] == "qwen3":
-            add_norm(f"model.layers.{layer}.self_attn.q_norm", _head_size(config))
-            add_norm(f"model.layers.{layer}.self_attn.k_norm", _head_size(config))
+            add_norm(f"model.layers.{layer}.self_attn.q_norm", head_size(config))
+            add_norm(f"model.layers.{layer}.self_attn.k_norm", head_size(config))
     # Of either sign, or a tied head would keep predicting the token that it has just read.
     add("model.norm.weight", (hidden,), 1.0)
     if not config.get("tie_word_embeddings"):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.adapters import Adapter
-from support.checkpoints import Checkpoint, tiny_config
+from support.checkpoints import Checkpoint, head_size, tiny_config
 from support.data import token_rows, write_rows
 
 
@@ -186,4 +186,39 @@ CASES = (
         Adapter(rank=2, targets=("q_proj", "k_proj", "gate_proj")),
         Settings(micro_batch_tokens=2048),
     ),
+    Case(
+        "llama-64",
+        Checkpoint(
+            tiny_config(
+                "llama", num_attention_heads=2, head_dim=64, mlp_bias=True, dtype="float16"
+            ),
+            dtype="float16",
+        ),
+        Adapter(rank=3, alpha=4, rslora=True),
+    ),
+    Case(
+        "mistral-128",
+        Checkpoint(
+            tiny_config(
+                "mistral",
+                num_attention_heads=2,
+                num_key_value_heads=1,
+                head_dim=128,
+                sliding_window=6,
+            )
+        ),
+        Adapter(rank=2),
+        Settings(quant="none"),
+    ),
+    Case(
+        "qwen2-64",
+        Checkpoint(
+            tiny_config("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1),
+            dtype="float32",
+        ),
+        Adapter(rank=2, targets=("q_proj", "v_proj", "o_proj", "up_proj")),
+    ),
 )
+
+# The CUDA attention takes no other head sizes.
+CUDA_CASES = tuple(case for case in CASES if head_size(case.checkpoint.config) in (64, 128))

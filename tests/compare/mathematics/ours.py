@@ -1,5 +1,6 @@
 """Runs a job with nibble."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,15 @@ from compare.mathematics.cases import Job
 from compare.mathematics.outcome import Outcome, Reading, Step, adapter_change
 from support.program import Nibble
 
+ON_CPU = {"device": "cpu"}
 
-def _read(nibble: Nibble, job: Job, adapter: Path | None) -> Reading:
+
+def _read(nibble: Nibble, job: Job, adapter: Path | None, device: Mapping[str, Any]) -> Reading:
     model: dict[str, Any] = {
         "model": job.model,
         "quant": job.settings.quant,
         "adapter": adapter,
-        "device": "cpu",
+        **device,
     }
     report = nibble.evaluate(data=job.data, **model)
     sample = nibble.run(
@@ -24,7 +27,7 @@ def _read(nibble: Nibble, job: Job, adapter: Path | None) -> Reading:
     return Reading(report["loss"], report["perplexity"], report["target_tokens"], text)
 
 
-def run(nibble: Nibble, job: Job, output: Path) -> Outcome:
+def run(nibble: Nibble, job: Job, output: Path, device: Mapping[str, Any] = ON_CPU) -> Outcome:
     """Leaves the trained adapter in `output`."""
     metrics = nibble.train(
         output,
@@ -32,12 +35,12 @@ def run(nibble: Nibble, job: Job, output: Path) -> Outcome:
         data=job.data,
         init_adapter=job.adapter,
         no_shuffle=True,
-        device="cpu",
+        **device,
         **asdict(job.settings),
     ).metrics()
     return Outcome(
-        base=_read(nibble, job, None),
-        adapted=_read(nibble, job, job.adapter),
+        base=_read(nibble, job, None, device),
+        adapted=_read(nibble, job, job.adapter, device),
         steps=[Step(line["loss"], line["grad_norm"], line["learning_rate"]) for line in metrics],
         change=adapter_change(job, output),
     )

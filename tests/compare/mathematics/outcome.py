@@ -26,6 +26,16 @@ TOLERANCES = {
     "target_tokens": 0.0,
     "text": 0.0,
 }
+# Of a device that computes in bf16. Rounding may tip a greedy choice, so no text is held to.
+BF16_TOLERANCES = {
+    **TOLERANCES,
+    "loss": 3e-3,
+    "grad_norm": 2e-2,
+    "adapter": 0.12,
+    "eval_loss": 3e-3,
+    "perplexity": 3e-3,
+    "text": 1.0,
+}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@
 
 #include "engine/selftest/rig.h"
 
-enum { NB_CASE_MAX_EXAMPLES = 6 };
+enum { NB_CASE_MAX_EXAMPLES = 36 };
 
 typedef struct nb_case nb_case;
 
