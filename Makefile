@@ -3,9 +3,10 @@
 
 INSTALL := scripts/install-packages.sh
 CONFIGURE := cmake --preset release --log-level=WARNING
+ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble suites demo test test-long lint compare bench clean
+.PHONY: nibble emulated suites demo test test-long fuzz lint compare cute bench gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
@@ -13,6 +14,9 @@ nibble:
 	@$(INSTALL) build
 	$(CONFIGURE) -DNIBBLE_TESTS=OFF
 	cmake --build build --target nibble
+
+emulated: nibble
+	cmake --build build --target nibble-cuda-emulated
 
 suites:
 	@$(INSTALL) build suites
@@ -28,7 +32,14 @@ test: suites .venv/test/installed
 
 test-long: nibble
 	scripts/demo.sh --check
-	$(MAKE) compare
+	$(MAKE) fuzz FUZZ_OPTIONS=-max_total_time=180
+	$(MAKE) compare cute
+
+# The same inputs on every run. Traced comparisons would bring in addresses, which vary.
+FUZZ_OPTIONS := -seed=1 -runs=10000 -use_cmp=0
+fuzz:
+	@$(INSTALL) build suites fuzz
+	tests/fuzz/run $(FUZZ_OPTIONS)
 
 lint: suites .venv/test/installed
 	@$(INSTALL) lint
@@ -37,16 +48,33 @@ lint: suites .venv/test/installed
 compare: nibble .venv/peer/installed
 	$(PEER) -m compare.mathematics.live
 
+cute: suites .venv/cute/installed
+	tests/emulator/cute/check.sh .venv/cute build
+
 bench: nibble .venv/peer/installed
 	@$(INSTALL) bench
 	$(PEER) -m bench.side_by_side
+
+gpu-bundle: nibble .venv/test/installed
+	cmake --build build --target nibble-cuda compare-runs
+	rm -rf build/gpu-bundle
+	$(ASSEMBLE) --output build/gpu-bundle
+
+# Needs root. The emulated module goes into no other bundle than this one.
+gpu-bundle-proof: emulated .venv/test/installed
+	@$(INSTALL) clean-root
+	cmake --build build --target compare-runs
+	rm -rf build/emulated/gpu-bundle
+	$(ASSEMBLE) --output build/emulated/gpu-bundle --module build/emulated/libnibble-cuda.so
+	deploy/gpu-bundle/prove.sh build/emulated/gpu-bundle
 
 clean:
 	rm -rf build
 
 .venv/test/installed: tests/requirements.txt
 .venv/peer/installed: tests/compare/requirements.txt
-.venv/test/installed .venv/peer/installed:
+.venv/cute/installed: tests/emulator/cute/requirements.txt
+.venv/test/installed .venv/peer/installed .venv/cute/installed:
 	@$(INSTALL) python
 	python3 -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $^

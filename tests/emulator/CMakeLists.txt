@@ -47,8 +47,7 @@ cmake_path(REPLACE_FILENAME EMULATOR_BACKTRACE include OUTPUT_VARIABLE gcc_heade
 target_compile_options(cuda_emulator
   PUBLIC ${warnings} -fno-strict-aliasing -fno-sanitize=thread
   PRIVATE -O3 -idirafter ${gcc_headers})
-# CUDA_NO_HALF keeps the toolkit from claiming the word "half".
-target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED CUDA_NO_HALF)
+target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED)
 target_link_libraries(cuda_emulator PUBLIC ${EMULATOR_BACKTRACE} Threads::Threads)
 
 # The hooks of gpu/hooks.cpp take the place of a sanitizer's library, so it is one or the other.
@@ -69,10 +68,19 @@ file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/cuda/*.cu)
 emulate(${kernels})
 add_library(nibble-cuda-emulated MODULE ${kernels})
 target_link_libraries(nibble-cuda-emulated PRIVATE cuda_emulator nibble_cuda_base)
+# CUDA_NO_HALF keeps the toolkit from claiming the word "half".
+target_compile_definitions(nibble-cuda-emulated PRIVATE CUDA_NO_HALF)
 # It must load where there is no C++ library, and stay loaded, as it handles a signal.
 target_link_options(nibble-cuda-emulated PRIVATE
-  -static-libstdc++ -static-libgcc LINKER:--exclude-libs=ALL LINKER:-z,nodelete
-  $<$<NOT:$<BOOL:${NIBBLE_SANITIZE}>>:LINKER:--no-undefined>)
+  -static-libstdc++ -static-libgcc LINKER:--exclude-libs=ALL LINKER:-z,nodelete)
+if(NOT NIBBLE_SANITIZE)
+  target_link_options(nibble-cuda-emulated PRIVATE LINKER:--no-undefined)
+endif()
 set_target_properties(nibble-cuda-emulated PROPERTIES
-  OUTPUT_NAME nibble-cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated
-  EXCLUDE_FROM_ALL TRUE)
+  OUTPUT_NAME nibble-cuda LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulated)
+
+if(NIBBLE_TESTS)
+  add_subdirectory(suites)
+else()
+  set_target_properties(nibble-cuda-emulated PROPERTIES EXCLUDE_FROM_ALL TRUE)
+endif()

@@ -10,7 +10,7 @@
 void nb_add_tests(TCase *tests);
 
 /* For nb_add_tests: ends the suite and reports it as skipped. */
-_Noreturn void nb_skip_suite(const char *reason);
+void nb_skip_suite(const char *reason) __attribute__((noreturn));
 
 /* Writes a file, and the folders above it. */
 void nb_test_write(const char *path, const char *text);
