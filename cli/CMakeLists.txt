@@ -1,7 +1,8 @@
 nibble_library(cli
-  SOURCES config_file.c help.c local_model.c local_workers.c option_table.c option_value.c
-          options.c signals.c
-          commands/bench.c commands/commands.c commands/data.c commands/eval.c commands/generate.c
+  SOURCES config_file.c connection.c help.c local_model.c local_workers.c option_table.c option_value.c
+          options.c serving.c signals.c
+          commands/bench.c commands/commands.c commands/control.c commands/credentials.c
+          commands/data.c commands/fetch.c commands/eval.c commands/generate.c
           commands/selftest.c commands/server.c commands/status.c commands/train.c commands/worker.c
   USES nibble_server nibble_worker)
 target_link_libraries(nibble_cli PRIVATE PkgConfig::yaml)

@@ -10,7 +10,7 @@ void nb_print_overview(FILE *out)
           "Usage: nibble COMMAND [OPTIONS]\n\nCommands:\n",
           out);
     for (nb_command_id command = 0; command < NB_COMMAND_COUNT; command++)
-        fprintf(out, "  %-10s %s\n", nb_commands[command].name, nb_commands[command].summary);
+        fprintf(out, "  %-12s %s\n", nb_commands[command].name, nb_commands[command].summary);
     fputs("\n`nibble COMMAND --help` lists a command's options, and `nibble --version` gives the "
           "version.\n",
           out);
@@ -33,9 +33,13 @@ void nb_print_command_help(FILE *out, nb_command_id command)
 {
     unsigned bit = 1U << command;
     fprintf(out, "Usage: nibble %s", nb_commands[command].name);
-    for (size_t i = 0; i < nb_option_count; i++)
-        if (nb_option_table[i].commands & nb_option_table[i].required_by & bit)
-            fprintf(out, " --%s %s", nb_option_table[i].name, nb_option_table[i].value);
+    for (size_t i = 0; i < nb_option_count; i++) {
+        const nb_option *option = &nb_option_table[i];
+        if (option->operand_of & bit)
+            fprintf(out, " %s", option->value);
+        else if (option->commands & option->required_by & bit)
+            fprintf(out, " --%s %s", option->name, option->value);
+    }
     fprintf(out, " [OPTIONS]\n\n%s.\n", nb_commands[command].summary);
 
     const char *pending_section = NULL;

@@ -8,6 +8,13 @@ typedef enum {
     NB_COMMAND_SERVER,
     NB_COMMAND_WORKER,
     NB_COMMAND_STATUS,
+    NB_COMMAND_PAUSE,
+    NB_COMMAND_RESUME,
+    NB_COMMAND_SAVE,
+    NB_COMMAND_STOP,
+    NB_COMMAND_DRAIN,
+    NB_COMMAND_FETCH,
+    NB_COMMAND_CREDENTIALS,
     NB_COMMAND_DATA,
     NB_COMMAND_EVAL,
     NB_COMMAND_GENERATE,
@@ -25,6 +32,7 @@ typedef enum {
     NB_OPTION_CHOICE,  /* an enum whose order is that of the names in `value` */
     NB_OPTION_INTEGER, /* int32_t */
     NB_OPTION_SEED,    /* uint64_t */
+    NB_OPTION_SIZE,    /* size_t, in bytes */
     NB_OPTION_REAL,    /* double */
 } nb_option_type;
 
@@ -42,6 +50,7 @@ typedef struct {
     const char *help;
     const char *preset;   /* the default, as a user would write it; or NULL */
     unsigned required_by; /* bits as in `commands` */
+    unsigned operand_of;  /* the commands that also take it as a bare word */
     nb_range range;       /* of a number */
     const char *section;  /* the heading in --help, given on the first option under it */
 } nb_option;

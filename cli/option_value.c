@@ -40,6 +40,19 @@ static bool convert_seed(uint64_t *field, const char *text, nb_error *err)
            nb_fail(err, "expected a whole number from 0 to 2^64 - 1, not \"%s\"", text);
 }
 
+static bool convert_size(size_t *field, const char *text, nb_error *err)
+{
+    char *unit;
+    double bytes = strtod(text, &unit);
+    int index = find_choice("B||KiB|KB|MiB|MB|GiB|GB|TiB|TB", unit + strspn(unit, " "));
+    for (int power = 0; power < index / 2; power++)
+        bytes *= index % 2 ? 1000 : 1024;
+    if (unit == text || index < 0 || !(bytes >= 0 && bytes < 0x1p63))
+        return nb_fail(err, "expected a size such as 24GiB or 500MB, not \"%s\"", text);
+    *field = (size_t)bytes;
+    return true;
+}
+
 static bool is_in_range(double number, nb_range range)
 {
     return (range.ends == NB_ABOVE_MIN ? number > range.min : number >= range.min) &&
@@ -79,6 +92,8 @@ bool nb_option_convert(void *field, const nb_option *option, const char *text, n
     }
     case NB_OPTION_SEED:
         return convert_seed(field, text, err);
+    case NB_OPTION_SIZE:
+        return convert_size(field, text, err);
     case NB_OPTION_INTEGER:
     case NB_OPTION_REAL:
         return convert_number(field, option, text, err);

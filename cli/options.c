@@ -56,10 +56,6 @@ static bool refuse_unknown(const char *kind, const char *dashes, const char *nam
 
 static const nb_option *find_flag(const parser *p, const char *argument, nb_error *err)
 {
-    if (strncmp(argument, "--", 2) != 0) {
-        nb_fail(err, "unexpected \"%s\"; options start with --, and --help lists them", argument);
-        return NULL;
-    }
     char *name = nb_format("%.*s", (int)strcspn(argument + 2, "="), argument + 2);
     const nb_option *option = nb_option_find(name);
     bool taken = option && option->commands & p->command;
@@ -71,10 +67,26 @@ static const nb_option *find_flag(const parser *p, const char *argument, nb_erro
     return taken ? option : NULL;
 }
 
+static bool read_operand(const parser *p, const char *argument, nb_error *err)
+{
+    for (size_t i = 0; i < nb_option_count; i++) {
+        const nb_option *option = &nb_option_table[i];
+        if (option->operand_of & p->command && is_open(p, option) && argument[0] != '-')
+            return state(p->options, option, argument, err) || nb_fail_at(err, "%s", option->value);
+    }
+    return nb_fail(err, "unexpected \"%s\"; options start with --, and --help lists them",
+                   argument);
+}
+
 static bool read_flags(const parser *p, char *const *arguments, nb_error *err)
 {
     while (*arguments) {
         const char *argument = *arguments++;
+        if (strncmp(argument, "--", 2) != 0) {
+            if (!read_operand(p, argument, err))
+                return false;
+            continue;
+        }
         const nb_option *option = find_flag(p, argument, err);
         if (!option)
             return false;
@@ -166,6 +178,11 @@ static bool check_combinations(const parser *p, nb_error *err)
                        "name the server with --join FILE, or with --server HOST:PORT --insecure");
     if (o->name && strlen(o->name) > NB_MAX_NAME_BYTES)
         return nb_fail(err, "--name has more than %d bytes; shorten it", NB_MAX_NAME_BYTES);
+    if (o->credentials && o->connect.insecure)
+        return nb_fail(err, "--credentials and --insecure contradict each other; drop one");
+    const nb_certificate_files *own = &o->own_certificate;
+    if ((own->chain || own->private_key || own->authority) && !(own->chain && own->private_key))
+        return nb_fail(err, "a certificate of your own needs both --tls-cert and --tls-key");
     double warmup = o->job.schedule.warmup;
     if (warmup >= 1 && warmup != floor(warmup))
         return nb_fail(err, "--warmup-steps must be a whole number, or a fraction below 1");
@@ -180,6 +197,8 @@ static void derive_settings(nb_options *o)
         o->job.lora_alpha = is_stated(o, "lora-alpha") ? o->job.lora_alpha : 0;
         o->job.target_modules = is_stated(o, "target-modules") ? o->job.target_modules : NULL;
     }
+    if (!o->cache.folder)
+        o->cache.folder = o->default_cache_folder = nb_user_cache_path("nibble");
     o->thread_count = o->device.thread_count;
     if (o->thread_count == 0) {
         o->thread_count = nb_cpu_count();
@@ -205,4 +224,5 @@ void nb_options_free(nb_options *options)
 {
     for (size_t i = 0; i < nb_option_count; i++)
         free(options->stated[i]);
+    free(options->default_cache_folder);
 }

@@ -4,15 +4,19 @@
 #include "cli/option_table.h"
 #include "engine/backend.h"
 #include "rpc/access.h"
-#include "server/job.h"
+#include "rpc/certificate.h"
+#include "server/saver.h"
 
+#define NB_DEFAULT_ADDRESS "127.0.0.1:7070"
 enum { NB_MAX_LOCAL_WORKERS = 256 };
 
 /* Options that the command does not take stay zero. */
 typedef struct {
     nb_job_settings job;
     bool no_shuffle;
+    double audit_fraction;
     const char *output;
+    nb_save_options save;
     const char *adapter;
 
     const char *prompt;
@@ -21,13 +25,16 @@ typedef struct {
 
     int32_t worker_count;
     nb_device_options device; /* for train, the thread count is that of each worker */
-    const char *cache_dir;
-    int thread_count; /* for this process's own work, such as tokenizing */
+    nb_shard_cache cache;     /* its folder is NULL only if there is no home to default to */
+    int thread_count;         /* for this process's own work, such as tokenizing */
 
     const char *listen, *advertise;
     bool linger;
     nb_connect_options connect;
     const char *name;
+    bool stay;
+    const char *credentials;
+    nb_certificate_files own_certificate;
 
     bool json;
     const char *config;
@@ -35,6 +42,7 @@ typedef struct {
     /* What the user wrote for each row of the table, or NULL. Owned; the strings above point here.
      */
     char *stated[NB_MAX_OPTIONS];
+    char *default_cache_folder;
 } nb_options;
 
 /* `arguments` are those after the command's name, up to a NULL. Whatever the result, the options

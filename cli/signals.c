@@ -11,7 +11,7 @@ static sigset_t handled;
 static void *await_signals(void *unused)
 {
     int number = 0;
-    while (sigwait(&handled, &number) != 0 || installed_handler())
+    while (sigwait(&handled, &number) != 0 || installed_handler(number))
         continue;
     nb_progress_clear();
     nb_log("stopped by %s", number == SIGINT ? "SIGINT" : "SIGTERM");

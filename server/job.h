@@ -1,9 +1,11 @@
 /* What is to be trained: the user's settings, and the model, data and adapter that they name. */
 #pragma once
 
+#include <pthread.h>
+
 #include "base/tensor.h"
 #include "model/adapter.h"
-#include "model/packed_model.h"
+#include "model/shard_cache.h"
 #include "model/source.h"
 #include "server/optimizer.h"
 #include "server/schedule.h"
@@ -43,18 +45,38 @@ typedef struct {
     nb_batcher *batcher;
     nb_micro_batch_limits limits;
     int32_t total_steps;
-    nb_adapter *adapter;
     nb_packed_model *base; /* NULL until it is packed */
+
+    /* What training changes. Only the trainer does, and holds the lock meanwhile. */
+    pthread_mutex_t state_lock;
+    int32_t steps_done;
+    nb_adapter *adapter;
+    nb_optimizer *optimizer;
+    bool spoilt; /* an update was not finite */
 } nb_job;
 
 /* Does all that is quick, so that a mistake shows before the weights are even downloaded. Borrows
- * the settings' strings. */
-nb_job *nb_job_open(const nb_job_settings *settings, int thread_count, nb_error *err);
+ * the settings' strings. `commit`, unless NULL, pins a hub model. */
+nb_job *nb_job_open(const nb_job_settings *settings, const char *commit, int thread_count,
+                    nb_error *err);
 void nb_job_free(nb_job *job); /* accepts NULL */
+
+int32_t nb_job_steps_done(nb_job *job);
+
+/* A copy of the job's state after some step. It owns its arrays. */
+typedef struct {
+    int32_t step;
+    nb_adapter adapter;
+    float *moments; /* or NULL */
+} nb_job_snapshot;
+
+bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, bool with_moments, nb_error *err);
+void nb_job_snapshot_free(nb_job_snapshot *snapshot); /* accepts a zeroed struct */
 
 /* A new adapter of the settings' rank, alpha, dropout and targets, or else their init_adapter. */
 nb_adapter *nb_initial_adapter(const nb_job_settings *settings, const nb_model_config *config,
                                nb_error *err);
-/* Fetches and packs a model's weights, and logs the result. */
+/* Fetches and packs a model's weights, and logs the result. The cache may be NULL. */
 nb_packed_model *nb_load_base(nb_model_source *source, const nb_model_config *config,
-                              nb_quant quant, int thread_count, nb_error *err);
+                              nb_quant quant, const nb_shard_cache *cache, int thread_count,
+                              nb_error *err);

@@ -29,7 +29,6 @@ struct nb_optimizer {
     int64_t value_count, block_count;
     float *m, *v;          /* [value_count], the moments */
     double *block_squares; /* [block_count] */
-    int64_t step_count;
 };
 
 /* One step's work, as the threads see it. */
@@ -68,6 +67,11 @@ void nb_optimizer_free(nb_optimizer *optimizer)
     free(optimizer->m);
     free(optimizer->block_squares);
     free(optimizer);
+}
+
+float *nb_optimizer_moments(nb_optimizer *optimizer)
+{
+    return optimizer->m;
 }
 
 static float gradient_of(int64_t sum)
@@ -130,8 +134,8 @@ WITH_FMA_CLONE static void update_block(void *context, int64_t block, int thread
         atomic_store(&u->not_finite, true);
 }
 
-bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, double learning_rate,
-                       double *gradient_norm)
+bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, int64_t step,
+                       double learning_rate, double *gradient_norm)
 {
     update u = {.optimizer = optimizer, .values = values, .sum = sum};
     nb_parallel_for(optimizer->thread_count, optimizer->block_count, square_block, &u);
@@ -142,7 +146,7 @@ bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, dou
     *gradient_norm = norm;
 
     float max_norm = (float)optimizer->options.max_gradient_norm;
-    double t = (double)++optimizer->step_count;
+    double t = (double)step;
     u.clip = max_norm > 0 ? fminf(1, 1 / (norm + 1e-6F) * max_norm) : 1;
     u.decay = (float)(1 - learning_rate * optimizer->options.weight_decay);
     u.step_size = (float)(-learning_rate / (1 - pow(BETA1, t)));

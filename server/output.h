@@ -1,13 +1,15 @@
-/* A job's output folder, which one server holds at a time. */
+/* A job's output folder, which one server holds at a time, and its metrics.jsonl. Thread-safe. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/error.h"
 #include "server/report.h"
 
+#define NB_METRICS_FILE "metrics.jsonl"
+
 typedef struct nb_output nb_output;
 
-/* Creates and locks the folder. Refuses one that another server holds or that has an adapter in it,
- * and then touches nothing. */
+/* Creates and locks the folder. Refuses one that another server holds, and then touches nothing. */
 nb_output *nb_output_open(const char *folder, nb_error *err);
 void nb_output_free(nb_output *output); /* accepts NULL */
 
@@ -15,5 +17,11 @@ const char *nb_output_folder(const nb_output *output);
 /* The path of a file in the folder. The caller frees it. */
 char *nb_output_path(const nb_output *output, const char *name);
 
-/* Adds a line to metrics.jsonl. The first one replaces what an unfinished run left there. */
-bool nb_output_log_step(nb_output *output, const nb_step_metrics *metrics, nb_error *err);
+/* Replaces `text` with the lines of the steps up to this one. */
+bool nb_output_read_metrics(nb_output *output, nb_buffer *text, int32_t last_step, nb_error *err);
+/* Drops the lines of later steps, which are about to be taken again. */
+bool nb_output_rewind(nb_output *output, int32_t last_step, nb_error *err);
+/* Adds a line. If the disk is full, it is kept in memory and written with a later one. */
+void nb_output_log_step(nb_output *output, const nb_step_metrics *metrics);
+/* Returns once every line is on disk. */
+bool nb_output_sync(nb_output *output, nb_error *err);

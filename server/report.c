@@ -6,21 +6,22 @@
 
 #define LABEL "training"
 
-nb_report nb_report_start(int32_t total_steps)
+nb_report nb_report_start(int32_t steps_done, int32_t total_steps)
 {
     if (nb_log_is_terminal())
-        nb_progress(LABEL, 0, "0/%d", total_steps);
+        nb_progress(LABEL, (double)steps_done / total_steps, "%d/%d", steps_done, total_steps);
     return (nb_report){.total_steps = total_steps};
 }
 
 void nb_report_step(nb_report *report, const nb_step_metrics *metrics)
 {
     /* About the last ten steps count, so the estimate follows a fleet that grows or shrinks. */
-    report->step_seconds += (metrics->seconds - report->step_seconds) / fmin(metrics->step, 10);
+    report->step_seconds +=
+        (metrics->seconds - report->step_seconds) / fmin(++report->step_count, 10);
     report->total_seconds += metrics->seconds;
     report->total_tokens += metrics->token_count;
     report->last_loss = metrics->loss;
-    if (metrics->step == 1)
+    if (report->step_count == 1)
         report->first_loss = metrics->loss;
 
     double rate = (double)metrics->token_count / metrics->seconds;
@@ -39,7 +40,7 @@ void nb_report_step(nb_report *report, const nb_step_metrics *metrics)
 void nb_report_end(const nb_report *report)
 {
     nb_log("trained %d step%s in %s at %.0f tokens/s; the loss went from %.4f to %.4f",
-           report->total_steps, nb_plural(report->total_steps),
+           report->step_count, nb_plural(report->step_count),
            nb_duration_text(report->total_seconds).text,
            (double)report->total_tokens / report->total_seconds, report->first_loss,
            report->last_loss);

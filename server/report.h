@@ -16,12 +16,13 @@ typedef struct {
 
 typedef struct {
     int32_t total_steps;
+    int32_t step_count;  /* since this process began */
     double step_seconds; /* a running mean, for the time left */
     double total_seconds;
     int64_t total_tokens;
     double first_loss, last_loss;
 } nb_report;
 
-nb_report nb_report_start(int32_t total_steps);
+nb_report nb_report_start(int32_t steps_done, int32_t total_steps);
 void nb_report_step(nb_report *report, const nb_step_metrics *metrics);
 void nb_report_end(const nb_report *report);

@@ -5,24 +5,91 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "model/peft.h"
 #include "rpc/access.h"
-#include "server/service.h"
+#include "server/fingerprint.h"
 #include "server/trainer.h"
 
-enum { ABSENT_WORKER_WAIT_MS = 10000 };
+enum {
+    ABSENT_WORKER_WAIT_MS = 10000,
+    /* Longer than a waiting worker's pause between tries, so that each gets to hear of the end. */
+    SHORTEST_LIFE_MS = 1500,
+};
 
 struct nb_server {
     nb_server_options options;
-    nb_job *job;
-    nb_output *output;
-    nb_credentials *credentials; /* NULL if insecure */
+    nb_found_checkpoint resumed;
+    json_t *fingerprint;
     nb_service service;
+    nb_credentials *credentials; /* NULL if insecure */
     nb_listener *listener;
+    int64_t listening_since_ms;
     char *join_file;
 };
+
+/* -- The job, new or resumed -- */
+
+static bool has_adapter(const nb_server *server)
+{
+    char *path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, server->options.output);
+    bool exists = nb_path_exists(path);
+    free(path);
+    return exists;
+}
+
+static bool is_same_job(const nb_server *server, nb_error *err)
+{
+    return server->resumed.step == 0 ||
+           nb_fingerprint_check(server->resumed.job, server->fingerprint, server->options.output,
+                                err);
+}
+
+/* Writes nothing, so a job that is refused leaves its output as it was. */
+static bool open_job(nb_server *server, nb_error *err)
+{
+    const nb_server_options *options = &server->options;
+    nb_found_checkpoint *resumed = &server->resumed;
+    if (!nb_checkpoints_find(resumed, options->output, err))
+        return false;
+    if (resumed->step == 0 && has_adapter(server))
+        return nb_fail(err,
+                       "%s already holds an adapter, and no checkpoint to resume from; choose "
+                       "another --output, where --init-adapter can start from this adapter",
+                       options->output);
+
+    const char *commit = nb_fingerprint_commit(resumed->job, options->job.model);
+    nb_job *job = server->service.job =
+        nb_job_open(&options->job, commit, options->thread_count, err);
+    if (!job)
+        return false;
+    server->fingerprint = nb_fingerprint_of_job(job);
+    job->steps_done = resumed->step;
+    return resumed->step == 0 || (is_same_job(server, err) &&
+                                  nb_checkpoints_load(resumed, &job->config, job->adapter,
+                                                      nb_optimizer_moments(job->optimizer), err));
+}
+
+/* -- Listening -- */
+
+static bool open_credentials(nb_server *server, nb_error *err)
+{
+    const nb_server_options *options = &server->options;
+    const char *folder = options->credentials ? options->credentials : options->output;
+    if (options->insecure)
+        return true;
+    if (!nb_credentials_exist(folder)) {
+        if (options->credentials)
+            return nb_fail(err, "%s holds no credentials; make them with: nibble credentials %s",
+                           folder, folder);
+        if (!nb_credentials_create(folder, &(nb_certificate_files){0}, err))
+            return false;
+    }
+    server->credentials = nb_credentials_read(folder, err);
+    return server->credentials != NULL;
+}
 
 /* An address that others can dial: "any address" stands for this machine's name. */
 static char *dialable_address(const char *listen, int port)
@@ -35,51 +102,40 @@ static char *dialable_address(const char *listen, int port)
     return nb_format("%.*s:%d", host_length, listen, port);
 }
 
-static bool write_access_file(const nb_server *server, const char *path, char *address,
-                              nb_role role, nb_error *err)
-{
-    nb_access access = {.address = address};
-    if (server->credentials) {
-        access.certificate = server->credentials->certificate;
-        access.token = server->credentials->tokens[role];
-    }
-    return nb_access_write(path, &access, err);
-}
-
 static bool announce(nb_server *server, nb_error *err)
 {
     const nb_server_options *options = &server->options;
     int port = nb_listener_port(server->listener);
     char *address = options->advertise ? nb_strdup(options->advertise)
                                        : dialable_address(options->listen, port);
-    char *admin_file = nb_output_path(server->output, "admin.json");
-    server->join_file = nb_output_path(server->output, "join.json");
-    bool ok = write_access_file(server, admin_file, address, NB_ROLE_ADMIN, err) &&
-              write_access_file(server, server->join_file, address, NB_ROLE_WORKER, err);
+    server->join_file = nb_output_path(server->service.output, NB_JOIN_FILE);
+    bool ok = nb_credentials_write_access(server->credentials, options->output, address, err);
     if (ok)
         nb_log("listening on %.*s:%d %s; add workers with: nibble worker --join %s%s",
                nb_address_host_length(options->listen), options->listen, port,
                options->insecure ? "WITHOUT TLS or tokens" : "with TLS", server->join_file,
                options->insecure ? " --insecure" : "");
-    free(admin_file);
     free(address);
     return ok;
 }
 
-static bool start_listening(nb_server *server, nb_error *err)
+static bool start_service(nb_server *server, nb_error *err)
 {
-    if (!server->options.insecure) {
-        char *path = nb_output_path(server->output, "credentials.json");
-        server->credentials = nb_credentials_open(path, err);
-        free(path);
-        if (!server->credentials)
-            return false;
-    }
-    server->service = (nb_service){.job = server->job, .exchange = nb_exchange_new()};
-    nb_listener_options options = nb_service_listener_options(&server->service);
+    nb_service *service = &server->service;
+    service->output = nb_output_open(server->options.output, err);
+    if (!service->output || !open_credentials(server, err))
+        return false;
+    service->audit_fraction = server->options.audit_fraction;
+    service->exchange = nb_exchange_new(server->resumed.step);
+    service->traffic = nb_traffic_new(service->job->adapter->value_count);
+    service->saver = nb_saver_start(service->job, service->output, server->fingerprint,
+                                    &server->resumed, &server->options.save);
+
+    nb_listener_options options = nb_service_listener_options(service);
     options.address = server->options.listen;
     options.credentials = server->credentials;
     server->listener = nb_listener_start(&options, err);
+    server->listening_since_ms = nb_now_ms();
     return server->listener && announce(server, err);
 }
 
@@ -87,10 +143,7 @@ nb_server *nb_server_start(const nb_server_options *options, nb_error *err)
 {
     nb_server *server = nb_alloc(1, sizeof *server);
     server->options = *options;
-    server->job = nb_job_open(&options->job, options->thread_count, err);
-    if (server->job)
-        server->output = nb_output_open(options->output, err);
-    if (server->output && start_listening(server, err))
+    if (open_job(server, err) && start_service(server, err))
         return server;
     nb_server_free(server);
     return NULL;
@@ -101,10 +154,14 @@ void nb_server_free(nb_server *server)
     if (!server)
         return;
     nb_listener_free(server->listener);
+    nb_saver_free(server->service.saver);
     nb_exchange_free(server->service.exchange);
+    nb_traffic_free(server->service.traffic);
+    nb_output_free(server->service.output);
+    nb_job_free(server->service.job);
     nb_credentials_free(server->credentials);
-    nb_output_free(server->output);
-    nb_job_free(server->job);
+    json_decref(server->fingerprint);
+    nb_found_checkpoint_free(&server->resumed);
     free(server->join_file);
     free(server);
 }
@@ -114,37 +171,81 @@ const char *nb_server_join_file(const nb_server *server)
     return server->join_file;
 }
 
+bool nb_server_has_steps_left(nb_server *server)
+{
+    return nb_job_steps_done(server->service.job) < server->service.job->total_steps;
+}
+
+/* -- Running -- */
+
 bool nb_server_pack_base(nb_server *server, nb_error *err)
 {
-    nb_job *job = server->job;
-    job->base = nb_load_base(job->source, &job->config, job->settings.quant,
-                             server->options.thread_count, err);
-    if (!job->base)
+    const nb_server_options *options = &server->options;
+    nb_job *job = server->service.job;
+    job->base =
+        nb_load_base(job->source, &job->config, job->settings.quant,
+                     options->cache.folder ? &options->cache : NULL, options->thread_count, err);
+    if (job->base)
+        nb_fingerprint_add_base(server->fingerprint, job->base);
+    bool ok = job->base && is_same_job(server, err) &&
+              nb_output_rewind(server->service.output, server->resumed.step, err);
+    if (!ok)
         nb_server_abort(server, err->message);
-    return job->base != NULL;
+    else if (server->resumed.step > 0 && nb_server_has_steps_left(server))
+        nb_log("resuming after step %d, from %s", server->resumed.step, server->resumed.path);
+    return ok;
+}
+
+static void save_or_warn(nb_server *server)
+{
+    nb_error err;
+    if (!nb_saver_save(server->service.saver, NULL, &err))
+        nb_warn("%s", err.message);
+}
+
+/* The checkpoint comes first: it is what tells the next run that this adapter is its own. */
+static bool write_result(nb_server *server, nb_error *err)
+{
+    const nb_job *job = server->service.job;
+    const char *folder = server->options.output;
+    if (server->resumed.step == job->total_steps && has_adapter(server)) {
+        nb_log("this job has already finished; its adapter is in %s", folder);
+        return true;
+    }
+    save_or_warn(server);
+    if (!nb_peft_write(folder, job->adapter, &job->config, job->settings.model, err) ||
+        !nb_output_sync(server->service.output, err))
+        return false;
+    nb_log("wrote the adapter to %s", folder);
+    return true;
 }
 
 bool nb_server_train(nb_server *server, nb_error *err)
 {
-    nb_job *job = server->job;
-    nb_exchange *exchange = server->service.exchange;
-    const char *folder = nb_output_folder(server->output);
-    bool ok = nb_train(job, exchange, server->output, server->options.thread_count, err) &&
-              nb_peft_write(folder, job->adapter, &job->config, job->settings.model, err);
-    if (ok)
-        nb_log("wrote the adapter to %s", folder);
-    nb_exchange_end(exchange, ok ? NULL : err->message);
+    nb_service *service = &server->service;
+    if (nb_server_has_steps_left(server) && !nb_train(service, server->options.thread_count, err)) {
+        nb_server_abort(server, err->message);
+        save_or_warn(server);
+        if (nb_exchange_ending(service->exchange) != NB_STOPPED)
+            return false;
+        nb_log("stopped after step %d; the same command resumes", nb_job_steps_done(service->job));
+        return true;
+    }
+    bool ok = write_result(server, err);
+    nb_exchange_end(service->exchange, ok ? NB_FINISHED : NB_FAILED, ok ? NULL : err->message);
     return ok;
 }
 
 void nb_server_await_absent_workers(nb_server *server)
 {
+    int64_t lived_ms = nb_now_ms() - server->listening_since_ms;
+    nb_sleep_ms(NB_MAX(SHORTEST_LIFE_MS - lived_ms, 0));
     nb_exchange_await_farewells(server->service.exchange, ABSENT_WORKER_WAIT_MS);
 }
 
 bool nb_server_has_ended(nb_server *server)
 {
-    return nb_exchange_has_ended(server->service.exchange);
+    return nb_exchange_ending(server->service.exchange) != NB_RUNNING;
 }
 
 void nb_server_expect_workers(nb_server *server, int count)
@@ -154,5 +255,11 @@ void nb_server_expect_workers(nb_server *server, int count)
 
 void nb_server_abort(nb_server *server, const char *reason)
 {
-    nb_exchange_end(server->service.exchange, reason);
+    nb_exchange_end(server->service.exchange, NB_FAILED, reason);
+}
+
+void nb_server_suspend(nb_server *server)
+{
+    nb_exchange_set_paused(server->service.exchange, true);
+    save_or_warn(server);
 }

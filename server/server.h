@@ -1,7 +1,7 @@
 /* The parameter server, from its settings to the adapter on disk. */
 #pragma once
 
-#include "server/job.h"
+#include "server/saver.h"
 
 typedef struct nb_server nb_server;
 
@@ -9,26 +9,34 @@ typedef struct nb_server nb_server;
 typedef struct {
     nb_job_settings job;
     const char *output;
-    const char *listen;    /* HOST:PORT; port 0 picks a free one */
-    const char *advertise; /* the address for the access files, or NULL to derive one */
+    nb_save_options save;
+    double audit_fraction;
+    nb_shard_cache cache; /* without a folder, the base is kept in memory only */
+
+    const char *listen;      /* HOST:PORT; port 0 picks a free one */
+    const char *advertise;   /* the address for the access files, or NULL to derive one */
+    const char *credentials; /* a folder of them, or NULL to keep the job's own in its output */
     bool insecure;
     int thread_count;
 } nb_server_options;
 
-/* Checks the job, claims the output folder, listens and writes the access files. */
+/* Checks the job, takes up its newest checkpoint, claims the output folder, listens and writes the
+ * access files. */
 nb_server *nb_server_start(const nb_server_options *options, nb_error *err);
 /* Stops listening. Accepts NULL. */
 void nb_server_free(nb_server *server);
 
 /* Borrowed. */
 const char *nb_server_join_file(const nb_server *server);
+bool nb_server_has_steps_left(nb_server *server);
 
 /* Call these two in order. When either fails, or training ends, connected workers are told the
  * result, and so is any that joins before the server is freed. */
 bool nb_server_pack_base(nb_server *server, nb_error *err);
-/* Runs every step and writes the adapter. */
+/* Runs the remaining steps and writes the adapter. A job that fails or is stopped is saved first,
+ * and being stopped is no failure. */
 bool nb_server_train(nb_server *server, nb_error *err);
-/* After the end: gives workers that have lost their connection some time to come and hear it. */
+/* After the end: gives workers that are not connected some time to come and hear it. */
 void nb_server_await_absent_workers(nb_server *server);
 
 /* The rest may be called from any thread. */
@@ -37,3 +45,6 @@ bool nb_server_has_ended(nb_server *server);
 void nb_server_expect_workers(nb_server *server, int count);
 /* Makes the job fail with this reason, unless it has ended. */
 void nb_server_abort(nb_server *server, const char *reason);
+/* For a process that is about to die: saves the last finished step, and lets no other finish.
+ * Workers are told nothing, so they wait for the server to come back. */
+void nb_server_suspend(nb_server *server);

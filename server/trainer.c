@@ -6,13 +6,15 @@
 #include "base/fixed_point.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/random.h"
 
 typedef struct {
+    const nb_service *service;
     nb_job *job;
     nb_exchange *exchange;
     int thread_count;
-    nb_optimizer *optimizer;
     int64_t *sum; /* [value_count]; zero between steps */
+    double step_start_seconds;
 } trainer;
 
 static bool collect_contributions(trainer *t, int32_t step, int64_t *loss_sum, nb_error *err)
@@ -27,35 +29,66 @@ static bool collect_contributions(trainer *t, int32_t step, int64_t *loss_sum, n
         if (!fits) {
             nb_fail(err, "step %d: the gradient is too large to sum; lower --learning-rate", step);
             /* At once, since the exchange must let go of the step before its batch is freed. */
-            nb_exchange_end(t->exchange, err->message);
+            nb_exchange_end(t->exchange, NB_FAILED, err->message);
             break;
         }
     }
     return false;
 }
 
-static bool run_step(trainer *t, const nb_batch *batch, nb_step_metrics *metrics, nb_error *err)
+/* Which are audited is left to chance, since it has no bearing on the result. */
+static nb_task *describe_tasks(const nb_batch *batch, double audit_fraction)
 {
-    nb_adapter *adapter = t->job->adapter;
+    nb_random random = {.key = nb_system_random()};
+    nb_task *tasks = nb_alloc((size_t)batch->micro_batch_count, sizeof *tasks);
+    for (int32_t i = 0; i < batch->micro_batch_count; i++)
+        tasks[i] = (nb_task){.token_count = batch->micro_batches[i].token_count,
+                             .audited = nb_random_unit(&random) < audit_fraction};
+    return tasks;
+}
+
+static bool gather_gradient(trainer *t, const nb_batch *batch, nb_step_metrics *metrics,
+                            nb_error *err)
+{
+    const nb_adapter *adapter = t->job->adapter;
+    nb_task *tasks = describe_tasks(batch, t->service->audit_fraction);
     nb_open_step step = {
         .number = metrics->step,
         .batch = batch,
+        .tasks = tasks,
         .dataset = t->job->dataset,
         .adapter = adapter->values,
         .adapter_hash = nb_hash_of(adapter->values, (size_t)adapter->value_count * sizeof(float)),
     };
     nb_exchange_start_step(t->exchange, &step);
     int64_t loss_sum = 0;
-    if (!collect_contributions(t, step.number, &loss_sum, err))
-        return false;
-
+    bool ok = collect_contributions(t, step.number, &loss_sum, err);
+    free(tasks);
     metrics->loss = (double)loss_sum / NB_LOSS_SCALE / (double)batch->target_count;
     metrics->token_count = batch->token_count;
+    metrics->worker_count = nb_exchange_contributor_count(t->exchange);
+    return ok;
+}
+
+/* The step's line is logged under the lock, so no checkpoint can have the step without it. */
+static bool apply_gradient(trainer *t, nb_step_metrics *metrics, nb_error *err)
+{
+    nb_job *job = t->job;
     metrics->learning_rate =
-        nb_schedule_rate(&t->job->settings.schedule, step.number, t->job->total_steps);
-    return nb_optimizer_step(t->optimizer, adapter->values, t->sum, metrics->learning_rate,
-                             &metrics->gradient_norm) ||
-           nb_fail(err, "step %d: the update is not finite; lower --learning-rate", step.number);
+        nb_schedule_rate(&job->settings.schedule, metrics->step, job->total_steps);
+    pthread_mutex_lock(&job->state_lock);
+    bool finite = nb_optimizer_step(job->optimizer, job->adapter->values, t->sum, metrics->step,
+                                    metrics->learning_rate, &metrics->gradient_norm);
+    metrics->seconds = nb_now_seconds() - t->step_start_seconds;
+    t->step_start_seconds += metrics->seconds;
+    job->spoilt = !finite;
+    if (finite) {
+        job->steps_done = metrics->step;
+        nb_output_log_step(t->service->output, metrics);
+    }
+    pthread_mutex_unlock(&job->state_lock);
+    return finite ||
+           nb_fail(err, "step %d: the update is not finite; lower --learning-rate", metrics->step);
 }
 
 static void warn_of_idle_devices(trainer *t, const nb_batch *batch)
@@ -72,43 +105,41 @@ static void warn_of_idle_devices(trainer *t, const nb_batch *batch)
                 (long long)device_count);
 }
 
-static bool run_steps(trainer *t, nb_output *output, nb_error *err)
+static bool run_steps(trainer *t, nb_error *err)
 {
-    nb_report report = nb_report_start(t->job->total_steps);
-    double step_start = nb_now_seconds();
-    for (int32_t done = 0; done < t->job->total_steps; done++) {
-        nb_step_metrics metrics = {.step = done + 1};
-        nb_batch batch = nb_batcher_step(t->job->batcher, metrics.step);
-        if (done == 0)
+    nb_job *job = t->job;
+    nb_report report = nb_report_start(job->steps_done, job->total_steps);
+    t->step_start_seconds = nb_now_seconds();
+    while (job->steps_done < job->total_steps) {
+        nb_step_metrics metrics = {.step = job->steps_done + 1};
+        nb_batch batch = nb_batcher_step(job->batcher, metrics.step);
+        if (report.step_count == 0)
             warn_of_idle_devices(t, &batch);
-        bool ok = run_step(t, &batch, &metrics, err);
+        bool ok = gather_gradient(t, &batch, &metrics, err) && apply_gradient(t, &metrics, err);
         nb_batch_free(&batch);
         if (!ok)
             return false;
-
-        metrics.seconds = nb_now_seconds() - step_start;
-        step_start += metrics.seconds;
-        metrics.worker_count = nb_exchange_finish_step(
-            t->exchange, metrics.loss, (double)metrics.token_count / metrics.seconds);
-        if (!nb_output_log_step(output, &metrics, err))
-            return false;
         nb_report_step(&report, &metrics);
+        nb_exchange_finish_step(t->exchange, metrics.loss,
+                                (double)metrics.token_count / metrics.seconds);
+        nb_saver_step_done(t->service->saver, metrics.step);
     }
     nb_report_end(&report);
     return true;
 }
 
-bool nb_train(nb_job *job, nb_exchange *exchange, nb_output *output, int thread_count,
-              nb_error *err)
+bool nb_train(const nb_service *service, int thread_count, nb_error *err)
 {
-    int64_t value_count = job->adapter->value_count;
-    trainer t = {.job = job, .exchange = exchange, .thread_count = thread_count};
-    t.optimizer = nb_optimizer_new(value_count, &job->settings.optimizer, thread_count, err);
-    if (t.optimizer)
-        t.sum = nb_try_alloc((size_t)value_count, sizeof *t.sum, "the gradient sum", err);
-    bool ok = t.sum && nb_exchange_open(exchange, err) && run_steps(&t, output, err);
+    trainer t = {
+        .service = service,
+        .job = service->job,
+        .exchange = service->exchange,
+        .thread_count = thread_count,
+    };
+    t.sum =
+        nb_try_alloc((size_t)t.job->adapter->value_count, sizeof *t.sum, "the gradient sum", err);
+    bool ok = t.sum && nb_exchange_open(t.exchange, err) && run_steps(&t, err);
     nb_progress_clear();
     free(t.sum);
-    nb_optimizer_free(t.optimizer);
     return ok;
 }

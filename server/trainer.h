@@ -2,10 +2,8 @@
  */
 #pragma once
 
-#include "server/exchange.h"
-#include "server/job.h"
-#include "server/output.h"
+#include "server/service/service.h"
 
-/* Waits for workers, and runs every step on job->adapter. The job's base must be packed. */
-bool nb_train(nb_job *job, nb_exchange *exchange, nb_output *output, int thread_count,
-              nb_error *err);
+/* Waits for workers, and runs the steps that the job has left. Its base must be packed. False if it
+ * fails, or if the job is ended before that. */
+bool nb_train(const nb_service *service, int thread_count, nb_error *err);

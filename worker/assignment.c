@@ -45,25 +45,35 @@ static bool read_shard_list(nb_shard *shards, const Nibble__V1__Welcome *welcome
     return true;
 }
 
+static bool fail_as_impossible(nb_error *err)
+{
+    return nb_fail(err,
+                   "the server described an impossible job; run one version of nibble everywhere");
+}
+
+bool nb_read_model_fields(nb_model_config *config, nb_lora *lora, ProtobufCBinaryData config_json,
+                          const Nibble__V1__Lora *lora_message, nb_error *err)
+{
+    const char *text = config_json.len ? (const char *)config_json.data : "";
+    return nb_model_config_parse(config, text, config_json.len, "the server's config.json", err) &&
+           (read_lora(lora, lora_message, config->layer_count) || fail_as_impossible(err));
+}
+
 static bool read_job(nb_workload *workload, nb_shard *shards, const Nibble__V1__Welcome *welcome,
                      nb_error *err)
 {
-    ProtobufCBinaryData json = welcome->model_config;
     *workload = (nb_workload){.purpose = NB_TRAIN, .seed = welcome->seed};
-    if (!nb_model_config_parse(&workload->config, json.len ? (const char *)json.data : "", json.len,
-                               "the server's config.json", err))
+    if (!nb_read_model_fields(&workload->config, &workload->lora, welcome->model_config,
+                              welcome->lora, err))
         return false;
-    if (!read_lora(&workload->lora, welcome->lora, workload->config.layer_count) ||
-        !read_limits(&workload->limits, welcome) ||
-        !read_shard_list(shards, welcome, nb_shard_count(&workload->config)))
-        return nb_fail(err, "the server described an impossible job; run one version of nibble "
-                            "everywhere");
-    return true;
+    return (read_limits(&workload->limits, welcome) &&
+            read_shard_list(shards, welcome, nb_shard_count(&workload->config))) ||
+           fail_as_impossible(err);
 }
 
 nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__Welcome *welcome,
-                                 nb_client *client, const nb_backend *backend,
-                                 const char *cache_dir, nb_error *err)
+                                 nb_session *session, const nb_backend *backend,
+                                 const nb_shard_cache *cache, nb_error *err)
 {
     nb_shard shards[NB_COUNT(assignment->shard_files)];
     nb_workload *workload = &assignment->workload;
@@ -77,6 +87,7 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
     assignment->node = nb_node_open(backend, workload, err);
     if (!assignment->node)
         return NB_GIVE_UP;
+    assignment->loss_chunk_rows = backend->kernels->loss_chunk_rows;
     assignment->value_count = nb_lora_value_count(&workload->lora, &workload->config);
     assignment->adapter =
         nb_try_alloc((size_t)assignment->value_count, sizeof(float), "the adapter", err);
@@ -85,7 +96,7 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
 
     int32_t shard_count = nb_shard_count(&workload->config);
     nb_outcome outcome =
-        nb_fetch_shards(client, assignment->shard_files, shards, shard_count, cache_dir, err);
+        nb_fetch_shards(session, assignment->shard_files, shards, shard_count, cache, err);
     if (outcome != NB_GO_ON)
         return outcome;
     for (int32_t i = 0; i < shard_count; i++) {

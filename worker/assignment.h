@@ -8,6 +8,7 @@ typedef struct {
     uint64_t worker_id;
     nb_workload workload;
     nb_node *node;
+    int64_t loss_chunk_rows;
     nb_mapping shard_files[NB_MAX_LAYERS + 2];
 
     int64_t value_count;
@@ -15,8 +16,12 @@ typedef struct {
     nb_hash adapter_hash; /* of what the devices hold; zero before the first step */
 } nb_assignment;
 
+/* Reads a server's description of its model and adapter, trusting nothing in it. */
+bool nb_read_model_fields(nb_model_config *config, nb_lora *lora, ProtobufCBinaryData config_json,
+                          const Nibble__V1__Lora *lora_message, nb_error *err);
+
 /* Trusts nothing in the welcome. Whatever the outcome, the assignment must be released. */
 nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__Welcome *welcome,
-                                 nb_client *client, const nb_backend *backend,
-                                 const char *cache_dir, nb_error *err);
+                                 nb_session *session, const nb_backend *backend,
+                                 const nb_shard_cache *cache, nb_error *err);
 void nb_assignment_release(nb_assignment *assignment);

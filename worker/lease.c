@@ -6,7 +6,7 @@
 
 typedef struct {
     nb_assignment *assignment;
-    nb_client *client;
+    nb_session *session;
 
     uint64_t id;
     nb_step step;
@@ -33,8 +33,19 @@ static bool read_step(lease *l, const Nibble__V1__LeaseReply *reply)
         .number = (int64_t)step->number,
         .target_count = (int64_t)step->target_count,
         .micro_batch_count = (int32_t)step->micro_batch_count,
+        .pulse = nb_session_begin_lease(l->session, l->id),
     };
     return nb_hash_from_field(&l->adapter_hash, step->adapter_hash);
+}
+
+/* One for each layer, forward and backward, and for each chunk of the loss. */
+static int64_t beats_of(const nb_assignment *a, const nb_micro_batch *batch)
+{
+    int64_t target_count = 0;
+    for (int32_t i = 0; i < batch->token_count; i++)
+        target_count += batch->is_target[i] != 0;
+    return 2 * (int64_t)a->workload.config.layer_count +
+           NB_CEIL_DIV(target_count, a->loss_chunk_rows);
 }
 
 static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
@@ -47,6 +58,7 @@ static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
     if (!nb_micro_batch_from_message(&batch, reply->micro_batch, workload->limits,
                                      workload->config.vocab_size, l->err))
         return false;
+    nb_session_add_work(l->session, batch.token_count, beats_of(l->assignment, &batch));
     l->indices = nb_realloc(l->indices, l->count + 1, sizeof *l->indices);
     l->batches = nb_realloc(l->batches, l->count + 1, sizeof(nb_micro_batch *));
     l->indices[l->count] = reply->micro_batch->index;
@@ -59,7 +71,7 @@ static void ask_for_work(lease *l, const char *method, const ProtobufCMessage *r
 {
     void *received = NULL;
     l->outcome =
-        nb_outcome_of(nb_client_ask(l->client, method, request, &received,
+        nb_outcome_of(nb_client_ask(nb_session_client(l->session), method, request, &received,
                                     &nibble__v1__lease_reply__descriptor, NB_NO_TIMEOUT, l->err));
     const Nibble__V1__LeaseReply *reply = received;
     if (reply && reply->micro_batch && !add_grant(l, reply))
@@ -70,7 +82,7 @@ static void ask_for_work(lease *l, const char *method, const ProtobufCMessage *r
 static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
 {
     lease *l = context;
-    if (l->taken_count == l->count) {
+    if (l->taken_count == l->count && !l->step.pulse->cancelled) {
         Nibble__V1__ExtendLeaseRequest request = NIBBLE__V1__EXTEND_LEASE_REQUEST__INIT;
         request.worker_id = l->assignment->worker_id;
         request.lease_id = l->id;
@@ -82,14 +94,15 @@ static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
     return l->batches[l->taken_count++];
 }
 
-static nb_outcome update_adapter(const lease *l)
+static nb_outcome update_adapter(const lease *l, bool *is_current)
 {
     nb_assignment *a = l->assignment;
-    if (nb_hash_equal(a->adapter_hash, l->adapter_hash))
+    *is_current = nb_hash_equal(a->adapter_hash, l->adapter_hash);
+    if (*is_current)
         return NB_GO_ON;
-    nb_outcome outcome =
-        nb_fetch_adapter(l->client, a->adapter, a->value_count, l->adapter_hash, l->err);
-    if (outcome != NB_GO_ON)
+    nb_outcome outcome = nb_fetch_adapter(l->session, a->adapter, a->value_count, l->adapter_hash,
+                                          is_current, l->err);
+    if (!*is_current)
         return outcome;
     a->adapter_hash = l->adapter_hash;
     return nb_node_set_adapter(a->node, a->adapter, l->err) ? NB_GO_ON : NB_GIVE_UP;
@@ -103,8 +116,9 @@ static nb_outcome report_failure(const lease *l, const nb_run_result *result)
     report.micro_batch = (uint32_t)result->faulty_index;
     report.reason = (char *)result->fault;
     void *reply = NULL;
-    nb_rpc_code code = nb_client_ask(l->client, NB_METHOD("ReportFailure"), &report.base, &reply,
-                                     &nibble__v1__failure_reply__descriptor, NB_NO_TIMEOUT, l->err);
+    nb_rpc_code code =
+        nb_client_ask(nb_session_client(l->session), NB_METHOD("ReportFailure"), &report.base,
+                      &reply, &nibble__v1__empty__descriptor, NB_NO_TIMEOUT, l->err);
     nb_message_free(reply);
     return nb_outcome_of(code);
 }
@@ -123,29 +137,31 @@ static nb_outcome contribute(const lease *l, const nb_run_result *result)
     trailer.n_micro_batches = l->count;
     trailer.micro_batches = l->indices;
     trailer.loss_sum = result->loss_sum;
-    return nb_send_contribution(l->client, a->node, a->value_count, &header, trailer, l->err);
+    return nb_send_contribution(l->session, a->node, a->value_count, &header, trailer, l->err);
 }
 
 static nb_outcome compute_and_hand_in(lease *l)
 {
-    nb_outcome outcome = update_adapter(l);
-    if (outcome != NB_GO_ON)
+    bool is_current;
+    nb_outcome outcome = update_adapter(l, &is_current);
+    if (outcome != NB_GO_ON || !is_current)
         return outcome;
     nb_run_result result;
     if (!nb_node_run(l->assignment->node, &result, &l->step, next_micro_batch, l, l->err))
         return NB_GIVE_UP;
-    if (l->outcome != NB_GO_ON)
+    if (l->outcome != NB_GO_ON || l->step.pulse->cancelled)
         return l->outcome;
     return result.fault ? report_failure(l, &result) : contribute(l, &result);
 }
 
-nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_client *client, nb_error *err)
+nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_session *session, nb_error *err)
 {
-    lease l = {.assignment = assignment, .client = client, .err = err};
+    lease l = {.assignment = assignment, .session = session, .err = err};
     Nibble__V1__LeaseRequest request = NIBBLE__V1__LEASE_REQUEST__INIT;
     request.worker_id = assignment->worker_id;
     ask_for_work(&l, NB_METHOD("Lease"), &request.base);
     nb_outcome outcome = l.count > 0 ? compute_and_hand_in(&l) : l.outcome;
+    nb_session_end_lease(session);
 
     for (size_t i = 0; i < l.count; i++) {
         nb_micro_batch_free(l.batches[i]);

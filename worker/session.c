@@ -5,30 +5,80 @@
 #include "base/clock.h"
 #include "base/memory.h"
 
-enum { LAST_WORD_MS = 2000 };
-
-struct nb_session {
-    nb_call *call;
-    Nibble__V1__JobEvent *welcome;
-    Nibble__V1__JobEvent *ended;
-
-    pthread_t listener; /* runs only after a welcome */
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
-    bool stream_over;
+enum {
+    LAST_WORD_MS = 2000,
+    REPORT_INTERVAL_MS = 250,
+    REPORT_TIMEOUT_MS = 5000,
+    LEAVE_MS = 20000, /* Kubernetes and most spot markets allow 30 s after SIGTERM */
 };
 
+typedef struct {
+    uint64_t id; /* 0 between leases */
+    int64_t token_count, beat_count;
+} lease_work;
+
+struct nb_session {
+    nb_client *client;
+    nb_call *call;
+    Nibble__V1__JobEvent *welcome, *last_word;
+    pthread_t listener, reporter; /* they run only after a welcome */
+    nb_pulse pulse;
+    _Atomic int64_t transfer_count;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool welcomed, over, leaving;
+    lease_work lease;
+    uint64_t cancelled_lease; /* the news may come before the lease itself */
+};
+
+nb_session *nb_session_new(nb_client *client)
+{
+    nb_session *session = nb_alloc(1, sizeof *session);
+    session->client = client;
+    pthread_mutex_init(&session->lock, NULL);
+    pthread_cond_init(&session->changed, NULL);
+    return session;
+}
+
+void nb_session_free(nb_session *session)
+{
+    nb_message_free(session->welcome);
+    nb_message_free(session->last_word);
+    free(session);
+}
+
+nb_client *nb_session_client(const nb_session *session)
+{
+    return session->client;
+}
+
+/* -- Listening -- */
+
+static void cancel_lease(nb_session *s, uint64_t id)
+{
+    pthread_mutex_lock(&s->lock);
+    s->cancelled_lease = id;
+    if (s->lease.id == id)
+        s->pulse.cancelled = true;
+    pthread_mutex_unlock(&s->lock);
+}
+
 /* Reads to the end of the stream, or until the welcome comes. */
-static void read_events(nb_session *session)
+static void read_events(nb_session *s)
 {
     Nibble__V1__JobEvent *event;
-    while ((event = nb_call_receive(session->call, &nibble__v1__job_event__descriptor))) {
-        if (event->event_case == NIBBLE__V1__JOB_EVENT__EVENT_WELCOME && !session->welcome) {
-            session->welcome = event;
+    while ((event = nb_call_receive(s->call, &nibble__v1__job_event__descriptor))) {
+        Nibble__V1__JobEvent__EventCase kind = event->event_case;
+        if (kind == NIBBLE__V1__JOB_EVENT__EVENT_WELCOME && !s->welcome) {
+            s->welcome = event;
             return;
         }
-        if (event->event_case == NIBBLE__V1__JOB_EVENT__EVENT_ENDED && !session->ended)
-            session->ended = event;
+        if (kind == NIBBLE__V1__JOB_EVENT__EVENT_CANCELLED_LEASE)
+            cancel_lease(s, event->cancelled_lease);
+        if (!s->last_word && (kind == NIBBLE__V1__JOB_EVENT__EVENT_ENDED ||
+                              kind == NIBBLE__V1__JOB_EVENT__EVENT_DISMISSAL))
+            s->last_word = event;
         else
             nb_message_free(event);
     }
@@ -36,62 +86,166 @@ static void read_events(nb_session *session)
 
 static void *listen_to_server(void *argument)
 {
-    nb_session *session = argument;
-    read_events(session);
-    pthread_mutex_lock(&session->lock);
-    session->stream_over = true;
-    pthread_cond_signal(&session->changed);
-    pthread_mutex_unlock(&session->lock);
+    nb_session *s = argument;
+    read_events(s);
+    pthread_mutex_lock(&s->lock);
+    s->over = s->pulse.cancelled = true;
+    pthread_cond_broadcast(&s->changed);
+    pthread_mutex_unlock(&s->lock);
+    nb_client_cancel_others(s->client, s->call);
     return NULL;
 }
 
-nb_session *nb_session_join(nb_client *client, const Nibble__V1__JoinRequest *request)
+/* -- Reporting -- */
+
+static bool tell(nb_session *s, const char *method, const ProtobufCMessage *message)
 {
-    nb_session *session = nb_alloc(1, sizeof *session);
-    *session = (nb_session){
-        .call = nb_client_start(client, NB_METHOD("Join"), &request->base, NB_NO_TIMEOUT),
-        .lock = PTHREAD_MUTEX_INITIALIZER,
-        .changed = PTHREAD_COND_INITIALIZER,
-    };
-    read_events(session);
-    if (session->welcome) {
-        int failure = pthread_create(&session->listener, NULL, listen_to_server, session);
-        NB_ASSERT(!failure);
+    nb_error ignored;
+    void *reply = NULL;
+    nb_rpc_code code = nb_client_ask(s->client, method, message, &reply,
+                                     &nibble__v1__empty__descriptor, REPORT_TIMEOUT_MS, &ignored);
+    nb_message_free(reply);
+    return code == NB_RPC_OK;
+}
+
+/* Only real progress is reported: silence is how the server learns of a hung device. */
+static void report_progress(nb_session *s, lease_work lease, int64_t *reported_activity)
+{
+    int64_t beat_count = s->pulse.beat_count, activity = beat_count + s->transfer_count;
+    if (!lease.id || lease.beat_count == 0 || activity == *reported_activity)
+        return;
+    *reported_activity = activity;
+    Nibble__V1__ProgressReport report = NIBBLE__V1__PROGRESS_REPORT__INIT;
+    report.worker_id = s->welcome->welcome->worker_id;
+    report.lease_id = lease.id;
+    /* A beat comes at the start of its piece of work. */
+    report.done_tokens =
+        (uint64_t)(lease.token_count * NB_MAX(beat_count - 1, 0) / lease.beat_count);
+    tell(s, NB_METHOD("ReportProgress"), &report.base);
+}
+
+/* Returns the time by which the dismissal must have come. */
+static int64_t ask_to_leave(nb_session *s)
+{
+    int64_t asked_ms = nb_now_ms();
+    Nibble__V1__LeaveRequest request = NIBBLE__V1__LEAVE_REQUEST__INIT;
+    request.worker_id = s->welcome->welcome->worker_id;
+    return tell(s, NB_METHOD("Leave"), &request.base) ? asked_ms + LEAVE_MS : asked_ms;
+}
+
+static void *report_to_server(void *argument)
+{
+    nb_session *s = argument;
+    int64_t reported_activity = 0, leave_by_ms = INT64_MAX;
+    pthread_mutex_lock(&s->lock);
+    while (!s->over) {
+        lease_work lease = s->lease;
+        bool leaving = s->leaving;
+        pthread_mutex_unlock(&s->lock);
+        if (leaving && leave_by_ms == INT64_MAX)
+            leave_by_ms = ask_to_leave(s);
+        if (nb_now_ms() >= leave_by_ms)
+            nb_call_cancel(s->call);
+        report_progress(s, lease, &reported_activity);
+        pthread_mutex_lock(&s->lock);
+        if (!s->over && s->leaving == leaving)
+            nb_wait_ms(&s->changed, &s->lock, REPORT_INTERVAL_MS);
     }
-    return session;
+    pthread_mutex_unlock(&s->lock);
+    return NULL;
 }
 
-const Nibble__V1__Welcome *nb_session_welcome(const nb_session *session)
+/* -- Joining and leaving -- */
+
+const Nibble__V1__Welcome *nb_session_join(nb_session *session,
+                                           const Nibble__V1__JoinRequest *request)
 {
-    return session->welcome ? session->welcome->welcome : NULL;
+    session->call =
+        nb_client_start(session->client, NB_METHOD("Join"), &request->base, NB_NO_TIMEOUT);
+    read_events(session);
+    if (!session->welcome)
+        return NULL;
+    pthread_mutex_lock(&session->lock);
+    session->welcomed = true;
+    pthread_mutex_unlock(&session->lock);
+    int failure = pthread_create(&session->listener, NULL, listen_to_server, session) ||
+                  pthread_create(&session->reporter, NULL, report_to_server, session);
+    NB_ASSERT(!failure);
+    return session->welcome->welcome;
 }
 
-static void stop_listening(nb_session *session, bool await_last_word)
+void nb_session_leave(nb_session *session)
 {
     pthread_mutex_lock(&session->lock);
-    if (await_last_word && !session->stream_over)
-        nb_wait_ms(&session->changed, &session->lock, LAST_WORD_MS);
-    if (!session->stream_over)
-        nb_call_cancel(session->call);
+    session->leaving = true;
+    if (!session->welcomed)
+        nb_client_cancel_others(session->client, NULL);
+    pthread_cond_broadcast(&session->changed);
     pthread_mutex_unlock(&session->lock);
-    pthread_join(session->listener, NULL);
 }
 
-nb_outcome nb_session_end(nb_session *session, bool await_last_word, nb_error *err)
+static void stop_threads(nb_session *s, bool await)
+{
+    pthread_mutex_lock(&s->lock);
+    while (await && !s->over && nb_wait_ms(&s->changed, &s->lock, LAST_WORD_MS))
+        continue;
+    if (!s->over)
+        nb_call_cancel(s->call);
+    pthread_mutex_unlock(&s->lock);
+    pthread_join(s->listener, NULL);
+    pthread_join(s->reporter, NULL);
+}
+
+nb_last_word nb_session_end(nb_session *session, bool await, nb_error *err)
 {
     if (session->welcome)
-        stop_listening(session, await_last_word);
+        stop_threads(session, await);
     nb_outcome outcome = nb_outcome_of(nb_call_finish(session->call, err));
-    if (session->ended) {
-        const char *error = session->ended->ended->error;
-        nb_fail(err, "the job failed: %s", error);
-        outcome = *error ? NB_GIVE_UP : NB_GO_ON;
-    } else if (outcome == NB_GO_ON) {
-        nb_fail(err, "it ended this worker's membership");
-        outcome = NB_JOIN_AGAIN;
+    const Nibble__V1__JobEvent *event = session->last_word;
+    if (!event) {
+        if (outcome == NB_GO_ON)
+            nb_fail(err, "it ended this worker's membership");
+        return outcome == NB_GIVE_UP ? NB_TURNED_AWAY : NB_CONNECTION_LOST;
     }
-    nb_message_free(session->welcome);
-    nb_message_free(session->ended);
-    free(session);
-    return outcome;
+    if (event->event_case == NIBBLE__V1__JOB_EVENT__EVENT_DISMISSAL) {
+        nb_fail(err, "%s", event->dismissal->error);
+        return *event->dismissal->error ? NB_TURNED_AWAY : NB_DRAINED;
+    }
+    nb_fail(err, "the job failed: %s", event->ended->error);
+    if (*event->ended->error)
+        return NB_JOB_FAILED;
+    return event->ended->stopped ? NB_JOB_STOPPED : NB_JOB_FINISHED;
+}
+
+/* -- The current lease -- */
+
+nb_pulse *nb_session_begin_lease(nb_session *session, uint64_t lease_id)
+{
+    pthread_mutex_lock(&session->lock);
+    session->lease = (lease_work){.id = lease_id};
+    session->transfer_count += session->pulse.beat_count; /* so that the sum of both only grows */
+    session->pulse.beat_count = 0;
+    session->pulse.cancelled = session->over || session->cancelled_lease == lease_id;
+    pthread_mutex_unlock(&session->lock);
+    return &session->pulse;
+}
+
+void nb_session_add_work(nb_session *session, int64_t token_count, int64_t beat_count)
+{
+    pthread_mutex_lock(&session->lock);
+    session->lease.token_count += token_count;
+    session->lease.beat_count += beat_count;
+    pthread_mutex_unlock(&session->lock);
+}
+
+void nb_session_note_transfer(nb_session *session)
+{
+    session->transfer_count++;
+}
+
+void nb_session_end_lease(nb_session *session)
+{
+    pthread_mutex_lock(&session->lock);
+    session->lease = (lease_work){0};
+    pthread_mutex_unlock(&session->lock);
 }

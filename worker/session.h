@@ -1,19 +1,49 @@
-/* One membership of a fleet: the Join stream, and a thread that listens to it. That thread is also
- * what answers the server's pings while the devices compute. */
+/* One membership of a fleet. A thread listens to the Join stream, which is also what answers the
+ * server's pings while the devices compute. Another reports the current lease's progress. When the
+ * membership ends, every call of the client and the current passes are cancelled. */
 #pragma once
 
+#include "engine/workload.h"
 #include "rpc/client.h"
 #include "rpc/protocol.h"
 #include "worker/outcome.h"
 
 typedef struct nb_session nb_session;
 
-/* Returns once the server has answered or the attempt has failed. Borrows the client. */
-nb_session *nb_session_join(nb_client *client, const Nibble__V1__JoinRequest *request);
+/* Borrows the client. */
+nb_session *nb_session_new(nb_client *client);
+void nb_session_free(nb_session *session);
+nb_client *nb_session_client(const nb_session *session);
 
-/* Valid until the session ends. NULL if the worker was not let in; nb_session_end says why. */
-const Nibble__V1__Welcome *nb_session_welcome(const nb_session *session);
+/* Waits for the server's answer. The welcome lives as long as the session; NULL if the worker was
+ * not let in, and then nb_session_end says why. */
+const Nibble__V1__Welcome *nb_session_join(nb_session *session,
+                                           const Nibble__V1__JoinRequest *request);
 
-/* Leaves, frees the session, and says what the server's last word was: NB_GO_ON if the job has
- * finished. With `await_last_word`, waits a moment for one that may be on its way. */
-nb_outcome nb_session_end(nb_session *session, bool await_last_word, nb_error *err);
+/* Asks the server for a dismissal, which comes once the current lease is handed in. If that takes
+ * too long, or the server is out of reach, the work is dropped. From any thread; it does not wait.
+ */
+void nb_session_leave(nb_session *session);
+
+/* How a membership ended. With the last three, an error says why. */
+typedef enum {
+    NB_JOB_FINISHED,
+    NB_JOB_STOPPED,
+    NB_DRAINED,
+    NB_JOB_FAILED,
+    NB_CONNECTION_LOST,
+    NB_TURNED_AWAY,
+} nb_last_word;
+
+/* Once, after joining. With `await`, it gives a last word that may be on its way a moment. */
+nb_last_word nb_session_end(nb_session *session, bool await, nb_error *err);
+
+/* -- The current lease -- */
+
+/* Returns the pulse for its passes, which is cancelled if the server takes the lease back. */
+nb_pulse *nb_session_begin_lease(nb_session *session, uint64_t lease_id);
+/* A micro-batch of these tokens, which will take this many beats, has been added to it. */
+void nb_session_add_work(nb_session *session, int64_t token_count, int64_t beat_count);
+/* Some of its bytes have gone over the network, which is progress too. */
+void nb_session_note_transfer(nb_session *session);
+void nb_session_end_lease(nb_session *session);

@@ -7,89 +7,158 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "worker/lease.h"
-#include "worker/session.h"
 
-enum { FIRST_RETRY_MS = 50, LAST_RETRY_MS = 1000 };
+enum { FIRST_RETRY_MS = 50, LAST_RETRY_MS = 500 };
 
-/* Returns only when something has ended the work, which may be the end of the job. */
-static nb_outcome work(const nb_worker_options *options, nb_client *client,
+struct nb_worker {
+    nb_worker_options options;
+    Nibble__V1__JoinRequest request;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool draining;
+    nb_session *session; /* or NULL */
+};
+
+nb_worker *nb_worker_new(const nb_worker_options *options)
+{
+    nb_worker *worker = nb_alloc(1, sizeof *worker);
+    *worker = (nb_worker){
+        .options = *options,
+        .request = NIBBLE__V1__JOIN_REQUEST__INIT,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .changed = PTHREAD_COND_INITIALIZER,
+    };
+    worker->request.protocol_version = NB_PROTOCOL_VERSION;
+    worker->request.name = (char *)options->name;
+    worker->request.process_id = nb_system_random();
+    worker->request.device_kind = (char *)options->backend->device_kind;
+    worker->request.device_count = (uint32_t)options->backend->device_count;
+    return worker;
+}
+
+void nb_worker_free(nb_worker *worker)
+{
+    free(worker);
+}
+
+void nb_worker_drain(nb_worker *worker)
+{
+    pthread_mutex_lock(&worker->lock);
+    worker->draining = true;
+    if (worker->session)
+        nb_session_leave(worker->session);
+    pthread_cond_broadcast(&worker->changed);
+    pthread_mutex_unlock(&worker->lock);
+}
+
+static void set_session(nb_worker *worker, nb_session *session)
+{
+    pthread_mutex_lock(&worker->lock);
+    worker->session = session;
+    if (session && worker->draining)
+        nb_session_leave(session);
+    pthread_mutex_unlock(&worker->lock);
+}
+
+/* False if the worker is drained before or meanwhile. */
+static bool rest(nb_worker *worker, int64_t duration_ms)
+{
+    pthread_mutex_lock(&worker->lock);
+    if (!worker->draining)
+        nb_wait_ms(&worker->changed, &worker->lock, duration_ms);
+    bool go_on = !worker->draining;
+    pthread_mutex_unlock(&worker->lock);
+    return go_on;
+}
+
+/* Returns only when something has ended the work, which may be the end of the job. The devices'
+ * memory is free again by then. */
+static nb_outcome work(const nb_worker_options *options, nb_session *session,
                        const Nibble__V1__Welcome *welcome, nb_error *err)
 {
     nb_assignment *assignment = nb_alloc(1, sizeof *assignment);
-    nb_outcome outcome = nb_assignment_prepare(assignment, welcome, client, options->backend,
-                                               options->cache_dir, err);
+    nb_outcome outcome =
+        nb_assignment_prepare(assignment, welcome, session, options->backend, &options->cache, err);
     while (outcome == NB_GO_ON)
-        outcome = nb_work_one_lease(assignment, client, err);
+        outcome = nb_work_one_lease(assignment, session, err);
     nb_assignment_release(assignment);
     free(assignment);
     return outcome;
 }
 
-/* One attempt to join, and all that follows from it. NB_GO_ON means that the job has finished. */
-static nb_outcome take_part(const nb_worker_options *options, const nb_access *access,
-                            const Nibble__V1__JoinRequest *request, bool *joined, nb_error *err)
+/* One attempt to join, and all that follows from it. */
+static nb_last_word take_part(nb_worker *worker, const nb_access *access, bool *joined,
+                              nb_error *err)
 {
     nb_client *client = nb_client_new(access);
-    nb_session *session = nb_session_join(client, request);
-    const Nibble__V1__Welcome *welcome = nb_session_welcome(session);
+    nb_session *session = nb_session_new(client);
+    set_session(worker, session);
+    const Nibble__V1__Welcome *welcome = nb_session_join(session, &worker->request);
     *joined = welcome != NULL;
 
     nb_error work_error;
     bool gave_up = false;
     if (welcome) {
-        char *devices = nb_backend_describe(options->backend);
+        char *devices = nb_backend_describe(worker->options.backend);
         nb_log("joined %s with %s", access->address, devices);
         free(devices);
-        gave_up = work(options, client, welcome, &work_error) == NB_GIVE_UP;
+        gave_up = work(&worker->options, session, welcome, &work_error) == NB_GIVE_UP;
     }
-    nb_outcome outcome = nb_session_end(session, !gave_up, err);
+    nb_last_word word = nb_session_end(session, !gave_up, err);
+    set_session(worker, NULL);
+    nb_session_free(session);
     nb_client_free(client);
-    if (gave_up && outcome != NB_GO_ON) {
+
+    if (gave_up && word == NB_CONNECTION_LOST) {
         *err = work_error;
-        return NB_GIVE_UP;
+        return NB_TURNED_AWAY;
     }
-    if (outcome != NB_GO_ON)
+    if (word >= NB_CONNECTION_LOST)
         nb_fail_at(err, "the server at %s", access->address);
-    return outcome;
+    return word;
 }
 
 /* The file is read anew each time: a server writes it when it starts, perhaps with another port. */
-static nb_outcome attempt(const nb_worker_options *options, const Nibble__V1__JoinRequest *request,
-                          bool *joined, nb_error *err)
+static nb_last_word attempt(nb_worker *worker, bool *joined, nb_error *err)
 {
-    const char *file = options->connect.file;
+    const char *file = worker->options.connect.file;
     if (file && !nb_path_exists(file)) {
         nb_fail(err, "%s does not exist yet; the server writes it when it starts", file);
-        return NB_JOIN_AGAIN;
+        return NB_CONNECTION_LOST;
     }
     nb_access access;
-    if (!nb_access_resolve(&access, &options->connect, err))
-        return NB_GIVE_UP;
-    nb_outcome outcome = take_part(options, &access, request, joined, err);
+    if (!nb_access_resolve(&access, &worker->options.connect, err))
+        return NB_TURNED_AWAY;
+    nb_last_word word = take_part(worker, &access, joined, err);
     nb_access_free(&access);
-    return outcome;
+    return word;
 }
 
-bool nb_worker_run(const nb_worker_options *options, nb_error *err)
+bool nb_worker_run(nb_worker *worker, nb_error *err)
 {
-    Nibble__V1__JoinRequest request = NIBBLE__V1__JOIN_REQUEST__INIT;
-    request.protocol_version = NB_PROTOCOL_VERSION;
-    request.name = (char *)options->name;
-    request.process_id = nb_system_random();
-    request.device_kind = (char *)options->backend->device_kind;
-    request.device_count = (uint32_t)options->backend->device_count;
-
     nb_error reported = {0};
-    for (int64_t retry_ms = FIRST_RETRY_MS;; retry_ms = NB_MIN(2 * retry_ms, LAST_RETRY_MS)) {
+    int64_t retry_ms = FIRST_RETRY_MS;
+    do {
         bool joined = false;
-        nb_outcome outcome = attempt(options, &request, &joined, err);
-        if (outcome != NB_JOIN_AGAIN)
-            return outcome == NB_GO_ON;
-        if (joined)
-            retry_ms = FIRST_RETRY_MS;
+        nb_last_word word = attempt(worker, &joined, err);
+        if (word == NB_DRAINED || !rest(worker, 0))
+            break;
+        if (word == NB_TURNED_AWAY || (word == NB_JOB_FAILED && !worker->options.stay))
+            return false;
+        if (word == NB_JOB_FINISHED || word == NB_JOB_STOPPED) {
+            nb_fail(err, "the job has %s", word == NB_JOB_FINISHED ? "finished" : "been stopped");
+            if (!worker->options.stay) {
+                nb_log("%s", err->message);
+                return true;
+            }
+        }
         if (joined || strcmp(reported.message, err->message) != 0)
-            nb_log("waiting: %s", err->message);
+            nb_log("waiting%s: %s", word == NB_CONNECTION_LOST ? "" : " for the next job",
+                   err->message);
         reported = *err;
-        nb_sleep_ms(retry_ms);
-    }
+        retry_ms = joined ? FIRST_RETRY_MS : NB_MIN(2 * retry_ms, LAST_RETRY_MS);
+    } while (rest(worker, retry_ms));
+    nb_log("drained");
+    return true;
 }

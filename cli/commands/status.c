@@ -2,10 +2,7 @@
 
 #include "base/log.h"
 #include "cli/commands/commands.h"
-#include "rpc/client.h"
-#include "rpc/protocol.h"
-
-enum { ANSWER_TIMEOUT_MS = 8000 };
+#include "cli/connection.h"
 
 /* protobuf-c points absent strings at one constant, which is empty and so is never written. */
 static void make_printable(Nibble__V1__Status *status)
@@ -30,20 +27,25 @@ static void print_json(const Nibble__V1__Status *status)
                                                  "device_count", (json_int_t)w->device_count,
                                                  "micro_batches", (json_int_t)w->micro_batches));
     }
-    nb_print_json(json_pack("{ss sI sI so? so? so ss ss}", "state", status->state, "step",
+    nb_print_json(json_pack("{ss sI sI so? so? so ss ss sb sI}", "state", status->state, "step",
                             (json_int_t)status->step, "total_steps",
                             (json_int_t)status->total_steps, "loss", json_real(status->loss),
                             "tokens_per_second", json_real(status->tokens_per_second), "workers",
-                            workers, "model", status->model, "error", status->error));
+                            workers, "model", status->model, "error", status->error, "mixed_fleet",
+                            status->mixed_fleet, "saved_step", (json_int_t)status->saved_step));
 }
 
 static void print_table(const Nibble__V1__Status *status)
 {
     printf("%s: %s, %u of %u steps done", status->model, status->state, status->step,
            status->total_steps);
-    if (status->step > 0)
+    if (status->tokens_per_second > 0)
         printf(", loss %.4f, %.0f tokens/s", status->loss, status->tokens_per_second);
+    if (status->saved_step > 0)
+        printf(", saved at step %u", status->saved_step);
     printf("\n%s%s", status->error, *status->error ? "\n" : "");
+    if (status->mixed_fleet)
+        puts("the fleet is mixed, so the adapter is reproducible only up to rounding");
     if (status->n_workers == 0) {
         puts("no workers");
         return;
@@ -61,22 +63,13 @@ static void print_table(const Nibble__V1__Status *status)
 
 bool nb_run_status(const nb_options *options, nb_error *err)
 {
-    nb_access access;
-    if (!nb_access_resolve(&access, &options->connect, err))
-        return false;
-    nb_client *client = nb_client_new(&access);
     Nibble__V1__StatusRequest request = NIBBLE__V1__STATUS_REQUEST__INIT;
-    void *status = NULL;
-    nb_rpc_code code = nb_client_ask(client, NB_METHOD("GetStatus"), &request.base, &status,
-                                     &nibble__v1__status__descriptor, ANSWER_TIMEOUT_MS, err);
-    if (code == NB_RPC_OK) {
-        make_printable(status);
-        (options->json ? print_json : print_table)(status);
-    } else {
-        nb_fail_at(err, "the server at %s", access.address);
-    }
+    Nibble__V1__Status *status = nb_ask_server(&options->connect, NB_METHOD("GetStatus"),
+                                               &request.base, &nibble__v1__status__descriptor, err);
+    if (!status)
+        return false;
+    make_printable(status);
+    (options->json ? print_json : print_table)(status);
     nb_message_free(status);
-    nb_client_free(client);
-    nb_access_free(&access);
-    return code == NB_RPC_OK;
+    return true;
 }

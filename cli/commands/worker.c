@@ -1,13 +1,41 @@
 #include "worker/worker.h"
 
 #include <limits.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/commands/commands.h"
+#include "cli/signals.h"
+
+static struct {
+    pthread_mutex_t lock;
+    nb_worker *worker; /* or NULL */
+    bool terminated;
+} running = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+/* The first SIGTERM drains the worker. A second, or Ctrl-C, ends it at once. */
+static bool on_signal(int number)
+{
+    pthread_mutex_lock(&running.lock);
+    bool drains = number == SIGTERM && !running.terminated;
+    running.terminated = true;
+    if (drains && running.worker)
+        nb_worker_drain(running.worker);
+    pthread_mutex_unlock(&running.lock);
+    return drains;
+}
+
+static void set_running(nb_worker *worker)
+{
+    pthread_mutex_lock(&running.lock);
+    running.worker = worker;
+    if (worker && running.terminated)
+        nb_worker_drain(worker);
+    pthread_mutex_unlock(&running.lock);
+}
 
 static char *default_name(void)
 {
@@ -16,23 +44,34 @@ static char *default_name(void)
     return nb_format("%.48s-%d", host, (int)getpid());
 }
 
+static bool run_worker(const nb_options *options, const char *name, nb_error *err)
+{
+    nb_backend backend;
+    if (!options->cache.folder)
+        return nb_fail(err, "there is no home folder to cache the base in; give --cache-dir");
+    if (!nb_backend_choose(&backend, &options->device, err))
+        return false;
+    nb_worker *worker = nb_worker_new(&(nb_worker_options){
+        .connect = options->connect,
+        .backend = &backend,
+        .name = name,
+        .cache = options->cache,
+        .stay = options->stay,
+    });
+    set_running(worker);
+    bool ok = nb_worker_run(worker, err);
+    set_running(NULL);
+    nb_worker_free(worker);
+    return ok;
+}
+
 bool nb_run_worker(const nb_options *options, nb_error *err)
 {
+    nb_handle_signals(on_signal);
     char *name = options->name ? nb_strdup(options->name) : default_name();
-    char *cache_dir =
-        options->cache_dir ? nb_strdup(options->cache_dir) : nb_user_cache_path("nibble");
     nb_make_printable(name);
     nb_log_set_name(name);
-
-    nb_backend backend;
-    nb_worker_options settings = {
-        .connect = options->connect, .backend = &backend, .name = name, .cache_dir = cache_dir};
-    bool ok =
-        (cache_dir || nb_fail(err, "there is no home folder to cache in; give --cache-dir")) &&
-        nb_backend_choose(&backend, &options->device, err) && nb_worker_run(&settings, err);
-    if (ok)
-        nb_log("the job has finished");
-    free(cache_dir);
+    bool ok = run_worker(options, name, err);
     free(name);
     return ok;
 }

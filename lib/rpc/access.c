@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/json.h"
+#include "base/file.h"
 #include "base/memory.h"
 
-enum { FORMAT_VERSION = 1 };
+enum { FORMAT_VERSION = 1, MAX_FILE_BYTES = 1 << 20 };
 
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
@@ -29,6 +29,19 @@ int nb_address_host_length(const char *address)
     return valid ? (int)length : 0;
 }
 
+json_t *nb_secret_json_read(const char *path, nb_error *err)
+{
+    nb_buffer text = {0};
+    json_t *value = NULL;
+    if (nb_read_file(&text, path, MAX_FILE_BYTES, err)) {
+        value = nb_json_parse(text.data, text.size, 0, path, err);
+        if (!value)
+            nb_fail(err, "%s is not a valid JSON object; get a fresh copy of it", path);
+    }
+    nb_buffer_free(&text);
+    return value;
+}
+
 static bool read_fields(nb_access *access, const json_t *file, nb_error *err)
 {
     const char *address = nb_json_text(file, "address"), *token = nb_json_text(file, "token");
@@ -44,13 +57,15 @@ static bool read_fields(nb_access *access, const json_t *file, nb_error *err)
     if (token) {
         access->certificate = nb_strdup(certificate);
         access->token = nb_strdup(token);
+        const char *server_name = nb_json_text(file, "server_name");
+        access->server_name = server_name ? nb_strdup(server_name) : NULL;
     }
     return true;
 }
 
 static bool read_access(nb_access *access, const char *path, bool insecure, nb_error *err)
 {
-    json_t *file = nb_json_read(path, 0, err);
+    json_t *file = nb_secret_json_read(path, err);
     bool ok = file && (read_fields(access, file, err) || nb_fail_at(err, "%s", path));
     json_decref(file);
     if (ok && !access->certificate && !insecure)
@@ -77,9 +92,9 @@ bool nb_access_resolve(nb_access *access, const nb_connect_options *options, nb_
 
 bool nb_access_write(const char *path, const nb_access *access, nb_error *err)
 {
-    json_t *file =
-        json_pack("{si ss ss* ss*}", "version", FORMAT_VERSION, "address", access->address,
-                  "certificate", access->certificate, "token", access->token);
+    json_t *file = json_pack("{si ss ss* ss* ss*}", "version", FORMAT_VERSION, "address",
+                             access->address, "certificate", access->certificate, "server_name",
+                             access->server_name, "token", access->token);
     bool ok = nb_json_write(path, file, 0600, err);
     json_decref(file);
     return ok;
@@ -89,6 +104,7 @@ void nb_access_free(nb_access *access)
 {
     free(access->address);
     free(access->certificate);
+    free(access->server_name);
     free(access->token);
     *access = (nb_access){0};
 }

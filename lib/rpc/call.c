@@ -73,8 +73,7 @@ static void *parse(grpc_byte_buffer *buffer, const ProtobufCMessageDescriptor *t
     if (!grpc_byte_buffer_reader_init(&reader, buffer))
         return NULL;
     grpc_slice slice = grpc_byte_buffer_reader_readall(&reader);
-    void *message = protobuf_c_message_unpack(type, NULL, GRPC_SLICE_LENGTH(slice),
-                                              GRPC_SLICE_START_PTR(slice));
+    void *message = nb_message_parse(type, GRPC_SLICE_START_PTR(slice), GRPC_SLICE_LENGTH(slice));
     grpc_slice_unref(slice);
     grpc_byte_buffer_reader_destroy(&reader);
     return message;
@@ -91,12 +90,6 @@ void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type)
     call->malformed |= !message;
     grpc_byte_buffer_destroy(buffer);
     return message;
-}
-
-void nb_message_free(void *message)
-{
-    if (message)
-        protobuf_c_message_free_unpacked(message, NULL);
 }
 
 void nb_call_cancel(nb_call *call)

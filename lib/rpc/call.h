@@ -1,8 +1,9 @@
 /* One gRPC call, on either side, with blocking operations. It belongs to one thread. */
 #pragma once
 
-#include <protobuf-c/protobuf-c.h>
 #include <stdbool.h>
+
+#include "rpc/message.h"
 
 typedef struct nb_call nb_call;
 
@@ -30,7 +31,6 @@ bool nb_call_send(nb_call *call, const ProtobufCMessage *message);
 /* The next message, for nb_message_free. NULL if the stream has ended or broken, or if what came is
  * not of this type. Its strings may be any bytes, and its submessages may be NULL. */
 void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type);
-void nb_message_free(void *message); /* accepts NULL */
 
 /* Wakes whoever waits on the call. Any thread may do this, as long as the call is not finished. */
 void nb_call_cancel(nb_call *call);

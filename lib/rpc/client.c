@@ -1,15 +1,20 @@
 #include "rpc/client.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "rpc/credentials.h"
+#include "rpc/certificate.h"
 #include "rpc/runtime.h"
 
 struct nb_client {
     grpc_channel *channel;
     char *authorization; /* or NULL */
+
+    pthread_mutex_t lock;
+    nb_call *open_calls;
+    bool cancelled;
 };
 
 nb_client *nb_client_new(const nb_access *access)
@@ -25,7 +30,7 @@ nb_client *nb_client_new(const nb_access *access)
         nb_grpc_integer("grpc.enable_retries", 0),
         {.type = GRPC_ARG_STRING,
          .key = "grpc.ssl_target_name_override",
-         .value.string = NB_CERTIFICATE_NAME},
+         .value.string = access->server_name ? access->server_name : NB_CERTIFICATE_NAME},
     };
     grpc_arg storage[NB_MAX_CHANNEL_ARGUMENTS];
     grpc_channel_args arguments = nb_grpc_arguments(storage, own, NB_COUNT(own));
@@ -36,6 +41,7 @@ nb_client *nb_client_new(const nb_access *access)
                             : grpc_insecure_credentials_create();
     char *target = nb_format("dns:///%s", access->address);
     nb_client *client = nb_alloc(1, sizeof *client);
+    pthread_mutex_init(&client->lock, NULL);
     client->channel = grpc_channel_create(target, security, &arguments);
     client->authorization = access->token ? nb_format("Bearer %s", access->token) : NULL;
     free(target);
@@ -53,6 +59,37 @@ void nb_client_free(nb_client *client)
     nb_grpc_stop();
 }
 
+void nb_client_cancel_others(nb_client *client, const nb_call *spared)
+{
+    pthread_mutex_lock(&client->lock);
+    client->cancelled = true;
+    for (nb_call *call = client->open_calls; call; call = call->next)
+        if (call != spared)
+            nb_call_cancel(call);
+    pthread_mutex_unlock(&client->lock);
+}
+
+static void track(nb_client *client, nb_call *call)
+{
+    pthread_mutex_lock(&client->lock);
+    call->client = client;
+    call->next = client->open_calls;
+    client->open_calls = call;
+    if (client->cancelled)
+        nb_call_cancel(call);
+    pthread_mutex_unlock(&client->lock);
+}
+
+static void untrack(nb_call *call)
+{
+    pthread_mutex_lock(&call->client->lock);
+    nb_call **link = &call->client->open_calls;
+    while (*link != call)
+        link = &(*link)->next;
+    *link = call->next;
+    pthread_mutex_unlock(&call->client->lock);
+}
+
 static void end_messages(nb_call *call)
 {
     nb_call_run(call, &(grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT}, 1);
@@ -68,6 +105,7 @@ nb_call *nb_client_start(nb_client *client, const char *method, const ProtobufCM
     grpc_op receive = {.op = GRPC_OP_RECV_INITIAL_METADATA};
     receive.data.recv_initial_metadata.recv_initial_metadata = &call->peer_metadata;
     nb_call_start_background(call, &receive);
+    track(client, call);
 
     grpc_op send = {.op = GRPC_OP_SEND_INITIAL_METADATA};
     grpc_metadata token = {.key = grpc_slice_from_static_string("authorization")};
@@ -93,6 +131,8 @@ static const char *explain_unavailable(const char *detail)
         const char *symptom, *cause;
     } causes[] = {
         {"Connection refused", "nothing listens there; check the address and that the server runs"},
+        {"Connection reset", "the connection broke; check that it still runs"},
+        {"keepalive watchdog", "it has stopped answering; check that it runs, and the network"},
         {"certificate verify failed", "it has another certificate; copy its current join.json"},
         {"DNS resolution failed",
          "its name does not resolve; check it, or give --server HOST:PORT"},
@@ -128,6 +168,7 @@ nb_rpc_code nb_call_finish(nb_call *call, nb_error *err)
     }
     grpc_slice_unref(detail);
     grpc_metadata_array_destroy(&trailers);
+    untrack(call);
     nb_call_free(call);
     return (nb_rpc_code)status;
 }

@@ -16,6 +16,8 @@ enum { NB_NO_TIMEOUT = -1 };
 /* Connects on first use. A call fails at once, with the reason, while there is no connection. */
 nb_client *nb_client_new(const nb_access *access);
 void nb_client_free(nb_client *client); /* accepts NULL; its calls must be finished */
+/* Cancels every call, open or yet to come, but for `spared`, which may be NULL. */
+void nb_client_cancel_others(nb_client *client, const nb_call *spared);
 
 /* Starts a call, which nb_call_finish ends. A request, unless NULL, is the only message that the
  * call sends. `method` must be a static string. */

@@ -1,25 +1,31 @@
-/* A server's secrets: its self-signed certificate, and a token for each role. */
+/* A server's secrets: its certificate, and a token for each role. */
 #pragma once
 
 #include <stddef.h>
 
-#include "base/error.h"
+#include "rpc/certificate.h"
 
-/* Clients pin the certificate and expect this name, so any address of the server works. */
-#define NB_CERTIFICATE_NAME "nibble"
-
+/* Each may do all that those before it may. */
 typedef enum { NB_ROLE_WORKER, NB_ROLE_ADMIN, NB_ROLE_COUNT } nb_role;
+
+#define NB_CREDENTIALS_FILE "credentials.json"
+#define NB_JOIN_FILE "join.json"
+#define NB_ADMIN_FILE "admin.json"
 
 /* Owns its strings. */
 typedef struct {
-    char *certificate; /* PEM */
-    char *private_key; /* PEM */
+    nb_certificate certificate;
     char *tokens[NB_ROLE_COUNT];
 } nb_credentials;
 
-/* Reads the file, or first creates it, readable by its owner only. Keeping it is what lets old
- * access files work after a restart. */
-nb_credentials *nb_credentials_open(const char *path, nb_error *err);
+/* Writes new credentials into a folder, readable by their owner only. Keeping them is what lets
+ * old access files work after a restart. */
+bool nb_credentials_create(const char *folder, const nb_certificate_files *own, nb_error *err);
+bool nb_credentials_exist(const char *folder);
+nb_credentials *nb_credentials_read(const char *folder, nb_error *err);
+/* Writes admin.json and then join.json. Without credentials, they are for plain text. */
+bool nb_credentials_write_access(const nb_credentials *credentials, const char *folder,
+                                 const char *address, nb_error *err);
 void nb_credentials_free(nb_credentials *credentials); /* accepts NULL */
 
 /* The role that a token grants, or NB_ROLE_COUNT. Its timing says nothing of the real tokens. */

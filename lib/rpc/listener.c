@@ -4,10 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
+#include "rpc/connection_guard.h"
 #include "rpc/runtime.h"
 
-enum { SHUTDOWN_GRACE_MS = 1000 };
+enum { SHUTDOWN_GRACE_MS = 1000, GUARD_INTERVAL_MS = 100, SILENT_CONNECTION_MS = 10000 };
 
 /* A call and the thread that serves it. */
 typedef struct served_call {
@@ -24,6 +26,12 @@ struct nb_listener {
     grpc_completion_queue *queue; /* announces new calls, and the end of the shutdown */
     int port;
     pthread_t accept_thread;
+
+    /* The accept thread's own. */
+    served_call *running;
+    int running_count;
+    nb_connection_guard *guard;
+    int64_t guarded_ms;
 };
 
 bool nb_call_is_over(nb_call *call)
@@ -31,20 +39,22 @@ bool nb_call_is_over(nb_call *call)
     return nb_call_await_background(call, 0);
 }
 
-static bool has_valid_token(const nb_call *call, const nb_credentials *credentials)
+/* NB_ROLE_COUNT for a stranger. */
+static nb_role role_of(const nb_call *call, const nb_credentials *credentials)
 {
     static const char scheme[] = "Bearer ";
     const size_t scheme_bytes = sizeof scheme - 1;
+    if (!credentials)
+        return NB_ROLE_ADMIN;
     for (size_t i = 0; i < call->peer_metadata.count; i++) {
         const grpc_metadata *entry = &call->peer_metadata.metadata[i];
         const char *value = (const char *)GRPC_SLICE_START_PTR(entry->value);
         size_t size = GRPC_SLICE_LENGTH(entry->value);
-        if (grpc_slice_str_cmp(entry->key, "authorization") == 0)
-            return size > scheme_bytes && strncasecmp(value, scheme, scheme_bytes) == 0 &&
-                   nb_credentials_role(credentials, value + scheme_bytes, size - scheme_bytes) !=
-                       NB_ROLE_COUNT;
+        if (grpc_slice_str_cmp(entry->key, "authorization") == 0 && size > scheme_bytes &&
+            strncasecmp(value, scheme, scheme_bytes) == 0)
+            return nb_credentials_role(credentials, value + scheme_bytes, size - scheme_bytes);
     }
-    return false;
+    return NB_ROLE_COUNT;
 }
 
 static const nb_method *find_method(const nb_listener_options *options, grpc_slice path)
@@ -59,7 +69,8 @@ static nb_rpc_code dispatch(const served_call *served, nb_error *err)
 {
     const nb_listener_options *options = served->options;
     /* Before any parsing, which costs memory that a stranger must not be able to spend. */
-    if (options->credentials && !has_valid_token(served->call, options->credentials)) {
+    nb_role role = role_of(served->call, options->credentials);
+    if (role == NB_ROLE_COUNT) {
         nb_fail(err, "the token is missing or wrong; use this server's join.json or admin.json");
         return NB_RPC_UNAUTHENTICATED;
     }
@@ -67,6 +78,10 @@ static nb_rpc_code dispatch(const served_call *served, nb_error *err)
     if (!method) {
         nb_fail(err, "the server has no such method; run one version of nibble everywhere");
         return NB_RPC_UNIMPLEMENTED;
+    }
+    if (role < method->least_role) {
+        nb_fail(err, "a worker's token cannot control the job; use admin.json");
+        return NB_RPC_PERMISSION_DENIED;
     }
     void *request = nb_call_receive(served->call, method->request_type);
     if (!request) {
@@ -101,7 +116,37 @@ static void *serve(void *argument)
     return NULL;
 }
 
-/* Waits for a call. NULL once the server shuts down. */
+static void join_threads(nb_listener *listener, int (*join)(pthread_t, void **))
+{
+    for (served_call **link = &listener->running; *link;) {
+        served_call *served = *link;
+        if (join(served->thread, NULL) == 0) {
+            *link = served->next;
+            listener->running_count--;
+            free(served);
+        } else {
+            link = &served->next;
+        }
+    }
+}
+
+/* The accept thread does its chores while it waits. */
+static bool await_call(nb_listener *listener, served_call *served)
+{
+    grpc_event event;
+    do {
+        if (nb_now_ms() - listener->guarded_ms >= GUARD_INTERVAL_MS) {
+            nb_connection_guard_sweep(listener->guard);
+            listener->guarded_ms = nb_now_ms();
+        }
+        event = grpc_completion_queue_pluck(listener->queue, served,
+                                            nb_grpc_deadline(GUARD_INTERVAL_MS), NULL);
+        join_threads(listener, pthread_tryjoin_np);
+    } while (event.type == GRPC_QUEUE_TIMEOUT);
+    return event.success;
+}
+
+/* NULL once the server shuts down. */
 static served_call *accept_call(nb_listener *listener)
 {
     served_call *served = nb_alloc(1, sizeof *served);
@@ -111,7 +156,7 @@ static served_call *accept_call(nb_listener *listener)
     if (grpc_server_request_call(listener->server, &call->handle, &served->details,
                                  &call->peer_metadata, call->queue, listener->queue,
                                  served) == GRPC_CALL_OK &&
-        grpc_completion_queue_pluck(listener->queue, served, nb_grpc_deadline(-1), NULL).success)
+        await_call(listener, served))
         return served;
     grpc_call_details_destroy(&served->details);
     nb_call_free(call);
@@ -119,35 +164,24 @@ static served_call *accept_call(nb_listener *listener)
     return NULL;
 }
 
-static void join_threads(served_call **list, int (*join)(pthread_t, void **))
-{
-    while (*list) {
-        served_call *served = *list;
-        if (join(served->thread, NULL) == 0) {
-            *list = served->next;
-            free(served);
-        } else {
-            list = &served->next;
-        }
-    }
-}
-
 static void *accept_calls(void *argument)
 {
-    served_call *running = NULL;
-    for (served_call *served; (served = accept_call(argument));) {
-        join_threads(&running, pthread_tryjoin_np);
-        if (pthread_create(&served->thread, NULL, serve, served) == 0) {
-            served->next = running;
-            running = served;
+    nb_listener *listener = argument;
+    for (served_call *served; (served = accept_call(listener));) {
+        if (listener->running_count < NB_MAX_CALLS &&
+            pthread_create(&served->thread, NULL, serve, served) == 0) {
+            served->next = listener->running;
+            listener->running = served;
+            listener->running_count++;
         } else {
-            grpc_call_cancel_with_status(served->call->handle, GRPC_STATUS_UNAVAILABLE,
-                                         "the server is out of threads", NULL);
+            /* Once cancelled, a call fails at its first read, so this does not block. */
+            grpc_call_cancel_with_status(served->call->handle, GRPC_STATUS_RESOURCE_EXHAUSTED,
+                                         "too many calls are open; try again later", NULL);
             serve(served);
             free(served);
         }
     }
-    join_threads(&running, pthread_join);
+    join_threads(listener, pthread_join);
     return NULL;
 }
 
@@ -155,8 +189,9 @@ static int bind_port(grpc_server *server, const nb_listener_options *options)
 {
     grpc_server_credentials *security;
     if (options->credentials) {
-        grpc_ssl_pem_key_cert_pair pair = {.private_key = options->credentials->private_key,
-                                           .cert_chain = options->credentials->certificate};
+        grpc_ssl_pem_key_cert_pair pair = {.private_key =
+                                               options->credentials->certificate.private_key,
+                                           .cert_chain = options->credentials->certificate.chain};
         security = grpc_ssl_server_credentials_create(NULL, &pair, 1, 0, NULL);
     } else {
         security = grpc_insecure_server_credentials_create();
@@ -170,6 +205,7 @@ static void destroy(nb_listener *listener)
 {
     grpc_server_destroy(listener->server);
     nb_grpc_queue_free(listener->queue);
+    nb_connection_guard_free(listener->guard);
     free(listener);
     nb_grpc_stop();
 }
@@ -180,6 +216,12 @@ nb_listener *nb_listener_start(const nb_listener_options *options, nb_error *err
         /* Otherwise two servers share a port without a word. */
         nb_grpc_integer("grpc.so_reuseport", 0),
         nb_grpc_integer("grpc.http2.min_ping_interval_without_data_ms", 1000),
+        nb_grpc_integer("grpc.max_receive_message_length", NB_MAX_REQUEST_BYTES),
+        nb_grpc_integer("grpc.max_concurrent_streams", NB_MAX_CALLS_A_CONNECTION),
+        /* A compressed request could hide any size, so only the identity is allowed. */
+        nb_grpc_integer("grpc.compression_enabled_algorithms_bitset", 1),
+        nb_grpc_integer("grpc.server_handshake_timeout_ms", SILENT_CONNECTION_MS),
+        nb_grpc_integer("grpc.max_connection_idle_ms", SILENT_CONNECTION_MS),
     };
     grpc_arg storage[NB_MAX_CHANNEL_ARGUMENTS];
     grpc_channel_args arguments = nb_grpc_arguments(storage, own, NB_COUNT(own));
@@ -199,6 +241,7 @@ nb_listener *nb_listener_start(const nb_listener_options *options, nb_error *err
         destroy(listener);
         return NULL;
     }
+    listener->guard = nb_connection_guard_new(listener->port, NB_MAX_CONNECTIONS);
     grpc_server_start(listener->server);
     int failure = pthread_create(&listener->accept_thread, NULL, accept_calls, listener);
     NB_ASSERT(!failure);

@@ -6,6 +6,14 @@
 
 typedef struct nb_listener nb_listener;
 
+/* Past any of these a client is refused at once. */
+enum {
+    NB_MAX_REQUEST_BYTES = 1 << 20,
+    NB_MAX_CONNECTIONS = 1024,
+    NB_MAX_CALLS = 2048,
+    NB_MAX_CALLS_A_CONNECTION = 16, /* a well-behaved client holds further calls back */
+};
+
 /* Borrows `request`, the call's first message, and sends any replies. It sets err unless it returns
  * NB_RPC_OK. One that waits must end soon after nb_call_is_over. */
 typedef nb_rpc_code nb_handler(void *context, nb_call *call, const void *request, nb_error *err);
@@ -14,6 +22,7 @@ typedef struct {
     const char *path; /* "/package.Service/Method" */
     const ProtobufCMessageDescriptor *request_type;
     nb_handler *handler;
+    nb_role least_role;
 } nb_method;
 
 /* Borrowed until the listener is freed. */

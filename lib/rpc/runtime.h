@@ -21,6 +21,9 @@ struct nb_call {
      * client, the end of the call on a server. */
     bool background_done;
     int cancelled;
+
+    struct nb_client *client; /* whose list of open calls it is on; NULL on a server */
+    nb_call *next;
 };
 
 /* Each start needs a stop. */

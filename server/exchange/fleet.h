@@ -33,21 +33,38 @@ typedef struct nb_member {
 
     uint64_t request_count; /* for work; only the latest request gets the grant */
     nb_grant grant;         /* until that request picks it up */
+
+    /* What its Join stream has yet to say. */
+    bool welcomed;
+    uint64_t cancelled_lease;
+    enum { NB_STAYING, NB_DRAINING, NB_DRAINED, NB_DROPPED } standing;
 } nb_member;
+
+enum { NB_MAX_REMEMBERED_PROCESSES = 4 * NB_MAX_WORKERS };
+
+/* Process ids. When it is full, it takes no more. */
+typedef struct {
+    uint64_t ids[NB_MAX_REMEMBERED_PROCESSES];
+    size_t count;
+} nb_process_set;
 
 /* A zeroed struct is an empty fleet. */
 typedef struct {
-    nb_member *members;   /* in the order of joining */
-    uint64_t *uninformed; /* processes that have joined, and not been told of the job's end */
-    size_t uninformed_count;
+    nb_member *members; /* in the order of joining */
+    int member_count;
+    nb_process_set uninformed; /* those that have joined, and not had a last word */
+    nb_process_set dropped;
+    nb_identity first; /* the first that ever joined */
+    bool mixed;        /* devices of another kind than the first's have joined */
 } nb_fleet;
 
+/* NULL if the fleet is full. */
 nb_member *nb_fleet_add(nb_fleet *fleet, const nb_identity *identity);
 nb_member *nb_fleet_find(const nb_fleet *fleet, uint64_t id); /* or NULL */
-/* `informed`: it has heard that the job is over, and need not be waited for. */
+/* `informed`: it has been told to exit, and need not be waited for at the end. */
 void nb_fleet_remove(nb_fleet *fleet, nb_member *member, bool informed);
-void nb_fleet_free(nb_fleet *fleet);
+
+void nb_fleet_drop(nb_fleet *fleet, nb_member *member);
+bool nb_fleet_has_dropped(const nb_fleet *fleet, uint64_t process_id);
 
 int nb_fleet_ready_count(const nb_fleet *fleet);
-/* A member whose devices are of another kind than this, or NULL. */
-const nb_member *nb_fleet_find_other_kind(const nb_fleet *fleet, const char *device_kind);

@@ -2,59 +2,84 @@
  * coordinator and the open step, and nothing slow happens under it. Thread-safe. */
 #pragma once
 
-#include "server/contribution.h"
-#include "server/fleet.h"
+#include "server/coordinator/coordinator.h"
+#include "server/exchange/contribution.h"
+#include "server/exchange/fleet.h"
 #include "text/batcher.h"
 
 typedef struct nb_exchange nb_exchange;
 
-nb_exchange *nb_exchange_new(void);
+typedef enum { NB_RUNNING, NB_FINISHED, NB_STOPPED, NB_FAILED } nb_ending;
+
+/* `steps_finished` is where a resumed job stands. */
+nb_exchange *nb_exchange_new(int32_t steps_finished);
 void nb_exchange_free(nb_exchange *exchange); /* accepts NULL; no call may be open */
 
-/* Ends the job, unless it has ended already. `error` is NULL for success. */
-void nb_exchange_end(nb_exchange *exchange, const char *error);
-bool nb_exchange_has_ended(nb_exchange *exchange);
+/* Ends the job, unless it has ended already. `error` goes with NB_FAILED, and is otherwise NULL. */
+void nb_exchange_end(nb_exchange *exchange, nb_ending ending, const char *error);
+nb_ending nb_exchange_ending(nb_exchange *exchange);
 /* The first step waits until this many workers are ready. At first it is 1. */
 void nb_exchange_expect_workers(nb_exchange *exchange, int count);
+/* Once a pause has returned, no step finishes. False if the job has ended. */
+bool nb_exchange_set_paused(nb_exchange *exchange, bool paused);
 
 /* -- For the trainer. Those that take `err` wait, and fail if the job is ended meanwhile. -- */
 
 /* Announces that the base is packed, and waits for the expected workers. */
 bool nb_exchange_open(nb_exchange *exchange, nb_error *err);
 
-/* The batch and the adapter are borrowed until the step's last contribution is counted. */
+/* What it points to is borrowed until the step's last contribution is counted, or the job ends. */
 typedef struct {
     int32_t number;
     const nb_batch *batch;
+    const nb_task *tasks;      /* one for each micro-batch */
     const nb_dataset *dataset; /* to name the rows of a micro-batch that fails */
     const float *adapter;
     nb_hash adapter_hash;
 } nb_open_step;
 
 void nb_exchange_start_step(nb_exchange *exchange, const nb_open_step *step);
-/* Sets *next to a counted contribution, which the caller frees, or to NULL once all are in. */
+/* Sets *next to a counted contribution, which the caller frees, or to NULL once the step is to be
+ * applied. */
 bool nb_exchange_take_contribution(nb_exchange *exchange, nb_contribution **next, nb_error *err);
-/* Publishes the step's figures. Returns how many workers contributed to it. */
-int nb_exchange_finish_step(nb_exchange *exchange, double loss, double tokens_per_second);
+/* The workers that have contributed to the step. */
+int nb_exchange_contributor_count(nb_exchange *exchange);
+void nb_exchange_finish_step(nb_exchange *exchange, double loss, double tokens_per_second);
 
 /* After the end: waits, for a while, until every worker that ever joined has been told. */
 void nb_exchange_await_farewells(nb_exchange *exchange, int64_t timeout_ms);
 
-/* -- For calls. Those that take `call` wait, and give up once it is over. -- */
+/* -- Membership. Here and below, those that take `call` wait, and give up once it is over. -- */
 
-/* Returns the new member's id. */
-uint64_t nb_exchange_join(nb_exchange *exchange, const nb_identity *identity);
+nb_rpc_code nb_exchange_join(nb_exchange *exchange, const nb_identity *identity,
+                             uint64_t *worker_id, nb_error *err);
+/* `informed`: the worker has had its last word. */
 void nb_exchange_leave(nb_exchange *exchange, uint64_t worker_id, bool informed);
 
-/* True once the base is packed; false if the job or the call ends first. */
-bool nb_exchange_await_base(nb_exchange *exchange, nb_call *call);
-/* True once the job has ended, with its error, empty for success, in `error`. */
-bool nb_exchange_await_end(nb_exchange *exchange, nb_call *call, nb_error *error);
+/* Something to tell a member. The last two are a last word. */
+typedef struct {
+    enum { NB_NOTICE_WELCOME, NB_NOTICE_CANCEL, NB_NOTICE_DISMISSAL, NB_NOTICE_END } kind;
+    uint64_t lease;
+    nb_ending ending;
+    nb_error error; /* empty for none */
+} nb_notice;
+
+bool nb_exchange_await_notice(nb_exchange *exchange, nb_call *call, uint64_t worker_id,
+                              nb_notice *notice);
+
+/* Drains the member of that id or, given a name, every member of that name. Returns how many. */
+int nb_exchange_drain(nb_exchange *exchange, uint64_t worker_id, const char *name);
+
+/* -- Work -- */
+
+bool nb_exchange_has_base(nb_exchange *exchange);
 
 /* Opens a lease or, given one, extends it. The caller frees the grant's micro-batch, which is
  * empty for a refusal. False if the worker is no member, or the job or the call is over. */
 bool nb_exchange_lease(nb_exchange *exchange, nb_call *call, uint64_t worker_id, uint64_t lease,
                        nb_grant *grant);
+void nb_exchange_report_progress(nb_exchange *exchange, const Nibble__V1__ProgressReport *report);
+void nb_exchange_report_failure(nb_exchange *exchange, const Nibble__V1__FailureReport *report);
 
 /* Copies some bytes of the open step's adapter. False if that has another hash. */
 bool nb_exchange_read_adapter(nb_exchange *exchange, nb_hash hash, void *bytes, size_t offset,
@@ -62,10 +87,12 @@ bool nb_exchange_read_adapter(nb_exchange *exchange, nb_hash hash, void *bytes, 
 
 /* Whether a contribution with this header could still count, and so is worth receiving. */
 bool nb_exchange_expects(nb_exchange *exchange, const Nibble__V1__ContributionHeader *header);
-/* Takes ownership of a whole contribution, and says whether it counts. */
+/* Takes ownership of a whole contribution, and says whether it counts. `digest` is needed only if
+ * the job is audited. */
 bool nb_exchange_contribute(nb_exchange *exchange, const Nibble__V1__ContributionHeader *header,
-                            nb_contribution *contribution, int64_t upload_ms);
-void nb_exchange_report_failure(nb_exchange *exchange, const Nibble__V1__FailureReport *report);
+                            nb_contribution *contribution, nb_hash digest, int64_t upload_ms);
+
+/* -- Status. The states are those of nibble.proto. -- */
 
 typedef struct {
     nb_identity identity;
@@ -73,12 +100,12 @@ typedef struct {
     uint32_t counted_count;
 } nb_worker_snapshot;
 
-/* The states are those of Status in nibble.proto. */
 typedef struct {
     const char *state;
     nb_error error;
     int32_t steps_finished;
     double loss, tokens_per_second;
+    bool mixed_fleet;
     size_t worker_count;
     nb_worker_snapshot *workers; /* the caller frees it */
 } nb_snapshot;

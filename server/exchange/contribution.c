@@ -1,4 +1,4 @@
-#include "server/contribution.h"
+#include "server/exchange/contribution.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -14,20 +14,23 @@ typedef struct {
     uint64_t first_value;
     uint32_t value_count;
     uint8_t *packed;
+    size_t packed_bytes;
 } chunk;
 
 struct nb_contribution {
     uint64_t value_count, staged_value_count, packed_bytes;
+    nb_upload *upload;
     nb_hasher *hasher;
     chunk *chunks;
     size_t chunk_count;
     Nibble__V1__ContributionPart *last_part; /* the trailer, once it has been checked */
 };
 
-nb_contribution *nb_contribution_new(int64_t value_count)
+nb_contribution *nb_contribution_new(int64_t value_count, nb_upload *upload)
 {
     nb_contribution *contribution = nb_alloc(1, sizeof *contribution);
     contribution->value_count = (uint64_t)value_count;
+    contribution->upload = upload;
     contribution->hasher = nb_hasher_new();
     return contribution;
 }
@@ -41,6 +44,7 @@ void nb_contribution_free(nb_contribution *contribution)
     free(contribution->chunks);
     nb_hasher_free(contribution->hasher);
     nb_message_free(contribution->last_part);
+    nb_upload_release(contribution->upload);
     free(contribution);
 }
 
@@ -57,7 +61,8 @@ static nb_rpc_code stage_chunk(nb_contribution *c, Nibble__V1__GradientChunk *in
     c->staged_value_count += in->value_count;
     c->chunks = nb_realloc(c->chunks, c->chunk_count + 1, sizeof *c->chunks);
     /* Only the bytes are kept, taken out of the message, which may carry any amount of ballast. */
-    c->chunks[c->chunk_count++] = (chunk){in->first_value, in->value_count, in->packed.data};
+    c->chunks[c->chunk_count++] =
+        (chunk){in->first_value, in->value_count, in->packed.data, in->packed.len};
     in->packed = (ProtobufCBinaryData){0};
     return NB_RPC_OK;
 }
@@ -118,6 +123,17 @@ nb_rpc_code nb_contribution_stage(nb_contribution *contribution, Nibble__V1__Con
 const Nibble__V1__ContributionTrailer *nb_contribution_trailer(const nb_contribution *contribution)
 {
     return contribution->last_part ? contribution->last_part->trailer : NULL;
+}
+
+nb_hash nb_contribution_digest(const nb_contribution *contribution)
+{
+    nb_hasher *hasher = nb_hasher_new();
+    nb_hasher_add(hasher, &contribution->last_part->trailer->loss_sum, sizeof(int64_t));
+    for (size_t i = 0; i < contribution->chunk_count; i++)
+        nb_hasher_add(hasher, contribution->chunks[i].packed, contribution->chunks[i].packed_bytes);
+    nb_hash digest = nb_hasher_result(hasher);
+    nb_hasher_free(hasher);
+    return digest;
 }
 
 typedef struct {

@@ -2,12 +2,19 @@
 #pragma once
 
 #include "rpc/listener.h"
-#include "server/exchange.h"
-#include "server/job.h"
+#include "server/exchange/exchange.h"
+#include "server/saver.h"
+
+enum { NB_MAX_FETCHES = 4 };
 
 typedef struct {
-    const nb_job *job; /* its base may be read once the exchange says so */
+    nb_job *job; /* its base may be read once the exchange says so */
+    nb_output *output;
+    nb_saver *saver;
     nb_exchange *exchange;
+    nb_traffic *traffic;
+    double audit_fraction;
+    _Atomic int fetch_count;
 } nb_service;
 
 /* Options with the methods and their context set. Borrows the service. */

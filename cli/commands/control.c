@@ -1,0 +1,57 @@
+/* pause, resume, save, stop and drain. */
+#include "base/log.h"
+#include "cli/commands/commands.h"
+#include "cli/connection.h"
+
+static Nibble__V1__ControlReply *ask(const nb_options *options, const char *method,
+                                     const ProtobufCMessage *request, nb_error *err)
+{
+    return nb_ask_server(&options->connect, method, request, &nibble__v1__control_reply__descriptor,
+                         err);
+}
+
+/* Prints, for instance, "stopped after step 7, saved in runs/a/checkpoints/step-00000007". */
+static bool control(const nb_options *options, const char *method, const char *done, nb_error *err)
+{
+    Nibble__V1__Empty request = NIBBLE__V1__EMPTY__INIT;
+    Nibble__V1__ControlReply *reply = ask(options, method, &request.base, err);
+    if (!reply)
+        return false;
+    nb_make_printable(reply->checkpoint);
+    printf("%s after step %u%s%s\n", done, reply->step, *reply->checkpoint ? ", saved in " : "",
+           reply->checkpoint);
+    nb_message_free(reply);
+    return true;
+}
+
+bool nb_run_pause(const nb_options *options, nb_error *err)
+{
+    return control(options, NB_METHOD("Pause"), "paused", err);
+}
+
+bool nb_run_resume(const nb_options *options, nb_error *err)
+{
+    return control(options, NB_METHOD("Resume"), "resumed", err);
+}
+
+bool nb_run_save(const nb_options *options, nb_error *err)
+{
+    return control(options, NB_METHOD("Save"), "the job is safe", err);
+}
+
+bool nb_run_stop(const nb_options *options, nb_error *err)
+{
+    return control(options, NB_METHOD("Stop"), "stopped", err);
+}
+
+bool nb_run_drain(const nb_options *options, nb_error *err)
+{
+    Nibble__V1__DrainRequest request = NIBBLE__V1__DRAIN_REQUEST__INIT;
+    request.name = (char *)options->name;
+    Nibble__V1__ControlReply *reply = ask(options, NB_METHOD("Drain"), &request.base, err);
+    if (!reply)
+        return false;
+    printf("%s will exit once it has handed in its work\n", options->name);
+    nb_message_free(reply);
+    return true;
+}

@@ -1,0 +1,22 @@
+/* A short-lived connection to a server, for the commands that do not wait for one. */
+#pragma once
+
+#include "rpc/client.h"
+#include "rpc/protocol.h"
+
+typedef struct {
+    nb_access access;
+    nb_client *client;
+} nb_connection;
+
+/* Fails within ten seconds unless the server answers; a call may then take as long as it needs. */
+bool nb_connection_open(nb_connection *connection, const nb_connect_options *options,
+                        nb_error *err);
+/* Puts the server's address before the message of a failed call. Always false. */
+bool nb_connection_fail(const nb_connection *connection, nb_error *err);
+void nb_connection_close(nb_connection *connection); /* also after a failed open */
+
+/* All three around one unary call. Returns the reply, for nb_message_free, or NULL. */
+void *nb_ask_server(const nb_connect_options *options, const char *method,
+                    const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply_type,
+                    nb_error *err);

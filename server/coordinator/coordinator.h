@@ -1,0 +1,97 @@
+/* Decides who computes what, so that each micro-batch of a step counts exactly once, and soon.
+ *
+ * It is a state machine with no socket, clock, lock or thread: an event and the time go in, and
+ * actions come out for the caller to carry out. The server and a seeded simulator drive the same
+ * code. A worker holds at most one lease, on the set of micro-batches that it adds into one sum. */
+#pragma once
+
+#include "base/hash.h"
+
+/* A holder that shows no progress for this long has its set copied by an idle worker. */
+enum { NB_STALL_MS = 2000 };
+/* Bounds a contribution's trailer. */
+enum { NB_MAX_LEASE_MICRO_BATCHES = 4096 };
+
+typedef struct {
+    int32_t token_count;
+    bool audited; /* it counts only once two workers have given the same sum for it */
+} nb_task;
+
+typedef enum {
+    /* A step of tasks[micro_batch_count] begins. The one before must have been applied. */
+    NB_EVENT_STEP_STARTED,
+    /* `worker`, which is `process` with `device_count` devices of `device_kind`, gives up any lease
+     * and wants a new one. The grant may come with a later event. */
+    NB_EVENT_LEASE_WANTED,
+    /* `worker` has a free device, and would add to `lease`. It is granted or refused at once. */
+    NB_EVENT_EXTENSION_WANTED,
+    /* `worker` has got further with `lease`, and has computed the worth of `done_tokens`. */
+    NB_EVENT_PROGRESS,
+    /* The sum of `micro_batches` under `lease` has arrived whole, in `upload_ms`, with `digest`. */
+    NB_EVENT_CONTRIBUTION_ARRIVED,
+    /* `worker` could not compute micro_batches[0] of `lease`. */
+    NB_EVENT_MICRO_BATCH_FAILED,
+    /* `worker` is gone, or has stopped waiting; `in_good_order` if it did not die. */
+    NB_EVENT_WORKER_LEFT,
+    /* Time has passed. Send one about every 100 ms while a step is open. */
+    NB_EVENT_TICK,
+} nb_event_kind;
+
+/* Apart from the kind and the tasks, its fields may come straight from a peer. */
+typedef struct {
+    nb_event_kind kind;
+    uint64_t worker; /* never 0 */
+    uint64_t lease;
+    const nb_task *tasks;
+    const uint32_t *micro_batches;
+    size_t micro_batch_count;
+    uint64_t process; /* the same when a worker joins again, so it cannot confirm its own sum */
+    uint64_t device_kind;
+    uint32_t device_count;
+    uint64_t done_tokens;
+    int64_t upload_ms;
+    nb_hash digest; /* of the exact sums; read only for an audited micro-batch */
+    bool in_good_order;
+} nb_event;
+
+typedef enum {
+    NB_ACTION_GRANT,      /* give `micro_batch` to `worker`, under `lease` */
+    NB_ACTION_REFUSE,     /* tell `worker` to hand in what it has */
+    NB_ACTION_CANCEL,     /* tell `worker` to drop `lease`: another has finished its set */
+    NB_ACTION_ADD_TO_SUM, /* count this event's contribution; without this action, discard it */
+    NB_ACTION_APPLY_STEP, /* every micro-batch is counted */
+
+    /* Of `worker` and `micro_batch`. */
+    NB_ACTION_NOTE_RETRY,     /* it failed, and will be tried once more */
+    NB_ACTION_NOTE_UNAUDITED, /* it was counted unchecked, for lack of a second worker of its kind
+                               */
+    NB_ACTION_DROP_WORKER,    /* two others agree against its sum; it has been forgotten */
+    /* No event may follow these. */
+    NB_ACTION_STOP_FAILING,  /* it failed a second time */
+    NB_ACTION_STOP_LETHAL,   /* too many workers died on it for that to be chance */
+    NB_ACTION_STOP_DISPUTED, /* its sums differ, and no further worker can settle which is right */
+} nb_action_kind;
+
+typedef struct {
+    nb_action_kind kind;
+    uint64_t worker;
+    uint64_t lease;
+    uint32_t micro_batch;
+} nb_action;
+
+/* Valid until the next event. */
+typedef struct {
+    const nb_action *items;
+    size_t count;
+} nb_actions;
+
+typedef struct nb_coordinator nb_coordinator;
+
+nb_coordinator *nb_coordinator_new(void);
+void nb_coordinator_free(nb_coordinator *coordinator); /* accepts NULL */
+
+nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_event *event,
+                                 int64_t now_ms);
+
+/* The lease that a worker holds, or 0. Numbers are never used twice. */
+uint64_t nb_coordinator_lease_of(const nb_coordinator *coordinator, uint64_t worker_id);

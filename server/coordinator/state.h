@@ -1,0 +1,111 @@
+/* Private to the coordinator: its state, and the rules that its three files give each other. */
+#pragma once
+
+#include "base/buffer.h"
+#include "server/coordinator/coordinator.h"
+
+#define NB_NO_TASK UINT32_MAX
+
+/* The sum that one worker gave for an audited micro-batch. */
+typedef struct {
+    uint64_t worker, process;
+    nb_hash digest;
+} nb_vote;
+
+/* Micro-batches that are summed together. Sets are equal or disjoint, since a sum cannot be taken
+ * apart: a set may have several holders, but once it has had a second, it never grows. */
+typedef struct {
+    uint32_t last, size;
+    int64_t token_count;
+    int holder_count;
+    bool sealed;
+} nb_set;
+
+typedef struct {
+    nb_task task;
+    enum { NB_QUEUED, NB_LEASED, NB_COUNTED } state;
+
+    /* While it is leased. A set is named by its first micro-batch, and kept there. */
+    uint32_t first, next;
+    nb_set set;
+
+    uint64_t failed_on; /* a worker, or 0 */
+    uint32_t death_count;
+    nb_vote votes[2]; /* two means that they differ */
+    int vote_count;
+    uint64_t vote_kind;
+    bool disputed;
+} nb_task_state;
+
+typedef struct {
+    uint64_t id, process;
+    uint64_t device_kind;
+    uint32_t device_count;
+    bool waiting; /* for a lease */
+    int64_t active_ms;
+
+    uint64_t lease;         /* 0 without one */
+    uint32_t first, cursor; /* its set, and the micro-batch that it was last given */
+    uint32_t granted_count;
+    int64_t granted_tokens, done_tokens;
+    int64_t opened_ms, due_ms; /* the latter: when its arithmetic should be done */
+
+    double ms_per_token; /* on one of its devices, transfers included; 0 while unknown */
+    int64_t measured_ms;
+} nb_worker_state;
+
+struct nb_coordinator {
+    int64_t now_ms;
+    nb_buffer actions;
+
+    nb_task_state *tasks;
+    uint32_t task_count, counted_count, queued_count;
+    uint32_t first_queued; /* no micro-batch before this one is queued */
+    int64_t queued_tokens;
+
+    nb_worker_state *workers;
+    size_t worker_count;
+    uint64_t last_lease;
+    double upload_ms; /* a running mean, for one contribution */
+
+    uint64_t counted_total, death_total; /* over the whole job */
+};
+
+/* -- pace.c: who is quick, and who has stalled -- */
+
+bool nb_pace_is_stalled(const nb_coordinator *c, const nb_worker_state *w);
+/* Whether the sum that `w` is making has become too much to lose. */
+bool nb_pace_sum_is_old(const nb_coordinator *c, const nb_worker_state *w);
+/* Whether clearly quicker workers would finish all that is left before `w` finished this
+ * micro-batch. */
+bool nb_pace_others_are_sooner(const nb_coordinator *c, const nb_worker_state *w, uint32_t task);
+/* How long the holder still needs for its set; infinite if it has stalled. */
+double nb_pace_remaining_ms(const nb_coordinator *c, const nb_worker_state *w);
+/* Whether `w`, starting now, would finish the set clearly before `remaining_ms` have passed. */
+bool nb_pace_copy_is_sooner(const nb_coordinator *c, const nb_worker_state *w, const nb_set *set,
+                            double remaining_ms);
+
+void nb_pace_note_grant(const nb_coordinator *c, nb_worker_state *w, uint32_t task);
+void nb_pace_note_progress(const nb_coordinator *c, nb_worker_state *w, uint64_t done_tokens);
+/* Learns the worker's speed from a lease that it has finished, or that is being cancelled. */
+void nb_pace_note_end(const nb_coordinator *c, nb_worker_state *w, bool finished);
+
+/* -- trust.c: failures, deaths and audits -- */
+
+/* Whether a micro-batch must be the only one of its set, so that what happens is its own doing. */
+bool nb_trust_isolates(const nb_task_state *task);
+/* Whether only some workers may take it. */
+bool nb_trust_restricts(const nb_task_state *task);
+bool nb_trust_allows(const nb_coordinator *c, const nb_worker_state *w, const nb_task_state *task);
+/* Counts a death on this micro-batch, and says whether it is to blame beyond doubt. */
+bool nb_trust_note_death(nb_coordinator *c, nb_task_state *task);
+
+typedef enum {
+    NB_VERDICT_CONFIRMED, /* and *outvoted is the worker that disagreed, or 0 */
+    NB_VERDICT_UNCHECKED,
+    NB_VERDICT_PENDING,
+    NB_VERDICT_DISPUTED,
+} nb_verdict;
+
+nb_verdict nb_trust_judge(const nb_coordinator *c, const nb_worker_state *w, nb_task_state *task,
+                          nb_hash digest, uint64_t *outvoted);

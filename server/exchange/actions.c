@@ -1,0 +1,135 @@
+/* Carries out the coordinator's decisions. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "server/exchange/state.h"
+
+static void deliver_grant(nb_exchange *x, nb_member *member, const nb_action *action)
+{
+    const nb_batch *batch = x->step.batch;
+    nb_micro_batch_free(&member->grant.micro_batch);
+    member->grant = (nb_grant){
+        .lease = action->lease,
+        .index = action->micro_batch,
+        .micro_batch = nb_micro_batch_copy(&batch->micro_batches[action->micro_batch]),
+        .step = x->step.number,
+        .adapter_hash = x->step.adapter_hash,
+        .target_count = batch->target_count,
+        .micro_batch_count = batch->micro_batch_count,
+    };
+    pthread_cond_broadcast(&x->for_leases);
+}
+
+static void credit(nb_exchange *x, nb_member *member, size_t micro_batch_count)
+{
+    member->counted_count += (uint32_t)micro_batch_count;
+    x->contributor_count += member->last_step != x->step.number;
+    member->last_step = x->step.number;
+    x->lost_lease_count = 0;
+    pthread_cond_broadcast(&x->for_trainer);
+}
+
+typedef struct {
+    char text[256];
+} place;
+
+/* "step 3, data lines 4, 17" */
+static place place_of(const nb_exchange *x, uint32_t micro_batch)
+{
+    enum { LISTED_LINES = 8 };
+    const nb_micro_batch *batch = &x->step.batch->micro_batches[micro_batch];
+    place p;
+    int used = snprintf(p.text, sizeof p.text, "step %d, data line%s", x->step.number,
+                        nb_plural(batch->example_count));
+    for (int32_t i = 0; i < NB_MIN(batch->example_count, LISTED_LINES); i++)
+        used += snprintf(p.text + used, sizeof p.text - (size_t)used, "%s %" PRId64, i ? "," : "",
+                         nb_dataset_example(x->step.dataset, batch->example_ids[i]).line);
+    if (batch->example_count > LISTED_LINES)
+        snprintf(p.text + used, sizeof p.text - (size_t)used, " and %d more",
+                 batch->example_count - LISTED_LINES);
+    return p;
+}
+
+static void stop_job(nb_exchange *x, const nb_action *action, const char *worker,
+                     const char *reason)
+{
+    nb_error error;
+    if (action->kind == NB_ACTION_STOP_FAILING)
+        nb_fail(&error,
+                "%.200s, also on a second try (worker %s); lower --learning-rate, or check "
+                "those rows and the model's weights",
+                reason, worker);
+    else if (action->kind == NB_ACTION_STOP_LETHAL)
+        nb_fail(&error,
+                "every worker that takes these rows dies, the last being %s; see its log, "
+                "and check the rows",
+                worker);
+    else
+        nb_fail(&error,
+                "the audit found sums that differ, so some hardware is faulty, but there "
+                "is no further worker like %s to say which; add one and run again",
+                worker);
+    nb_fail_at(&error, "%s", place_of(x, action->micro_batch).text);
+    nb_exchange_end_locked(x, NB_FAILED, error.message);
+}
+
+static void carry_out(nb_exchange *x, const nb_action *action, const nb_event *event,
+                      const char *reason)
+{
+    nb_member *member = nb_fleet_find(&x->fleet, action->worker);
+    switch (action->kind) {
+    case NB_ACTION_GRANT:
+        deliver_grant(x, member, action);
+        break;
+    case NB_ACTION_REFUSE:
+        break;
+    case NB_ACTION_CANCEL:
+        member->cancelled_lease = action->lease;
+        pthread_cond_broadcast(&x->for_streams);
+        break;
+    case NB_ACTION_ADD_TO_SUM:
+        credit(x, member, event->micro_batch_count);
+        break;
+    case NB_ACTION_APPLY_STEP:
+        x->phase = NB_STEP_COUNTED;
+        break;
+    case NB_ACTION_NOTE_RETRY:
+        nb_warn("%s: %.200s on worker %s; trying again", place_of(x, action->micro_batch).text,
+                reason, member->identity.name);
+        break;
+    case NB_ACTION_NOTE_UNAUDITED:
+        if (!x->warned_of_unaudited)
+            nb_warn("work is counted without its audit while %s is the only worker of its kind",
+                    member->identity.name);
+        x->warned_of_unaudited = true;
+        break;
+    case NB_ACTION_DROP_WORKER:
+        nb_warn("%s: dropping worker %s, whose sum two others contradict; its hardware is faulty, "
+                "and the %u micro-batches that it gave before may be wrong too",
+                place_of(x, action->micro_batch).text, member->identity.name,
+                member->counted_count);
+        nb_fleet_drop(&x->fleet, member);
+        pthread_cond_broadcast(&x->for_streams);
+        break;
+    case NB_ACTION_STOP_FAILING:
+    case NB_ACTION_STOP_LETHAL:
+    case NB_ACTION_STOP_DISPUTED:
+        stop_job(x, action, member->identity.name, reason);
+        break;
+    }
+}
+
+bool nb_exchange_dispatch(nb_exchange *x, const nb_event *event, const char *reason)
+{
+    if (x->ending != NB_RUNNING)
+        return false;
+    bool counts = false;
+    nb_actions actions = nb_coordinator_handle(x->coordinator, event, nb_now_ms());
+    for (size_t i = 0; i < actions.count && x->ending == NB_RUNNING; i++) {
+        counts |= actions.items[i].kind == NB_ACTION_ADD_TO_SUM;
+        carry_out(x, &actions.items[i], event, reason);
+    }
+    return counts;
+}

@@ -1,0 +1,157 @@
+/* Workers come and go. */
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "server/exchange/state.h"
+
+#define DROPPED "an audit found this worker's results wrong; have its hardware checked"
+
+/* After this many, it is worth saying that the job is getting nowhere. */
+enum { NOTABLE_LOST_LEASES = 3 };
+
+nb_rpc_code nb_exchange_join(nb_exchange *exchange, const nb_identity *identity,
+                             uint64_t *worker_id, nb_error *err)
+{
+    nb_fleet *fleet = &exchange->fleet;
+    nb_exchange_lock(exchange);
+    bool dropped = nb_fleet_has_dropped(fleet, identity->process_id), was_mixed = fleet->mixed;
+    const nb_member *member = dropped ? NULL : nb_fleet_add(fleet, identity);
+    if (member)
+        *worker_id = member->id;
+    if (fleet->mixed && !was_mixed)
+        nb_warn("the fleet is mixed: %s has %s and %s has %s, so the adapter may differ by "
+                "rounding from run to run",
+                identity->name, identity->device_kind, fleet->first.name, fleet->first.device_kind);
+    nb_exchange_unlock(exchange);
+    if (member)
+        return NB_RPC_OK;
+    if (dropped)
+        nb_fail(err, DROPPED);
+    else
+        nb_fail(err, "the job has %d workers, the most that it takes", NB_MAX_WORKERS);
+    return dropped ? NB_RPC_PERMISSION_DENIED : NB_RPC_RESOURCE_EXHAUSTED;
+}
+
+static void log_departure(nb_exchange *x, const nb_member *member, bool lost_lease)
+{
+    const char *how = member->standing == NB_STAYING ? "left" : "was dismissed";
+    nb_log("worker %s %s%s%s", member->identity.name, how, lost_lease ? " in mid-work" : "",
+           x->fleet.member_count > 1 ? "" : "; waiting for workers");
+    if (lost_lease && ++x->lost_lease_count == NOTABLE_LOST_LEASES)
+        nb_warn("waiting for a worker that lives long enough to hand in its work; a lower "
+                "--micro-batch-tokens would make that quicker");
+}
+
+void nb_exchange_leave(nb_exchange *exchange, uint64_t worker_id, bool informed)
+{
+    nb_exchange_lock(exchange);
+    nb_member *member = nb_fleet_find(&exchange->fleet, worker_id);
+    if (exchange->ending == NB_RUNNING)
+        log_departure(exchange, member, nb_coordinator_lease_of(exchange->coordinator, worker_id));
+    bool in_good_order = member->standing != NB_STAYING;
+    nb_event event = {
+        .kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .in_good_order = in_good_order};
+    nb_exchange_dispatch(exchange, &event, NULL);
+    nb_fleet_remove(&exchange->fleet, member, informed || in_good_order);
+    pthread_cond_broadcast(&exchange->for_trainer);
+    nb_exchange_unlock(exchange);
+}
+
+static bool take_notice(nb_exchange *x, nb_member *member, nb_notice *notice)
+{
+    if (member->standing == NB_DROPPED) {
+        *notice = (nb_notice){.kind = NB_NOTICE_DISMISSAL, .error = {DROPPED}};
+    } else if (member->standing == NB_DRAINED) {
+        *notice = (nb_notice){.kind = NB_NOTICE_DISMISSAL};
+    } else if (x->ending != NB_RUNNING) {
+        *notice = (nb_notice){.kind = NB_NOTICE_END, .ending = x->ending, .error = x->error};
+    } else if (x->base_ready && !member->welcomed) {
+        *notice = (nb_notice){.kind = NB_NOTICE_WELCOME};
+        member->welcomed = true;
+    } else if (member->cancelled_lease) {
+        *notice = (nb_notice){.kind = NB_NOTICE_CANCEL, .lease = member->cancelled_lease};
+        member->cancelled_lease = 0;
+    } else {
+        return false;
+    }
+    return true;
+}
+
+bool nb_exchange_await_notice(nb_exchange *exchange, nb_call *call, uint64_t worker_id,
+                              nb_notice *notice)
+{
+    nb_exchange_lock(exchange);
+    nb_member *member = nb_fleet_find(&exchange->fleet, worker_id); /* only its caller removes it */
+    bool open = true;
+    while (open && !take_notice(exchange, member, notice))
+        open = nb_exchange_wait_in_call(exchange, &exchange->for_streams, call);
+    nb_exchange_unlock(exchange);
+    return open;
+}
+
+void nb_exchange_try_to_dismiss(nb_exchange *x, nb_member *member)
+{
+    if (member->standing != NB_DRAINING || nb_coordinator_lease_of(x->coordinator, member->id))
+        return;
+    member->standing = NB_DRAINED;
+    nb_exchange_dispatch(x, &(nb_event){.kind = NB_EVENT_WORKER_LEFT, .worker = member->id}, NULL);
+    pthread_cond_broadcast(&x->for_streams);
+}
+
+int nb_exchange_drain(nb_exchange *exchange, uint64_t worker_id, const char *name)
+{
+    int count = 0;
+    nb_exchange_lock(exchange);
+    for (nb_member *member = exchange->fleet.members; member; member = member->next) {
+        if (name ? strcmp(member->identity.name, name) != 0 : member->id != worker_id)
+            continue;
+        count++;
+        if (member->standing == NB_STAYING)
+            member->standing = NB_DRAINING;
+        nb_exchange_try_to_dismiss(exchange, member);
+    }
+    nb_exchange_unlock(exchange);
+    return count;
+}
+
+static const char *job_state(const nb_exchange *x)
+{
+    static const char *const endings[] = {
+        [NB_FINISHED] = "finished", [NB_STOPPED] = "stopped", [NB_FAILED] = "failed"};
+    if (x->ending != NB_RUNNING)
+        return endings[x->ending];
+    if (x->paused)
+        return "paused";
+    if (!x->base_ready)
+        return "loading";
+    return x->step.number > 0 && nb_fleet_ready_count(&x->fleet) > 0 ? "training" : "waiting";
+}
+
+static const char *worker_state(const nb_exchange *x, const nb_member *member)
+{
+    if (member->standing != NB_STAYING)
+        return "draining";
+    if (!member->ready)
+        return "loading";
+    return nb_coordinator_lease_of(x->coordinator, member->id) ? "computing" : "idle";
+}
+
+nb_snapshot nb_exchange_snapshot(nb_exchange *exchange)
+{
+    nb_exchange_lock(exchange);
+    nb_snapshot snapshot = {
+        .state = job_state(exchange),
+        .error = exchange->error,
+        .steps_finished = exchange->steps_finished,
+        .loss = exchange->loss,
+        .tokens_per_second = exchange->tokens_per_second,
+        .mixed_fleet = exchange->fleet.mixed,
+        .workers = nb_alloc((size_t)exchange->fleet.member_count, sizeof(nb_worker_snapshot)),
+    };
+    for (const nb_member *m = exchange->fleet.members; m; m = m->next)
+        snapshot.workers[snapshot.worker_count++] =
+            (nb_worker_snapshot){m->identity, worker_state(exchange, m), m->counted_count};
+    nb_exchange_unlock(exchange);
+    return snapshot;
+}

@@ -1,0 +1,163 @@
+/* Leases go out and contributions come in. */
+#include <string.h>
+
+#include "server/exchange/state.h"
+
+bool nb_exchange_has_base(nb_exchange *exchange)
+{
+    nb_exchange_lock(exchange);
+    bool ready = exchange->base_ready;
+    nb_exchange_unlock(exchange);
+    return ready;
+}
+
+/* NULL unless it may still be given work, or hand some in. */
+static nb_member *find_worker(nb_exchange *x, uint64_t id)
+{
+    nb_member *member = x->ending == NB_RUNNING ? nb_fleet_find(&x->fleet, id) : NULL;
+    return member && member->standing <= NB_DRAINING ? member : NULL;
+}
+
+static void withdraw(nb_exchange *x, uint64_t worker_id)
+{
+    nb_event event = {.kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .in_good_order = true};
+    nb_exchange_dispatch(x, &event, NULL);
+}
+
+/* Returns the member once it has a grant for this request, or NULL if none will come. */
+static nb_member *await_grant(nb_exchange *x, nb_call *call, uint64_t worker_id, uint64_t request)
+{
+    for (bool open = true;; open = nb_exchange_wait_in_call(x, &x->for_leases, call)) {
+        nb_member *member = find_worker(x, worker_id);
+        if (!member || member->request_count != request)
+            return NULL;
+        if (!open) {
+            withdraw(x, worker_id);
+            return NULL;
+        }
+        if (member->grant.micro_batch.token_count > 0)
+            return member;
+    }
+}
+
+static nb_member *open_lease(nb_exchange *x, nb_call *call, nb_member *member)
+{
+    if (member->standing == NB_DRAINING) {
+        withdraw(x, member->id);
+        nb_exchange_try_to_dismiss(x, member);
+        return NULL;
+    }
+    const nb_identity *who = &member->identity;
+    nb_event event = {
+        .kind = NB_EVENT_LEASE_WANTED,
+        .worker = member->id,
+        .process = who->process_id,
+        .device_count = who->device_count,
+    };
+    nb_hash kind = nb_hash_of(who->device_kind, strlen(who->device_kind));
+    memcpy(&event.device_kind, kind.bytes, sizeof event.device_kind);
+
+    if (!member->ready)
+        pthread_cond_broadcast(&x->for_trainer);
+    member->ready = true;
+    nb_micro_batch_free(&member->grant.micro_batch);
+    nb_exchange_dispatch(x, &event, NULL);
+    return await_grant(x, call, member->id, ++member->request_count);
+}
+
+bool nb_exchange_lease(nb_exchange *exchange, nb_call *call, uint64_t worker_id, uint64_t lease,
+                       nb_grant *grant)
+{
+    *grant = (nb_grant){0};
+    nb_exchange_lock(exchange);
+    nb_member *member = find_worker(exchange, worker_id);
+    if (member && !lease) {
+        member = open_lease(exchange, call, member);
+    } else if (member && member->standing == NB_STAYING) {
+        nb_event event = {.kind = NB_EVENT_EXTENSION_WANTED, .worker = worker_id, .lease = lease};
+        nb_exchange_dispatch(exchange, &event, NULL);
+    }
+    if (member && (!lease || member->grant.lease == lease)) {
+        *grant = member->grant;
+        member->grant = (nb_grant){0};
+    }
+    nb_exchange_unlock(exchange);
+    return member != NULL;
+}
+
+void nb_exchange_report_progress(nb_exchange *exchange, const Nibble__V1__ProgressReport *report)
+{
+    nb_event event = {
+        .kind = NB_EVENT_PROGRESS,
+        .worker = report->worker_id,
+        .lease = report->lease_id,
+        .done_tokens = report->done_tokens,
+    };
+    nb_exchange_lock(exchange);
+    nb_exchange_dispatch(exchange, &event, NULL);
+    nb_exchange_unlock(exchange);
+}
+
+void nb_exchange_report_failure(nb_exchange *exchange, const Nibble__V1__FailureReport *report)
+{
+    nb_event event = {
+        .kind = NB_EVENT_MICRO_BATCH_FAILED,
+        .worker = report->worker_id,
+        .lease = report->lease_id,
+        .micro_batches = &report->micro_batch,
+        .micro_batch_count = 1,
+    };
+    nb_exchange_lock(exchange);
+    nb_exchange_dispatch(exchange, &event, report->reason);
+    nb_exchange_unlock(exchange);
+}
+
+bool nb_exchange_read_adapter(nb_exchange *exchange, nb_hash hash, void *bytes, size_t offset,
+                              size_t size_bytes)
+{
+    nb_exchange_lock(exchange);
+    bool current =
+        nb_exchange_step_is_open(exchange) && nb_hash_equal(hash, exchange->step.adapter_hash);
+    if (current)
+        memcpy(bytes, (const char *)exchange->step.adapter + offset, size_bytes);
+    nb_exchange_unlock(exchange);
+    return current;
+}
+
+static bool could_count(const nb_exchange *x, const Nibble__V1__ContributionHeader *header)
+{
+    return nb_exchange_step_is_open(x) && header->step == (uint64_t)x->step.number &&
+           nb_field_is_hash(header->adapter_hash, x->step.adapter_hash) && header->lease_id &&
+           header->lease_id == nb_coordinator_lease_of(x->coordinator, header->worker_id);
+}
+
+bool nb_exchange_expects(nb_exchange *exchange, const Nibble__V1__ContributionHeader *header)
+{
+    nb_exchange_lock(exchange);
+    bool expected = could_count(exchange, header);
+    nb_exchange_unlock(exchange);
+    return expected;
+}
+
+bool nb_exchange_contribute(nb_exchange *exchange, const Nibble__V1__ContributionHeader *header,
+                            nb_contribution *contribution, nb_hash digest, int64_t upload_ms)
+{
+    const Nibble__V1__ContributionTrailer *trailer = nb_contribution_trailer(contribution);
+    nb_event event = {
+        .kind = NB_EVENT_CONTRIBUTION_ARRIVED,
+        .worker = header->worker_id,
+        .lease = header->lease_id,
+        .micro_batches = trailer->micro_batches,
+        .micro_batch_count = trailer->n_micro_batches,
+        .upload_ms = upload_ms,
+        .digest = digest,
+    };
+    nb_exchange_lock(exchange);
+    bool counted = could_count(exchange, header) && nb_exchange_dispatch(exchange, &event, NULL);
+    if (counted)
+        nb_buffer_append(&exchange->counted, &contribution, sizeof(nb_contribution *));
+    nb_exchange_unlock(exchange);
+    if (!counted)
+        nb_contribution_free(contribution);
+    return counted;
+}

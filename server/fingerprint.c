@@ -1,0 +1,150 @@
+#include "server/fingerprint.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "base/memory.h"
+
+/* The keys under these are stored in checkpoints, and are the words of the message too. */
+#define SETTINGS "settings"
+#define CONTENTS "contents"
+
+static json_t *hash_text(nb_hash hash)
+{
+    return json_string(nb_hash_hex(hash).text);
+}
+
+static json_t *finish_hash(nb_hasher *hasher)
+{
+    json_t *text = hash_text(nb_hasher_result(hasher));
+    nb_hasher_free(hasher);
+    return text;
+}
+
+/* Of the tokens and masks, so a change of tokenizer shows too, and a change of line endings not. */
+static json_t *hash_examples(const nb_dataset *dataset)
+{
+    nb_hasher *hasher = nb_hasher_new();
+    for (int64_t i = 0, count = nb_dataset_count(dataset).example_count; i < count; i++) {
+        nb_example example = nb_dataset_example(dataset, i);
+        nb_hasher_add(hasher, &example.length, sizeof example.length);
+        nb_hasher_add(hasher, example.tokens, (size_t)example.length * sizeof *example.tokens);
+        nb_hasher_add(hasher, example.is_target, (size_t)example.length);
+    }
+    return finish_hash(hasher);
+}
+
+static json_t *settings_of(const nb_job *job)
+{
+    static const char *const quants[] = {"nf4", "none"};
+    static const char *const schedules[] = {"cosine", "linear", "constant", "constant_with_warmup"};
+    const nb_job_settings *s = &job->settings;
+    const nb_lora *lora = &job->adapter->lora;
+    char *targets = nb_lora_target_names(lora, &job->config);
+    char *seed = nb_format("%" PRIu64, s->batches.seed); /* too wide for a JSON integer */
+    /* clang-format off */
+    json_t *settings = json_pack("{ss si si si sb ss si sf si sf sf ss sf ss sf sf sf}",
+        "--quant", quants[s->quant],
+        "--max-length", s->max_length,
+        "--batch-size", s->batches.batch_size,
+        "--micro-batch-tokens", s->batches.micro_batch_tokens,
+        "--no-shuffle", !s->batches.shuffle,
+        "--seed", seed,
+        "--max-steps", s->max_steps,
+        "--epochs", s->max_steps ? 0 : s->epochs,
+        "--lora-r", lora->rank,
+        "--lora-alpha", lora->alpha,
+        "--lora-dropout", lora->dropout,
+        "--target-modules", targets,
+        "--learning-rate", s->schedule.peak_rate,
+        "--lr-scheduler", schedules[s->schedule.kind],
+        "--warmup-steps", s->schedule.warmup,
+        "--weight-decay", s->optimizer.weight_decay,
+        "--max-grad-norm", s->optimizer.max_gradient_norm);
+    /* clang-format on */
+    free(seed);
+    free(targets);
+    return settings;
+}
+
+static json_t *hash_adapter(const nb_adapter *adapter, int32_t layer_count)
+{
+    nb_hasher *hasher = nb_hasher_new();
+    nb_hasher_add(hasher, &adapter->lora.use_rslora, sizeof adapter->lora.use_rslora);
+    nb_hasher_add(hasher, adapter->lora.targets, (size_t)layer_count);
+    nb_hasher_add(hasher, adapter->values, (size_t)adapter->value_count * sizeof(float));
+    return finish_hash(hasher);
+}
+
+json_t *nb_fingerprint_of_job(const nb_job *job)
+{
+    const char *commit = nb_model_source_commit(job->source);
+    json_t *contents =
+        json_pack("{so so so}", "the config.json of --model",
+                  hash_text(nb_hash_of(job->config_json.data, job->config_json.size)),
+                  "the content of --data", hash_examples(job->dataset),
+                  "the initial adapter (--init-adapter)",
+                  hash_adapter(job->adapter, job->config.layer_count));
+    return json_pack("{so so ss* ss*}", SETTINGS, settings_of(job), CONTENTS, contents, "hub_model",
+                     commit ? job->settings.model : NULL, "hub_commit", commit);
+}
+
+void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
+{
+    nb_hasher *hasher = nb_hasher_new();
+    for (int32_t i = 0; i < base->shard_count; i++)
+        nb_hasher_add(hasher, &base->shards[i].hash, sizeof(nb_hash));
+    json_object_set_new(json_object_get(fingerprint, CONTENTS), "the weights of --model",
+                        finish_hash(hasher));
+}
+
+static const char *first_difference(const json_t *saved, const json_t *current, const char *section)
+{
+    const char *key;
+    json_t *value;
+    json_object_foreach (json_object_get(current, section), key, value) {
+        const json_t *old = json_object_get(json_object_get(saved, section), key);
+        bool same_number = json_is_number(old) && json_is_number(value) &&
+                           json_number_value(old) == json_number_value(value);
+        if (old && !same_number && !json_equal(old, value))
+            return key;
+    }
+    return NULL;
+}
+
+static char *setting_text(const json_t *fingerprint, const char *key)
+{
+    return json_dumps(json_object_get(json_object_get(fingerprint, SETTINGS), key),
+                      JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+}
+
+bool nb_fingerprint_check(const json_t *saved, const json_t *current, const char *output_folder,
+                          nb_error *err)
+{
+    const char *setting = first_difference(saved, current, SETTINGS);
+    const char *content = first_difference(saved, current, CONTENTS);
+    if (!setting && !content)
+        return true;
+    nb_error difference;
+    if (setting) {
+        char *was = setting_text(saved, setting), *is = setting_text(current, setting);
+        nb_fail(&difference, "%s was %s and is now %s", setting, was, is);
+        free(was);
+        free(is);
+    } else {
+        nb_fail(&difference, "there is a change in %s", content);
+    }
+    return nb_fail(err,
+                   "%s holds a checkpoint of another job: %s; undo that to resume, or choose "
+                   "another --output, where --init-adapter can start from this adapter",
+                   output_folder, difference.message);
+}
+
+const char *nb_fingerprint_commit(const json_t *saved, const char *model)
+{
+    const char *saved_model = nb_json_text(saved, "hub_model");
+    return saved_model && strcmp(saved_model, model) == 0 ? nb_json_text(saved, "hub_commit")
+                                                          : NULL;
+}

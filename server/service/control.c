@@ -1,0 +1,192 @@
+/* What an operator asks: status, the result, and changes to a running job. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "server/service/handlers.h"
+
+/* A path may be any bytes, but a protobuf string must be UTF-8. The caller frees it. */
+static char *printable_copy(const char *text)
+{
+    char *copy = nb_strdup(text);
+    nb_make_printable(copy);
+    return copy;
+}
+
+nb_rpc_code nb_handle_get_status(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    const nb_service *service = context;
+    nb_snapshot now = nb_exchange_snapshot(service->exchange);
+    Nibble__V1__WorkerStatus *workers = nb_alloc(now.worker_count, sizeof *workers);
+    Nibble__V1__Status status = NIBBLE__V1__STATUS__INIT;
+    status.state = (char *)now.state;
+    status.step = (uint32_t)now.steps_finished;
+    status.total_steps = (uint32_t)service->job->total_steps;
+    status.loss = now.loss;
+    status.tokens_per_second = now.tokens_per_second;
+    status.model = printable_copy(service->job->settings.model);
+    status.mixed_fleet = now.mixed_fleet;
+    status.saved_step = (uint32_t)nb_saver_saved_step(service->saver);
+    status.error = now.error.message;
+    status.n_workers = now.worker_count;
+    status.workers = nb_alloc(now.worker_count, sizeof(Nibble__V1__WorkerStatus *));
+    for (size_t i = 0; i < now.worker_count; i++) {
+        nibble__v1__worker_status__init(status.workers[i] = &workers[i]);
+        workers[i].name = now.workers[i].identity.name;
+        workers[i].state = (char *)now.workers[i].state;
+        workers[i].device_kind = now.workers[i].identity.device_kind;
+        workers[i].device_count = now.workers[i].identity.device_count;
+        workers[i].micro_batches = now.workers[i].counted_count;
+    }
+    nb_rpc_code code = nb_reply(call, &status.base, err);
+    free(status.model);
+    free(status.workers);
+    free(workers);
+    free(now.workers);
+    return code;
+}
+
+/* -- Fetch -- */
+
+static nb_rpc_code send_bytes(nb_call *call, Nibble__V1__FetchPart__PartCase kind,
+                              const void *bytes, size_t size_bytes, nb_error *err)
+{
+    Nibble__V1__FetchPart part = NIBBLE__V1__FETCH_PART__INIT;
+    part.part_case = kind;
+    ProtobufCBinaryData *field =
+        kind == NIBBLE__V1__FETCH_PART__PART_ADAPTER ? &part.adapter : &part.metrics;
+    nb_rpc_code code = NB_RPC_OK;
+    for (size_t at = 0; code == NB_RPC_OK && at < size_bytes; at += NB_CHUNK_BYTES) {
+        *field =
+            (ProtobufCBinaryData){NB_MIN(size_bytes - at, NB_CHUNK_BYTES), (uint8_t *)bytes + at};
+        code = nb_reply(call, &part.base, err);
+    }
+    return code;
+}
+
+static nb_rpc_code send_result(nb_call *call, const nb_job *job, const nb_job_snapshot *snapshot,
+                               const nb_buffer *metrics, nb_error *err)
+{
+    size_t adapter_bytes = (size_t)snapshot->adapter.value_count * sizeof(float);
+    nb_hash hash = nb_hash_of(snapshot->adapter.values, adapter_bytes);
+    Nibble__V1__Lora lora = nb_lora_message(job);
+    Nibble__V1__FetchHeader header = NIBBLE__V1__FETCH_HEADER__INIT;
+    header.step = (uint32_t)snapshot->step;
+    header.total_steps = (uint32_t)job->total_steps;
+    header.model = printable_copy(job->settings.model);
+    header.model_config = nb_config_field(job);
+    header.lora = &lora;
+    header.adapter_hash = nb_hash_field(&hash);
+    Nibble__V1__FetchPart part = NIBBLE__V1__FETCH_PART__INIT;
+    part.part_case = NIBBLE__V1__FETCH_PART__PART_HEADER;
+    part.header = &header;
+
+    nb_rpc_code code = nb_reply(call, &part.base, err);
+    free(header.model);
+    if (code == NB_RPC_OK)
+        code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_ADAPTER, snapshot->adapter.values,
+                          adapter_bytes, err);
+    if (code == NB_RPC_OK)
+        code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_METRICS, metrics->data, metrics->size,
+                          err);
+    return code;
+}
+
+nb_rpc_code nb_handle_fetch(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    nb_service *service = context;
+    nb_job_snapshot snapshot = {0};
+    nb_buffer metrics = {0};
+    nb_rpc_code code = NB_RPC_INTERNAL;
+    /* Each holds a copy of the adapter. */
+    if (++service->fetch_count > NB_MAX_FETCHES)
+        code = nb_refuse(err, NB_RPC_RESOURCE_EXHAUSTED, "others are fetching; try again later");
+    else if (nb_job_take_snapshot(service->job, &snapshot, false, err) &&
+             nb_output_read_metrics(service->output, &metrics, snapshot.step, err))
+        code = send_result(call, service->job, &snapshot, &metrics, err);
+    nb_buffer_free(&metrics);
+    nb_job_snapshot_free(&snapshot);
+    service->fetch_count--;
+    return code;
+}
+
+/* -- Changes -- */
+
+static nb_rpc_code confirm(const nb_service *service, nb_call *call, const char *checkpoint,
+                           nb_error *err)
+{
+    Nibble__V1__ControlReply reply = NIBBLE__V1__CONTROL_REPLY__INIT;
+    reply.step = (uint32_t)(checkpoint ? nb_saver_saved_step(service->saver)
+                                       : nb_job_steps_done(service->job));
+    reply.checkpoint = printable_copy(checkpoint ? checkpoint : "");
+    nb_rpc_code code = nb_reply(call, &reply.base, err);
+    free(reply.checkpoint);
+    return code;
+}
+
+static nb_rpc_code too_late(nb_error *err)
+{
+    return nb_refuse(err, NB_RPC_FAILED_PRECONDITION, "the job is over");
+}
+
+static nb_rpc_code set_paused(const nb_service *service, nb_call *call, bool paused, nb_error *err)
+{
+    if (!nb_exchange_set_paused(service->exchange, paused))
+        return too_late(err);
+    nb_log("%s", paused ? "paused" : "resumed");
+    return confirm(service, call, NULL, err);
+}
+
+nb_rpc_code nb_handle_pause(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    return set_paused(context, call, true, err);
+}
+
+nb_rpc_code nb_handle_resume(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    return set_paused(context, call, false, err);
+}
+
+nb_rpc_code nb_handle_save(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    const nb_service *service = context;
+    char *checkpoint = NULL;
+    if (!nb_saver_save(service->saver, &checkpoint, err))
+        return NB_RPC_INTERNAL;
+    nb_rpc_code code = confirm(service, call, checkpoint, err);
+    free(checkpoint);
+    return code;
+}
+
+nb_rpc_code nb_handle_stop(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    (void)message;
+    const nb_service *service = context;
+    char *checkpoint = NULL;
+    if (!nb_exchange_set_paused(service->exchange, true))
+        return too_late(err);
+    if (!nb_saver_save(service->saver, &checkpoint, err)) {
+        nb_fail_at(err, "the job is paused, not stopped, since it cannot be saved");
+        return NB_RPC_INTERNAL;
+    }
+    nb_exchange_end(service->exchange, NB_STOPPED, NULL);
+    nb_rpc_code code = confirm(service, call, checkpoint, err);
+    free(checkpoint);
+    return code;
+}
+
+nb_rpc_code nb_handle_drain(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__DrainRequest *request = message;
+    if (nb_exchange_drain(service->exchange, 0, request->name) > 0)
+        return confirm(service, call, NULL, err);
+    nb_fail(err, "no worker is named \"%.64s\"; nibble status lists them", request->name);
+    return NB_RPC_NOT_FOUND;
+}

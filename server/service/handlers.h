@@ -1,0 +1,19 @@
+/* Private to the service: a handler for each method, and what they share. */
+#pragma once
+
+#include "server/service/service.h"
+
+nb_handler nb_handle_join, nb_handle_leave, nb_handle_get_shard;
+nb_handler nb_handle_lease, nb_handle_extend_lease, nb_handle_get_adapter;
+nb_handler nb_handle_report_progress, nb_handle_contribute, nb_handle_report_failure;
+nb_handler nb_handle_get_status, nb_handle_fetch;
+nb_handler nb_handle_pause, nb_handle_resume, nb_handle_save, nb_handle_stop, nb_handle_drain;
+
+nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason);
+nb_rpc_code nb_reply(nb_call *call, const ProtobufCMessage *reply, nb_error *err);
+nb_rpc_code nb_reply_empty(nb_call *call, nb_error *err);
+nb_rpc_code nb_reply_chunk(nb_call *call, const uint8_t *bytes, size_t size_bytes, nb_error *err);
+
+/* These borrow from the job. */
+Nibble__V1__Lora nb_lora_message(const nb_job *job);
+ProtobufCBinaryData nb_config_field(const nb_job *job);

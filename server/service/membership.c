@@ -1,0 +1,144 @@
+/* Joining, leaving, and the download of the base. */
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "server/service/handlers.h"
+
+static bool copy_name(char *name, const char *claimed)
+{
+    if (!*claimed || strlen(claimed) > NB_MAX_NAME_BYTES)
+        return false;
+    snprintf(name, NB_MAX_NAME_BYTES + 1, "%s", claimed);
+    nb_make_printable(name);
+    return true;
+}
+
+static void send_welcome(nb_call *call, const nb_job *job, uint64_t worker_id)
+{
+    Nibble__V1__Shard shards[NB_MAX_LAYERS + 2], *shard_list[NB_COUNT(shards)];
+    for (int32_t i = 0; i < job->base->shard_count; i++) {
+        nibble__v1__shard__init(shard_list[i] = &shards[i]);
+        shards[i].hash = nb_hash_field(&job->base->shards[i].hash);
+        shards[i].size_bytes = job->base->shards[i].size_bytes;
+    }
+    Nibble__V1__Lora lora = nb_lora_message(job);
+
+    Nibble__V1__Welcome welcome = NIBBLE__V1__WELCOME__INIT;
+    welcome.worker_id = worker_id;
+    welcome.job_id = job->id;
+    welcome.model_config = nb_config_field(job);
+    welcome.n_shards = (size_t)job->base->shard_count;
+    welcome.shards = shard_list;
+    welcome.lora = &lora;
+    welcome.precision = (Nibble__V1__Precision)job->settings.precision;
+    welcome.seed = job->settings.batches.seed;
+    welcome.max_micro_batch_tokens = (uint32_t)job->limits.token_count;
+    welcome.max_example_tokens = (uint32_t)job->limits.example_length;
+
+    Nibble__V1__JobEvent event = NIBBLE__V1__JOB_EVENT__INIT;
+    event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_WELCOME;
+    event.welcome = &welcome;
+    nb_call_send(call, &event.base);
+}
+
+static bool send_news(nb_call *call, nb_notice *notice)
+{
+    Nibble__V1__JobEvent event = NIBBLE__V1__JOB_EVENT__INIT;
+    Nibble__V1__Dismissal dismissal = NIBBLE__V1__DISMISSAL__INIT;
+    Nibble__V1__JobEnded ended = NIBBLE__V1__JOB_ENDED__INIT;
+    if (notice->kind == NB_NOTICE_CANCEL) {
+        event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_CANCELLED_LEASE;
+        event.cancelled_lease = notice->lease;
+    } else if (notice->kind == NB_NOTICE_DISMISSAL) {
+        dismissal.error = notice->error.message;
+        event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_DISMISSAL;
+        event.dismissal = &dismissal;
+    } else {
+        ended.error = notice->error.message;
+        ended.stopped = notice->ending == NB_STOPPED;
+        event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_ENDED;
+        event.ended = &ended;
+    }
+    return nb_call_send(call, &event.base);
+}
+
+/* Returns whether the worker got its last word. */
+static bool keep_informed(const nb_service *service, nb_call *call, uint64_t id,
+                          const nb_identity *who)
+{
+    nb_notice notice;
+    while (nb_exchange_await_notice(service->exchange, call, id, &notice)) {
+        if (notice.kind == NB_NOTICE_WELCOME) {
+            nb_log("worker %s joined with %u device%s (%s)", who->name, who->device_count,
+                   nb_plural(who->device_count), who->device_kind);
+            send_welcome(call, service->job, id);
+        } else if (notice.kind == NB_NOTICE_CANCEL) {
+            send_news(call, &notice);
+        } else {
+            return send_news(call, &notice);
+        }
+    }
+    return false;
+}
+
+nb_rpc_code nb_handle_join(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__JoinRequest *request = message;
+    if (request->protocol_version != NB_PROTOCOL_VERSION) {
+        nb_fail(err,
+                "the worker speaks protocol version %u and the server version %d; run one "
+                "version of nibble everywhere",
+                request->protocol_version, NB_PROTOCOL_VERSION);
+        return NB_RPC_FAILED_PRECONDITION;
+    }
+    nb_identity who = {.process_id = request->process_id, .device_count = request->device_count};
+    if (!copy_name(who.name, request->name) || !copy_name(who.device_kind, request->device_kind))
+        return nb_refuse(
+            err, NB_RPC_INVALID_ARGUMENT,
+            "a worker's name and device kind must each have 1 to 64 bytes; change --name");
+
+    uint64_t id = 0;
+    nb_rpc_code code = nb_exchange_join(service->exchange, &who, &id, err);
+    if (code != NB_RPC_OK)
+        return code;
+    bool informed = keep_informed(service, call, id, &who);
+    nb_exchange_leave(service->exchange, id, informed);
+    return informed ? NB_RPC_OK : nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
+}
+
+nb_rpc_code nb_handle_leave(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__LeaveRequest *request = message;
+    nb_exchange_drain(service->exchange, request->worker_id, NULL);
+    return nb_reply_empty(call, err);
+}
+
+static const nb_shard *find_shard(const nb_packed_model *base, ProtobufCBinaryData hash)
+{
+    for (int32_t i = 0; i < base->shard_count; i++)
+        if (nb_field_is_hash(hash, base->shards[i].hash))
+            return &base->shards[i];
+    return NULL;
+}
+
+nb_rpc_code nb_handle_get_shard(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__ShardRequest *request = message;
+    const nb_shard *shard = nb_exchange_has_base(service->exchange)
+                                ? find_shard(service->job->base, request->hash)
+                                : NULL;
+    if (!shard)
+        return nb_refuse(err, NB_RPC_NOT_FOUND, "this job has no such shard");
+
+    nb_rpc_code code = NB_RPC_OK;
+    for (size_t at = 0; code == NB_RPC_OK && at < shard->size_bytes; at += NB_CHUNK_BYTES) {
+        nb_traffic_give_way(service->traffic);
+        code = nb_reply_chunk(call, shard->data + at,
+                              NB_MIN(shard->size_bytes - at, NB_CHUNK_BYTES), err);
+    }
+    return code;
+}

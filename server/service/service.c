@@ -1,0 +1,76 @@
+#include "server/service/handlers.h"
+
+nb_listener_options nb_service_listener_options(nb_service *service)
+{
+    static const nb_method methods[] = {
+        {NB_METHOD("Join"), &nibble__v1__join_request__descriptor, nb_handle_join, NB_ROLE_WORKER},
+        {NB_METHOD("Leave"), &nibble__v1__leave_request__descriptor, nb_handle_leave,
+         NB_ROLE_WORKER},
+        {NB_METHOD("GetShard"), &nibble__v1__shard_request__descriptor, nb_handle_get_shard,
+         NB_ROLE_WORKER},
+        {NB_METHOD("Lease"), &nibble__v1__lease_request__descriptor, nb_handle_lease,
+         NB_ROLE_WORKER},
+        {NB_METHOD("ExtendLease"), &nibble__v1__extend_lease_request__descriptor,
+         nb_handle_extend_lease, NB_ROLE_WORKER},
+        {NB_METHOD("GetAdapter"), &nibble__v1__adapter_request__descriptor, nb_handle_get_adapter,
+         NB_ROLE_WORKER},
+        {NB_METHOD("ReportProgress"), &nibble__v1__progress_report__descriptor,
+         nb_handle_report_progress, NB_ROLE_WORKER},
+        {NB_METHOD("Contribute"), &nibble__v1__contribution_part__descriptor, nb_handle_contribute,
+         NB_ROLE_WORKER},
+        {NB_METHOD("ReportFailure"), &nibble__v1__failure_report__descriptor,
+         nb_handle_report_failure, NB_ROLE_WORKER},
+        {NB_METHOD("GetStatus"), &nibble__v1__status_request__descriptor, nb_handle_get_status,
+         NB_ROLE_WORKER},
+        {NB_METHOD("Fetch"), &nibble__v1__empty__descriptor, nb_handle_fetch, NB_ROLE_WORKER},
+        {NB_METHOD("Pause"), &nibble__v1__empty__descriptor, nb_handle_pause, NB_ROLE_ADMIN},
+        {NB_METHOD("Resume"), &nibble__v1__empty__descriptor, nb_handle_resume, NB_ROLE_ADMIN},
+        {NB_METHOD("Save"), &nibble__v1__empty__descriptor, nb_handle_save, NB_ROLE_ADMIN},
+        {NB_METHOD("Stop"), &nibble__v1__empty__descriptor, nb_handle_stop, NB_ROLE_ADMIN},
+        {NB_METHOD("Drain"), &nibble__v1__drain_request__descriptor, nb_handle_drain,
+         NB_ROLE_ADMIN},
+    };
+    return (nb_listener_options){
+        .methods = methods, .method_count = NB_COUNT(methods), .context = service};
+}
+
+nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason)
+{
+    nb_fail(err, "%s", reason);
+    return code;
+}
+
+nb_rpc_code nb_reply(nb_call *call, const ProtobufCMessage *reply, nb_error *err)
+{
+    return nb_call_send(call, reply) ? NB_RPC_OK : nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
+}
+
+nb_rpc_code nb_reply_empty(nb_call *call, nb_error *err)
+{
+    Nibble__V1__Empty empty = NIBBLE__V1__EMPTY__INIT;
+    return nb_reply(call, &empty.base, err);
+}
+
+nb_rpc_code nb_reply_chunk(nb_call *call, const uint8_t *bytes, size_t size_bytes, nb_error *err)
+{
+    Nibble__V1__Chunk chunk = NIBBLE__V1__CHUNK__INIT;
+    chunk.data = (ProtobufCBinaryData){size_bytes, (uint8_t *)bytes};
+    return nb_reply(call, &chunk.base, err);
+}
+
+Nibble__V1__Lora nb_lora_message(const nb_job *job)
+{
+    nb_lora *lora = &job->adapter->lora;
+    Nibble__V1__Lora message = NIBBLE__V1__LORA__INIT;
+    message.rank = (uint32_t)lora->rank;
+    message.alpha = lora->alpha;
+    message.use_rslora = lora->use_rslora;
+    message.dropout = lora->dropout;
+    message.targets = (ProtobufCBinaryData){(size_t)job->config.layer_count, lora->targets};
+    return message;
+}
+
+ProtobufCBinaryData nb_config_field(const nb_job *job)
+{
+    return (ProtobufCBinaryData){job->config_json.size, (uint8_t *)job->config_json.data};
+}

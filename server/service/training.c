@@ -1,0 +1,139 @@
+/* The calls of a step. */
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "server/service/handlers.h"
+
+static nb_rpc_code grant_work(const nb_service *service, nb_call *call, uint64_t worker_id,
+                              uint64_t lease_id, nb_error *err)
+{
+    nb_grant grant;
+    if (!nb_exchange_lease(service->exchange, call, worker_id, lease_id, &grant))
+        return nb_refuse(err, NB_RPC_ABORTED, "the job or this worker's membership is over");
+
+    Nibble__V1__MicroBatch batch = nb_micro_batch_message(&grant.micro_batch, (int32_t)grant.index);
+    Nibble__V1__Step step = NIBBLE__V1__STEP__INIT;
+    step.number = (uint64_t)grant.step;
+    step.adapter_hash = nb_hash_field(&grant.adapter_hash);
+    step.target_count = (uint64_t)grant.target_count;
+    step.micro_batch_count = (uint32_t)grant.micro_batch_count;
+    Nibble__V1__LeaseReply reply = NIBBLE__V1__LEASE_REPLY__INIT;
+    if (grant.micro_batch.token_count > 0) {
+        reply.micro_batch = &batch;
+        reply.lease_id = grant.lease;
+        reply.step = &step;
+    }
+    nb_rpc_code code = nb_reply(call, &reply.base, err);
+    nb_micro_batch_free(&grant.micro_batch);
+    return code;
+}
+
+nb_rpc_code nb_handle_lease(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const Nibble__V1__LeaseRequest *request = message;
+    return grant_work(context, call, request->worker_id, 0, err);
+}
+
+nb_rpc_code nb_handle_extend_lease(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const Nibble__V1__ExtendLeaseRequest *request = message;
+    if (request->lease_id == 0)
+        return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "name the lease to extend");
+    return grant_work(context, call, request->worker_id, request->lease_id, err);
+}
+
+nb_rpc_code nb_handle_get_adapter(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__AdapterRequest *request = message;
+    nb_hash hash;
+    if (!nb_hash_from_field(&hash, request->hash))
+        return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "a hash has 16 bytes");
+
+    /* Copied a chunk at a time, so that a slow reader never holds up the next update. */
+    size_t size_bytes = (size_t)service->job->adapter->value_count * sizeof(float);
+    uint8_t *bytes = nb_alloc(NB_MIN(size_bytes, NB_CHUNK_BYTES), 1);
+    nb_rpc_code code = NB_RPC_OK;
+    nb_traffic_begin_step_transfer(service->traffic);
+    for (size_t at = 0; code == NB_RPC_OK && at < size_bytes; at += NB_CHUNK_BYTES) {
+        size_t chunk_bytes = NB_MIN(size_bytes - at, NB_CHUNK_BYTES);
+        code = nb_exchange_read_adapter(service->exchange, hash, bytes, at, chunk_bytes)
+                   ? nb_reply_chunk(call, bytes, chunk_bytes, err)
+                   : nb_refuse(err, NB_RPC_ABORTED, "that adapter is not the current one");
+        nb_traffic_note_step_bytes(service->traffic);
+    }
+    nb_traffic_end_step_transfer(service->traffic);
+    free(bytes);
+    return code;
+}
+
+nb_rpc_code nb_handle_report_progress(void *context, nb_call *call, const void *message,
+                                      nb_error *err)
+{
+    const nb_service *service = context;
+    nb_exchange_report_progress(service->exchange, message);
+    return nb_reply_empty(call, err);
+}
+
+nb_rpc_code nb_handle_report_failure(void *context, nb_call *call, const void *message,
+                                     nb_error *err)
+{
+    const nb_service *service = context;
+    nb_exchange_report_failure(service->exchange, message);
+    return nb_reply_empty(call, err);
+}
+
+/* Stops early, with NB_RPC_OK and no trailer, once the contribution can no longer count. */
+static nb_rpc_code receive_parts(const nb_service *service, nb_call *call,
+                                 const Nibble__V1__ContributionHeader *header,
+                                 nb_contribution *contribution, nb_upload *upload, nb_error *err)
+{
+    nb_rpc_code code = NB_RPC_OK;
+    while (code == NB_RPC_OK && !nb_contribution_trailer(contribution) &&
+           nb_exchange_expects(service->exchange, header)) {
+        Nibble__V1__ContributionPart *part =
+            nb_call_receive(call, &nibble__v1__contribution_part__descriptor);
+        nb_upload_note_bytes(upload);
+        code = part ? nb_contribution_stage(contribution, part, err)
+                    : nb_refuse(err, NB_RPC_DATA_LOSS, "the contribution ended before its trailer");
+    }
+    nb_upload_note_end(upload);
+    return code;
+}
+
+static nb_rpc_code receive_contribution(const nb_service *service, nb_call *call,
+                                        const Nibble__V1__ContributionHeader *header,
+                                        protobuf_c_boolean *counted, nb_error *err)
+{
+    nb_upload *upload = nb_traffic_admit(service->traffic, call);
+    if (!upload)
+        return nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
+    int64_t start_ms = nb_now_ms();
+    nb_contribution *contribution = nb_contribution_new(service->job->adapter->value_count, upload);
+    nb_rpc_code code = receive_parts(service, call, header, contribution, upload, err);
+    if (!nb_contribution_trailer(contribution)) {
+        nb_contribution_free(contribution);
+        return code;
+    }
+    nb_hash digest =
+        service->audit_fraction > 0 ? nb_contribution_digest(contribution) : (nb_hash){0};
+    *counted = nb_exchange_contribute(service->exchange, header, contribution, digest,
+                                      nb_now_ms() - start_ms);
+    return NB_RPC_OK;
+}
+
+nb_rpc_code nb_handle_contribute(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__ContributionPart *first = message;
+    if (first->part_case != NIBBLE__V1__CONTRIBUTION_PART__PART_HEADER)
+        return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "a contribution starts with its header");
+
+    const Nibble__V1__ContributionHeader *header = first->header;
+    Nibble__V1__ContributionReply reply = NIBBLE__V1__CONTRIBUTION_REPLY__INIT;
+    nb_rpc_code code = NB_RPC_OK;
+    if (header->job_id == service->job->id && nb_exchange_expects(service->exchange, header))
+        code = receive_contribution(service, call, header, &reply.counted, err);
+    return code == NB_RPC_OK ? nb_reply(call, &reply.base, err) : code;
+}

@@ -1,0 +1,404 @@
+#include "simulator.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "server/coordinator/coordinator.h"
+
+enum { FULL_TOKENS = 2048, TICK_MS = 100, REPORT_MS = 250, KEEPALIVE_MS = 30000, REJOIN_MS = 1000 };
+#define NEVER INT64_MAX
+#define GIVE_UP_MS (INT64_C(48) * 3600 * 1000)
+
+typedef enum { ABSENT, ASKING, WAITING, DOWNLOADING, COMPUTING, UPLOADING } phase;
+
+typedef struct {
+    uint64_t id;
+    phase phase;
+    int64_t wake_ms;         /* when the phase ends */
+    int64_t silent_until_ms; /* frozen or cut off: nothing goes in or out */
+    int64_t dropped_at_ms;   /* when the server gives up on a silent worker */
+    int64_t reported_ms, phase_start_ms;
+    bool cancelled;
+
+    uint64_t lease;
+    int64_t version, adapter_version; /* of the step that it works on, and of the adapter it has */
+    uint32_t set[SIM_MAX_MICRO_BATCHES];
+    size_t set_size;
+    int64_t done_tokens;
+} worker;
+
+typedef struct {
+    const sim_scenario *scenario;
+    nb_random random;
+    sim_result result;
+    int64_t now_ms, link_free_ms;
+    uint64_t last_id;
+
+    nb_coordinator *coordinator;
+    int step;        /* finished so far */
+    int64_t version; /* differs for each step that is started, also after a restart */
+    bool step_complete;
+    nb_task tasks[SIM_MAX_MICRO_BATCHES];
+    bool counted[SIM_MAX_MICRO_BATCHES];
+    worker *workers;
+} sim;
+
+static int below(nb_random *random, int bound)
+{
+    return (int)nb_random_below(random, (uint64_t)bound);
+}
+
+static void require(sim *s, bool holds, const char *rule)
+{
+    if (!holds && !s->result.violation)
+        s->result.violation = rule;
+}
+
+static worker *find(sim *s, uint64_t id)
+{
+    for (int i = 0; i < s->scenario->worker_count; i++)
+        if (s->workers[i].id == id)
+            return &s->workers[i];
+    return NULL;
+}
+
+static bool is_liar(const sim *s, const worker *w)
+{
+    return s->scenario->has_liar && w == s->workers;
+}
+
+static void enter(sim *s, worker *w, phase next, int64_t wake_ms)
+{
+    w->phase = next;
+    w->phase_start_ms = s->now_ms;
+    w->wake_ms = wake_ms;
+}
+
+/* Transfers take turns on the server's link. */
+static void start_transfer(sim *s, worker *w, phase next)
+{
+    s->link_free_ms = NB_MAX(s->link_free_ms, s->now_ms) + s->scenario->transfer_ms;
+    enter(s, w, next, s->link_free_ms);
+}
+
+static int32_t current_tokens(const sim *s, const worker *w)
+{
+    return s->tasks[w->set[w->set_size - 1]].token_count;
+}
+
+static void start_computing(sim *s, worker *w)
+{
+    int64_t full_ms = s->scenario->micro_batch_ms[w - s->workers];
+    enter(s, w, COMPUTING, s->now_ms + 1 + full_ms * current_tokens(s, w) / FULL_TOKENS);
+}
+
+/* -- The server's side -- */
+
+static void take_grant(sim *s, worker *w, const nb_action *action)
+{
+    bool opens = w->phase == WAITING;
+    require(s, opens || w->lease == action->lease, "a grant went to a worker that had not asked");
+    require(s, !s->counted[action->micro_batch], "a counted micro-batch was granted");
+    if (opens) {
+        w->lease = action->lease;
+        w->version = s->version;
+        w->set_size = 0;
+        w->done_tokens = 0;
+        w->cancelled = false;
+    }
+    w->set[w->set_size++] = action->micro_batch;
+    if (w->adapter_version == w->version)
+        start_computing(s, w);
+    else
+        start_transfer(s, w, DOWNLOADING);
+}
+
+static void add_to_ledger(sim *s, const worker *w, const nb_event *event)
+{
+    require(s, w->version == s->version, "a sum for another step was counted");
+    for (size_t i = 0; i < event->micro_batch_count; i++) {
+        require(s, !s->counted[event->micro_batches[i]], "a micro-batch was counted twice");
+        s->counted[event->micro_batches[i]] = true;
+    }
+}
+
+static void complete_step(sim *s)
+{
+    for (int i = 0; i < s->scenario->micro_batch_count; i++)
+        require(s, s->counted[i], "a step was applied without one of its micro-batches");
+    s->step_complete = true;
+}
+
+/* Returns whether the event's contribution was counted. */
+static bool send(sim *s, nb_event event)
+{
+    if (s->result.stopped)
+        return false;
+    bool counted = false, unaudited = false;
+    nb_actions actions = nb_coordinator_handle(s->coordinator, &event, s->now_ms);
+    for (size_t i = 0; i < actions.count; i++) {
+        const nb_action *action = &actions.items[i];
+        worker *w = find(s, action->worker);
+        require(s, w != NULL, "an action names a worker that has left");
+        if (!w)
+            break;
+        switch (action->kind) {
+        case NB_ACTION_GRANT:
+            take_grant(s, w, action);
+            break;
+        case NB_ACTION_REFUSE:
+            start_transfer(s, w, UPLOADING);
+            break;
+        case NB_ACTION_CANCEL:
+            s->result.cancel_count++;
+            /* Sometimes the news is too slow, and the sum comes late. */
+            w->cancelled = s->scenario->fault_gap_ms == 0 || below(&s->random, 4) > 0;
+            break;
+        case NB_ACTION_ADD_TO_SUM:
+            require(s, !is_liar(s, w) || !s->tasks[action->micro_batch].audited || unaudited,
+                    "a wrong sum passed its audit");
+            add_to_ledger(s, w, &event);
+            counted = true;
+            break;
+        case NB_ACTION_APPLY_STEP:
+            complete_step(s);
+            break;
+        case NB_ACTION_NOTE_UNAUDITED:
+            unaudited = true;
+            break;
+        case NB_ACTION_DROP_WORKER:
+            require(s, is_liar(s, w), "a sound worker was dropped");
+            s->result.drop_count++;
+            *w = (worker){.wake_ms = NEVER, .dropped_at_ms = NEVER};
+            break;
+        case NB_ACTION_STOP_DISPUTED:
+            require(s, s->scenario->has_liar, "sound workers were found to disagree");
+            s->result.stopped = true;
+            return false;
+        default:
+            require(s, false, "a sound micro-batch was blamed");
+        }
+    }
+    return counted;
+}
+
+static void start_step(sim *s)
+{
+    nb_random sizes =
+        nb_random_start(s->scenario->seed, NB_RANDOM_SYNTHETIC, (uint64_t)s->step + 1);
+    int32_t tokens = FULL_TOKENS;
+    for (int i = 0; i < s->scenario->micro_batch_count; i++) {
+        s->tasks[i] = (nb_task){tokens, below(&sizes, 100) < s->scenario->audit_percent};
+        s->counted[i] = false;
+        if (s->scenario->uneven)
+            tokens -= below(&sizes, 1 + tokens / s->scenario->micro_batch_count);
+        tokens = NB_MAX(tokens, 2);
+    }
+    s->version++;
+    s->step_complete = false;
+    send(s, (nb_event){.kind = NB_EVENT_STEP_STARTED,
+                       .tasks = s->tasks,
+                       .micro_batch_count = (size_t)s->scenario->micro_batch_count});
+}
+
+/* -- The workers' side -- */
+
+static void ask(sim *s, worker *w)
+{
+    enter(s, w, WAITING, NEVER);
+    send(s, (nb_event){.kind = NB_EVENT_LEASE_WANTED,
+                       .worker = w->id,
+                       .process = (uint64_t)(w - s->workers),
+                       .device_count = 1});
+}
+
+static bool hand_in(sim *s, worker *w, size_t count)
+{
+    return send(s, (nb_event){.kind = NB_EVENT_CONTRIBUTION_ARRIVED,
+                              .worker = w->id,
+                              .lease = w->lease,
+                              .micro_batches = w->set,
+                              .micro_batch_count = count,
+                              .upload_ms = s->scenario->transfer_ms,
+                              .digest = {{is_liar(s, w)}}});
+}
+
+static void finish_upload(sim *s, worker *w)
+{
+    int mishap = s->scenario->fault_gap_ms ? below(&s->random, 40) : -1;
+    /* 0: the stream is cut half-way. 1: a grant was lost on its way, so the sum lacks it. */
+    if (mishap != 0)
+        s->result.discard_count += !hand_in(s, w, w->set_size - (mishap == 1));
+    if (mishap == 2)
+        require(s, !hand_in(s, w, w->set_size), "a sum that was sent twice counted again");
+    enter(s, w, ASKING, s->now_ms);
+}
+
+static void finish_phase(sim *s, worker *w)
+{
+    if (w->phase == ABSENT) {
+        w->id = ++s->last_id;
+        ask(s, w);
+    } else if (w->phase == ASKING) {
+        ask(s, w);
+    } else if (w->phase == DOWNLOADING) {
+        w->adapter_version = w->version;
+        start_computing(s, w);
+    } else if (w->phase == COMPUTING) {
+        w->done_tokens += current_tokens(s, w);
+        send(s, (nb_event){.kind = NB_EVENT_EXTENSION_WANTED, .worker = w->id, .lease = w->lease});
+    } else {
+        finish_upload(s, w);
+    }
+}
+
+static void report_progress(sim *s, worker *w)
+{
+    int64_t done = w->done_tokens;
+    if (w->phase == COMPUTING)
+        done += current_tokens(s, w) * (s->now_ms - w->phase_start_ms) /
+                (w->wake_ms - w->phase_start_ms);
+    w->reported_ms = s->now_ms;
+    send(s, (nb_event){.kind = NB_EVENT_PROGRESS,
+                       .worker = w->id,
+                       .lease = w->lease,
+                       .done_tokens = (uint64_t)done});
+}
+
+static void vanish(worker *w, int64_t back_ms)
+{
+    w->id = 0;
+    w->phase = ABSENT;
+    w->wake_ms = back_ms;
+    w->dropped_at_ms = NEVER;
+    w->adapter_version = 0;
+}
+
+static void disconnect(sim *s, worker *w, int64_t back_ms)
+{
+    if (w->phase == ABSENT)
+        return;
+    send(s, (nb_event){.kind = NB_EVENT_WORKER_LEFT, .worker = w->id});
+    vanish(w, back_ms);
+}
+
+static void advance(sim *s, worker *w)
+{
+    if (s->now_ms >= w->dropped_at_ms)
+        disconnect(s, w, w->silent_until_ms);
+    if (s->now_ms < w->silent_until_ms)
+        return;
+    if (w->phase >= DOWNLOADING && w->cancelled)
+        ask(s, w);
+    else if (s->now_ms >= w->wake_ms)
+        finish_phase(s, w);
+    else if (w->phase >= DOWNLOADING && s->now_ms - w->reported_ms >= REPORT_MS)
+        report_progress(s, w);
+}
+
+/* -- Faults -- */
+
+static void restart_server(sim *s)
+{
+    nb_coordinator_free(s->coordinator);
+    s->coordinator = nb_coordinator_new();
+    s->step -= below(&s->random, NB_MIN(s->step, 2) + 1); /* back to a checkpoint */
+    s->result.restart_count++;
+    for (int i = 0; i < s->scenario->worker_count; i++)
+        if (s->workers[i].phase != ABSENT)
+            vanish(&s->workers[i], s->now_ms + below(&s->random, REJOIN_MS));
+    start_step(s);
+}
+
+static void inject_fault(sim *s)
+{
+    worker *w = &s->workers[below(&s->random, s->scenario->worker_count)];
+    int kind = below(&s->random, 20);
+    int64_t duration_ms = 1 + below(&s->random, kind % 4 ? 5000 : 2 * KEEPALIVE_MS);
+    if (kind == 0) {
+        restart_server(s);
+    } else if (kind < 10) {
+        disconnect(s, w, s->now_ms + duration_ms);
+    } else if (w->phase != ABSENT && s->now_ms >= w->silent_until_ms) {
+        w->silent_until_ms = s->now_ms + duration_ms;
+        w->dropped_at_ms = duration_ms > KEEPALIVE_MS ? s->now_ms + KEEPALIVE_MS : NEVER;
+        /* A frozen worker also stops computing; one that is cut off does not. */
+        if (kind < 15 && w->wake_ms != NEVER) {
+            w->wake_ms += duration_ms;
+            w->phase_start_ms += duration_ms;
+        }
+    }
+}
+
+static void run_job(sim *s)
+{
+    const sim_scenario *scenario = s->scenario;
+    int faults_left = scenario->fault_gap_ms ? scenario->fault_count : 0;
+    int64_t tick_ms = 0, fault_ms = scenario->fault_gap_ms;
+    start_step(s);
+    while (!s->result.violation && !s->result.stopped) {
+        if (faults_left > 0 && s->now_ms >= fault_ms) {
+            inject_fault(s);
+            faults_left--;
+            fault_ms = s->now_ms + below(&s->random, 2 * scenario->fault_gap_ms);
+        }
+        if (s->now_ms >= tick_ms) {
+            send(s, (nb_event){.kind = NB_EVENT_TICK});
+            tick_ms = s->now_ms + TICK_MS;
+        }
+        for (int i = 0; i < scenario->worker_count; i++)
+            advance(s, &s->workers[i]);
+        if (s->step_complete && ++s->step == scenario->step_count)
+            return;
+        if (s->step_complete)
+            start_step(s);
+
+        int64_t next_ms = tick_ms;
+        for (int i = 0; i < scenario->worker_count; i++) {
+            const worker *w = &s->workers[i];
+            int64_t wake_ms = NB_MAX(w->wake_ms, w->silent_until_ms);
+            next_ms = NB_MIN(next_ms, wake_ms);
+        }
+        s->now_ms = NB_MAX(next_ms, s->now_ms);
+        require(s, s->now_ms < GIVE_UP_MS, "the job never ended");
+    }
+}
+
+sim_result sim_run(const sim_scenario *scenario)
+{
+    sim s = {
+        .scenario = scenario,
+        .random = nb_random_start(scenario->seed, NB_RANDOM_SYNTHETIC, 0),
+        .coordinator = nb_coordinator_new(),
+        .workers = nb_alloc((size_t)scenario->worker_count, sizeof(worker)),
+    };
+    for (int i = 0; i < scenario->worker_count; i++)
+        vanish(&s.workers[i], 0);
+    run_job(&s);
+    s.result.elapsed_ms = s.now_ms;
+    nb_coordinator_free(s.coordinator);
+    free(s.workers);
+    return s.result;
+}
+
+sim_scenario sim_random_scenario(uint64_t seed)
+{
+    nb_random random = nb_random_start(seed, NB_RANDOM_SHUFFLE, 0);
+    sim_scenario scenario = {.seed = seed};
+    /* Most fleets are small, where each worker matters; one in a hundred is of any size. */
+    scenario.worker_count = 1 + below(&random, below(&random, 100) ? 8 : SIM_MAX_WORKERS);
+    scenario.step_count = 1 + below(&random, 4);
+    scenario.micro_batch_count = 1 + below(&random, 4 * scenario.worker_count);
+    scenario.uneven = below(&random, 2);
+    scenario.transfer_ms = below(&random, 1 + 1000 / scenario.worker_count);
+    scenario.fault_gap_ms = 20 + below(&random, 3000);
+    scenario.fault_count = below(&random, 40);
+    scenario.audit_percent = below(&random, 4) ? 0 : 1 + below(&random, 100);
+    scenario.has_liar =
+        scenario.audit_percent > 0 && scenario.worker_count > 1 && below(&random, 2);
+    int typical_ms = 10 + below(&random, 1500);
+    for (int i = 0; i < scenario.worker_count; i++)
+        scenario.micro_batch_ms[i] = typical_ms * (below(&random, 5) ? 1 : 1 + below(&random, 10));
+    return scenario;
+}

@@ -1,0 +1,32 @@
+/* Drives the real coordinator with a simulated fleet, link and clock, all from one seed. It keeps
+ * its own ledger of what was counted, and knows nothing of the coordinator's insides. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { SIM_MAX_WORKERS = 256, SIM_MAX_MICRO_BATCHES = 1024 };
+
+typedef struct {
+    uint64_t seed;
+    int step_count, micro_batch_count;
+    int worker_count;
+    int micro_batch_ms[SIM_MAX_WORKERS]; /* each worker's time for a full micro-batch */
+    bool uneven;                         /* micro-batches vary in size */
+    int transfer_ms;                     /* of one adapter or one sum, alone on the server's link */
+    int fault_gap_ms;                    /* the mean time between faults; 0 for none */
+    int fault_count;                     /* after so many, the fleet is left in peace */
+    int audit_percent;
+    bool has_liar; /* worker 0's sums are wrong */
+} sim_scenario;
+
+typedef struct {
+    const char *violation; /* NULL if every micro-batch counted once and the job ended */
+    int64_t elapsed_ms;
+    int restart_count, cancel_count, discard_count, drop_count;
+    bool stopped; /* by the coordinator, with a reason that the scenario allows */
+} sim_result;
+
+/* Kills, freezes, partitions, duplicates, late and half-sent sums, and server restarts. */
+sim_scenario sim_random_scenario(uint64_t seed);
+sim_result sim_run(const sim_scenario *scenario);

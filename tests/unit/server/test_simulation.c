@@ -1,0 +1,97 @@
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "simulator.h"
+#include "support/suite.h"
+
+static uint64_t setting(const char *variable, uint64_t otherwise)
+{
+    const char *text = nb_getenv(variable);
+    return text ? strtoull(text, NULL, 10) : otherwise;
+}
+
+START_TEST(every_micro_batch_counts_once_and_every_job_ends)
+{
+    uint64_t first = setting("SIMULATION_FIRST_SEED", 0), count = setting("SIMULATION_SEEDS", 5000);
+    sim_result seen = {0};
+    int largest_fleet = 0;
+    for (uint64_t seed = first; seed < first + count; seed++) {
+        sim_scenario scenario = sim_random_scenario(seed);
+        sim_result result = sim_run(&scenario);
+        if (result.violation)
+            ck_abort_msg("%s; replay with SIMULATION_FIRST_SEED=%" PRIu64 " SIMULATION_SEEDS=1",
+                         result.violation, seed);
+        seen.restart_count += result.restart_count;
+        seen.cancel_count += result.cancel_count;
+        seen.discard_count += result.discard_count;
+        seen.drop_count += result.drop_count;
+        largest_fleet = NB_MAX(largest_fleet, scenario.worker_count);
+    }
+    printf("%" PRIu64 " seeds, up to %d workers: %d restarts, %d cancelled twins, %d discarded "
+           "sums, %d dropped workers\n",
+           count, largest_fleet, seen.restart_count, seen.cancel_count, seen.discard_count,
+           seen.drop_count);
+    if (count >= 1000)
+        ck_assert(seen.restart_count && seen.cancel_count && seen.discard_count &&
+                  seen.drop_count && largest_fleet > 200);
+}
+END_TEST
+
+START_TEST(a_seed_replays_exactly)
+{
+    for (uint64_t seed = 0; seed < 50; seed++) {
+        sim_scenario scenario = sim_random_scenario(seed);
+        ck_assert_int_eq(sim_run(&scenario).elapsed_ms, sim_run(&scenario).elapsed_ms);
+    }
+}
+END_TEST
+
+/* The ratio of a job's time with one more worker, ten times slower, to its time without. */
+static double cost_of_slow_worker(int worker_count, int micro_batch_count, int micro_batch_ms)
+{
+    int arithmetic_ms = NB_CEIL_DIV(micro_batch_count, worker_count) * micro_batch_ms;
+    sim_scenario scenario = {
+        .step_count = 100,
+        .micro_batch_count = micro_batch_count,
+        .worker_count = worker_count,
+        /* All the workers' transfers, both ways, take a tenth of the arithmetic. */
+        .transfer_ms = arithmetic_ms / 10 / (2 * worker_count),
+    };
+    for (int i = 0; i < worker_count; i++)
+        scenario.micro_batch_ms[i] = micro_batch_ms;
+    sim_result without = sim_run(&scenario);
+    scenario.micro_batch_ms[scenario.worker_count++] = 10 * micro_batch_ms;
+    sim_result with = sim_run(&scenario);
+    ck_assert(!without.violation && !with.violation);
+    return (double)with.elapsed_ms / (double)without.elapsed_ms;
+}
+
+START_TEST(f5_a_worker_ten_times_slower_costs_at_most_five_percent)
+{
+    static const int fleets[] = {1, 2, 3, 4, 8, 16}, durations_ms[] = {50, 200, 1000, 3000};
+    static const double loads[] = {0.5, 1, 1.5, 2, 4, 7, 10, 13, 24};
+    double worst = 0;
+    for (size_t f = 0; f < NB_COUNT(fleets); f++) {
+        for (size_t l = 0; l < NB_COUNT(loads); l++) {
+            for (size_t d = 0; d < NB_COUNT(durations_ms); d++) {
+                int count = NB_MAX((int)(loads[l] * fleets[f]), 1);
+                double cost = cost_of_slow_worker(fleets[f], count, durations_ms[d]);
+                worst = NB_MAX(worst, cost);
+            }
+        }
+    }
+    printf("a slow worker costs at most %.1f%%\n", 100 * (worst - 1));
+    ck_assert_double_le(worst, 1.05);
+}
+END_TEST
+
+void nb_add_tests(TCase *tests)
+{
+    if (nb_getenv("SIMULATION_SEEDS"))
+        tcase_set_timeout(tests, 0);
+    tcase_add_test(tests, every_micro_batch_counts_once_and_every_job_ends);
+    tcase_add_test(tests, a_seed_replays_exactly);
+    tcase_add_test(tests, f5_a_worker_ten_times_slower_costs_at_most_five_percent);
+}
