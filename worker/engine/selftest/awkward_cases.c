@@ -56,7 +56,8 @@ const nb_case nb_cases[] = {
     {"attention, long", nb_case_attention, .tokens = 600, NB_HEADS(7, 1, 6), .lengths = {600}},
     {"attention, wide window", nb_case_attention, .tokens = 505, NB_HEADS(2, 1, 16), .window = 170,
      .lengths = {5, 500}},
-    {"attention, narrow window", nb_case_attention, .tokens = 260, NB_HEADS(2, 2, 10), .window = 3,
+    /* A window of 2 reaches exactly one row into the neighbouring tile. */
+    {"attention, narrow window", nb_case_attention, .tokens = 260, NB_HEADS(2, 2, 10), .window = 2,
      .lengths = {260}},
     {"attention, more heads than columns", nb_case_attention, .tokens = 5, NB_HEADS(71, 1, 8),
      .lengths = {3, 2}},
