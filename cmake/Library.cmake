@@ -9,6 +9,10 @@ if(NIBBLE_SANITIZE)
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${NIBBLE_SANITIZE})
 endif()
+if(NIBBLE_FUZZ)
+  # It varies with the stack's address, and a seeded run must repeat.
+  add_compile_options(-fno-sanitize-coverage=stack-depth)
+endif()
 
 # nibble_library(NAME SOURCES file... USES library...)
 #

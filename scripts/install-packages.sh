@@ -9,6 +9,8 @@ declare -A groups=(
              libprotobuf-dev libssl-dev libutf8proc-dev libxxhash-dev libyaml-dev
              protobuf-c-compiler protobuf-compiler zlib1g-dev"
     [suites]="check"
+    [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev llvm-14" # the last for stack traces
+    [clean-root]="debootstrap iproute2"
     [python]="python3-venv"
     [bench]="python3-dev" # for torch.compile
     # Releases of clang-format disagree; 14 is in both Debian 12 and Ubuntu 24.04.

@@ -1,7 +1,9 @@
 /* An input is a checkpoint: the adapter's config, the header and the data of each safetensors file,
  * and the manifest. No mutation would get past a checksum, so those that it lacks are supplied. */
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -43,7 +45,10 @@ static void write_manifest(nb_fuzz_bytes given, json_t *records)
         given = (nb_fuzz_bytes){(uint8_t *)text, strlen(text)};
         free(plain);
     }
-    nb_fuzz_write(FOLDER "checkpoint.json", given);
+    /* A time of its own, or else the clock would decide whether the checkpoint looks new. */
+    static struct timespec times[2];
+    times[1].tv_sec++;
+    utimensat(AT_FDCWD, nb_fuzz_write(FOLDER "checkpoint.json", given), times, 0);
     free(text);
     json_decref(manifest);
 }

@@ -139,6 +139,7 @@ static size_t mutate_json(uint8_t *data, size_t size, size_t max_size, nb_random
     size_t new_size = start + text_bytes + (size - end);
     if (new_size <= max_size) {
         memmove(data + start + text_bytes, data + end, size - end);
+        // NOLINTNEXTLINE(bugprone-not-null-terminated-result): an input is bytes, not a string
         memcpy(data + start, text, text_bytes);
     }
     free(text);
@@ -146,9 +147,30 @@ static size_t mutate_json(uint8_t *data, size_t size, size_t max_size, nb_random
     return new_size <= max_size ? new_size : 0;
 }
 
+/* Changes the bytes of one part, so that a short part gets its share. Returns the new size. */
+static size_t mutate_part(uint8_t *data, size_t size, size_t max_size, nb_random *random)
+{
+    nb_fuzz_bytes rest = {data, size}, chosen = nb_fuzz_take_part(&rest);
+    for (size_t seen_count = 2; rest.size > 0; seen_count++) {
+        nb_fuzz_bytes part = nb_fuzz_take_part(&rest);
+        chosen = below(random, seen_count) == 0 ? part : chosen;
+    }
+    if (chosen.size == 0 || size > max_size)
+        return 0;
+    uint8_t *start = data + (chosen.data - data);
+    size_t room = chosen.size + max_size - size;
+    size_t tail_bytes = size - (size_t)(start - data) - chosen.size;
+    memmove(start + room, start + chosen.size, tail_bytes);
+    size_t part_bytes = LLVMFuzzerMutate(start, chosen.size, room);
+    memmove(start + part_bytes, start + room, tail_bytes);
+    return size - chosen.size + part_bytes;
+}
+
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
     nb_random random = {.key = seed};
     size_t new_size = below(&random, 4) ? mutate_json(data, size, max_size, &random) : 0;
+    if (new_size == 0 && below(&random, 4))
+        new_size = mutate_part(data, size, max_size, &random);
     return new_size ? new_size : LLVMFuzzerMutate(data, size, max_size);
 }
