@@ -1,0 +1,306 @@
+/* An input is a run of calls to a server in mid-step. A call is a byte for its method and then its
+ * messages, each after a 16-bit length. The real handlers, exchange and coordinator run; the
+ * functions below take the place of gRPC, the clock and the saver at link time. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "rpc/gradient_codec.h"
+#include "server/service/service.h"
+#include "support/fuzz.h"
+
+/* Member ids are random, so an input writes these in their place. */
+static const uint64_t stand_ins[] = {0x4141414141414141, 0x4242424242424242};
+static const nb_hash adapter_hash = {{1}};
+enum { JOB_ID = 7, MICRO_BATCH_COUNT = 3 };
+
+static nb_service service;
+static nb_batch batch;
+
+struct nb_call {
+    nb_fuzz_bytes *input;
+    const uint64_t *worker_ids;
+    bool counted;
+};
+
+bool nb_call_send(nb_call *call, const ProtobufCMessage *message)
+{
+    uint8_t *bytes = nb_alloc(protobuf_c_message_get_packed_size(message), 1);
+    protobuf_c_message_pack(message, bytes);
+    free(bytes);
+    if (message->descriptor == &nibble__v1__contribution_reply__descriptor)
+        call->counted = ((const Nibble__V1__ContributionReply *)message)->counted;
+    return true;
+}
+
+void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type)
+{
+    uint16_t length;
+    nb_fuzz_bytes *input = call->input;
+    if (input->size < sizeof length)
+        return NULL;
+    memcpy(&length, input->data, sizeof length);
+    size_t size = NB_MIN(length, input->size - sizeof length);
+    uint8_t *bytes = memcpy(nb_alloc(size, 1), input->data + sizeof length, size);
+    *input =
+        (nb_fuzz_bytes){input->data + sizeof length + size, input->size - sizeof length - size};
+    for (size_t i = 0; i < NB_COUNT(stand_ins); i++) {
+        void *place = memmem(bytes, size, &stand_ins[i], sizeof(uint64_t));
+        if (place)
+            memcpy(place, &call->worker_ids[i], sizeof(uint64_t));
+    }
+    void *message = nb_message_parse(type, bytes, size);
+    free(bytes);
+    return message;
+}
+
+/* A handler that would wait finds its client gone. */
+bool nb_call_is_over(nb_call *call)
+{
+    return call != NULL;
+}
+
+void nb_call_cancel(nb_call *call)
+{
+    (void)call;
+}
+
+double nb_now_seconds(void)
+{
+    return 0;
+}
+
+int64_t nb_now_ms(void)
+{
+    return 0;
+}
+
+void nb_sleep_ms(int64_t duration_ms)
+{
+    (void)duration_ms;
+}
+
+bool nb_wait_ms(pthread_cond_t *condition, pthread_mutex_t *held, int64_t duration_ms)
+{
+    (void)condition, (void)held, (void)duration_ms;
+    return false;
+}
+
+bool nb_saver_save(nb_saver *saver, char **path, nb_error *err)
+{
+    (void)saver, (void)err;
+    *path = NULL;
+    return true;
+}
+
+int32_t nb_saver_saved_step(nb_saver *saver)
+{
+    (void)saver;
+    return 0;
+}
+
+static void open_step(uint64_t *worker_ids)
+{
+    static const nb_task tasks[MICRO_BATCH_COUNT] = {{2, false}, {2, false}, {2, true}};
+    nb_error err;
+    service.exchange = nb_exchange_new(0);
+    service.traffic = nb_traffic_new(service.job->adapter->value_count);
+    nb_exchange_expect_workers(service.exchange, 0);
+    for (size_t i = 0; i < NB_COUNT(stand_ins); i++)
+        nb_exchange_join(service.exchange, &(nb_identity){i, "w", "cpu", 1}, &worker_ids[i], &err);
+    nb_exchange_open(service.exchange, &err);
+    nb_exchange_start_step(service.exchange,
+                           &(nb_open_step){1, &batch, tasks, service.job->dataset,
+                                           service.job->adapter->values, adapter_hash});
+}
+
+/* As the trainer would. Returns the micro-batches of the sum, as bits. */
+static unsigned add_counted_sum(void)
+{
+    nb_error err;
+    nb_contribution *contribution;
+    if (!nb_exchange_take_contribution(service.exchange, &contribution, &err))
+        return 0;
+    int64_t *sum = nb_alloc((size_t)service.job->adapter->value_count, sizeof *sum);
+    bool fits = nb_contribution_add_to(contribution, sum, 1);
+    NB_ASSERT(fits);
+    const Nibble__V1__ContributionTrailer *trailer = nb_contribution_trailer(contribution);
+    unsigned bits = 0;
+    for (size_t i = 0; i < trailer->n_micro_batches; i++) {
+        NB_ASSERT(trailer->micro_batches[i] < MICRO_BATCH_COUNT);
+        NB_ASSERT(!(bits >> trailer->micro_batches[i] & 1));
+        bits |= 1U << trailer->micro_batches[i];
+    }
+    free(sum);
+    nb_contribution_free(contribution);
+    return bits;
+}
+
+/* An input is accepted if some sum of it counts. */
+bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
+{
+    uint64_t worker_ids[NB_COUNT(stand_ins)];
+    open_step(worker_ids);
+    nb_listener_options options = nb_service_listener_options(&service);
+    unsigned counted = 0;
+    while (input.size > 0) {
+        const nb_method *method = &options.methods[*input.data % options.method_count];
+        input = (nb_fuzz_bytes){input.data + 1, input.size - 1};
+        nb_call call = {.input = &input, .worker_ids = worker_ids};
+        void *request = nb_call_receive(&call, method->request_type);
+        nb_error refusal = {0};
+        nb_rpc_code code =
+            request ? method->handler(&service, &call, request, &refusal) : NB_RPC_OK;
+        NB_ASSERT(code == NB_RPC_OK || refusal.message[0]);
+        nb_message_free(request);
+        unsigned bits = call.counted ? add_counted_sum() : 0;
+        NB_ASSERT(!(bits & counted));
+        counted |= bits;
+    }
+    for (size_t i = 0; i < NB_COUNT(stand_ins); i++)
+        nb_exchange_leave(service.exchange, worker_ids[i], false);
+    nb_exchange_free(service.exchange);
+    nb_traffic_free(service.traffic);
+    return counted || nb_fail(err, "nothing was counted");
+}
+
+/* -- Seeds -- */
+
+static void append_message(nb_buffer *out, const void *message)
+{
+    uint16_t size = (uint16_t)protobuf_c_message_get_packed_size(message);
+    nb_buffer_append(out, &size, sizeof size);
+    protobuf_c_message_pack(message, nb_buffer_extend(out, size));
+}
+
+static void append_call(nb_buffer *out, const char *path, const void *request)
+{
+    nb_listener_options options = nb_service_listener_options(&service);
+    uint8_t index = 0;
+    while (strcmp(options.methods[index].path, path) != 0)
+        index++;
+    nb_buffer_append(out, &index, 1);
+    append_message(out, request);
+}
+
+static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t lease_id,
+                                 uint32_t micro_batch)
+{
+    Nibble__V1__LeaseRequest lease = NIBBLE__V1__LEASE_REQUEST__INIT;
+    lease.worker_id = worker_id;
+    append_call(out, NB_METHOD("Lease"), &lease);
+
+    Nibble__V1__ContributionHeader header = NIBBLE__V1__CONTRIBUTION_HEADER__INIT;
+    header.job_id = JOB_ID;
+    header.worker_id = worker_id;
+    header.lease_id = lease_id;
+    header.step = 1;
+    header.adapter_hash = nb_hash_field(&adapter_hash);
+    Nibble__V1__ContributionPart part = NIBBLE__V1__CONTRIBUTION_PART__INIT;
+    part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_HEADER;
+    part.header = &header;
+    append_call(out, NB_METHOD("Contribute"), &part);
+
+    int64_t values[128] = {1, -2, 3};
+    uint8_t packed[1 + sizeof values];
+    Nibble__V1__GradientChunk chunk = NIBBLE__V1__GRADIENT_CHUNK__INIT;
+    chunk.value_count = (uint32_t)service.job->adapter->value_count;
+    NB_ASSERT(chunk.value_count <= NB_COUNT(values));
+    chunk.packed =
+        (ProtobufCBinaryData){nb_gradient_pack(packed, values, chunk.value_count), packed};
+    part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_CHUNK;
+    part.chunk = &chunk;
+    append_message(out, &part);
+
+    nb_hash checksum = nb_hash_of(packed, chunk.packed.len);
+    Nibble__V1__ContributionTrailer trailer = NIBBLE__V1__CONTRIBUTION_TRAILER__INIT;
+    trailer.n_micro_batches = 1;
+    trailer.micro_batches = &micro_batch;
+    trailer.packed_bytes = chunk.packed.len;
+    trailer.checksum = nb_hash_field(&checksum);
+    part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_TRAILER;
+    part.trailer = &trailer;
+    append_message(out, &part);
+}
+
+/* A sum that counts, a second lease, and then this call. */
+static void seed(const char *path, const void *request)
+{
+    nb_buffer input = {0};
+    append_lease_and_sum(&input, stand_ins[0], 1, 0);
+    Nibble__V1__LeaseRequest lease = NIBBLE__V1__LEASE_REQUEST__INIT;
+    lease.worker_id = stand_ins[1];
+    append_call(&input, NB_METHOD("Lease"), &lease);
+    append_call(&input, path, request);
+    append_lease_and_sum(&input, stand_ins[0], 3, 2);
+    nb_fuzz_seed(input.data, input.size);
+    nb_buffer_free(&input);
+}
+
+static void write_text(const char *name, const char *text)
+{
+    nb_buffer content = {0};
+    nb_fuzz_append_text(&content, text);
+    nb_fuzz_write(name, (nb_fuzz_bytes){(const uint8_t *)content.data, content.size});
+    nb_buffer_free(&content);
+}
+
+static void open_job(void)
+{
+    write_text("config.json", "{'model_type': 'llama', 'vocab_size': 8, 'hidden_size': 8, "
+                              "'intermediate_size': 8, 'num_hidden_layers': 1, "
+                              "'num_attention_heads': 1}");
+    write_text("data.jsonl",
+               "{'input_ids': [1, 2]}\n{'input_ids': [3, 4]}\n{'input_ids': [5, 6]}\n");
+    nb_job_settings settings = {
+        .model = nb_fuzz_folder(),
+        .data = nb_format("%s/data.jsonl", nb_fuzz_folder()),
+        .max_length = 2,
+        .batches = {.batch_size = MICRO_BATCH_COUNT, .micro_batch_tokens = 2},
+        .max_steps = 1,
+        .lora_rank = 1,
+        .lora_alpha = 1,
+        .target_modules = "q_proj",
+    };
+    nb_error err;
+    nb_job *job = service.job = nb_job_open(&settings, NULL, 1, &err);
+    service.output = nb_output_open(nb_fuzz_folder(), &err);
+    NB_ASSERT(job && service.output);
+    job->id = JOB_ID;
+    job->base = nb_packed_model_random(&job->config, NB_QUANT_NF4, 1, &err);
+    service.audit_fraction = 0.5;
+    batch = nb_batcher_step(job->batcher, 1);
+}
+
+void nb_fuzz_set_up(void)
+{
+    open_job();
+    Nibble__V1__JoinRequest join = NIBBLE__V1__JOIN_REQUEST__INIT;
+    join.protocol_version = NB_PROTOCOL_VERSION;
+    join.name = join.device_kind = "gpu";
+    seed(NB_METHOD("Join"), &join);
+
+    Nibble__V1__ShardRequest shard = NIBBLE__V1__SHARD_REQUEST__INIT;
+    shard.hash = nb_hash_field(&service.job->base->shards[1].hash);
+    seed(NB_METHOD("GetShard"), &shard);
+    shard.hash = nb_hash_field(&adapter_hash);
+    seed(NB_METHOD("GetAdapter"), &shard); /* the two requests have one layout */
+
+    /* Its first fields are also those of the other calls that name a worker and a lease. */
+    Nibble__V1__FailureReport report = NIBBLE__V1__FAILURE_REPORT__INIT;
+    report.worker_id = stand_ins[1];
+    report.lease_id = 2;
+    report.micro_batch = 1;
+    report.reason = "w";
+    static const char *const paths[] = {NB_METHOD("ReportFailure"), NB_METHOD("ReportProgress"),
+                                        NB_METHOD("ExtendLease"),   NB_METHOD("Leave"),
+                                        NB_METHOD("GetStatus"),     NB_METHOD("Fetch"),
+                                        NB_METHOD("Pause"),         NB_METHOD("Stop")};
+    for (size_t i = 0; i < NB_COUNT(paths); i++)
+        seed(paths[i], &report);
+
+    Nibble__V1__DrainRequest drain = NIBBLE__V1__DRAIN_REQUEST__INIT;
+    drain.name = "w";
+    seed(NB_METHOD("Drain"), &drain);
+}

@@ -1,0 +1,344 @@
+#include "server/coordinator/coordinator.h"
+#include "support/suite.h"
+
+enum { A = 1, B, C, TOKENS = 1000 };
+
+static nb_coordinator *coordinator;
+static int64_t now_ms;
+static nb_actions last;
+
+static void send(nb_event event)
+{
+    last = nb_coordinator_handle(coordinator, &event, now_ms);
+}
+
+/* The last event's action of this kind, or NULL. */
+static const nb_action *action(nb_action_kind kind)
+{
+    for (size_t i = 0; i < last.count; i++)
+        if (last.items[i].kind == kind)
+            return &last.items[i];
+    return NULL;
+}
+
+#define ASSERT_GRANT(who, which)                                                     \
+    ck_assert(action(NB_ACTION_GRANT) && action(NB_ACTION_GRANT)->worker == (who) && \
+              action(NB_ACTION_GRANT)->micro_batch == (which))
+
+static void start_step(size_t count, bool audited)
+{
+    nb_task tasks[16];
+    for (size_t i = 0; i < count; i++)
+        tasks[i] = (nb_task){TOKENS, audited};
+    send((nb_event){.kind = NB_EVENT_STEP_STARTED, .tasks = tasks, .micro_batch_count = count});
+}
+
+static void ask_as(uint64_t worker, uint64_t process, uint64_t device_kind)
+{
+    send((nb_event){.kind = NB_EVENT_LEASE_WANTED,
+                    .worker = worker,
+                    .process = process,
+                    .device_kind = device_kind,
+                    .device_count = 1});
+}
+
+static void ask(uint64_t worker)
+{
+    ask_as(worker, worker, 0);
+}
+
+static nb_event of_lease(nb_event_kind kind, uint64_t worker)
+{
+    return (nb_event){
+        .kind = kind, .worker = worker, .lease = nb_coordinator_lease_of(coordinator, worker)};
+}
+
+static void extend(uint64_t worker)
+{
+    send(of_lease(NB_EVENT_EXTENSION_WANTED, worker));
+}
+
+static void send_with(nb_event event, const char *micro_batches)
+{
+    uint32_t indices[16];
+    for (; micro_batches[event.micro_batch_count]; event.micro_batch_count++)
+        indices[event.micro_batch_count] = (uint32_t)(micro_batches[event.micro_batch_count] - '0');
+    event.micro_batches = indices;
+    send(event);
+}
+
+/* "02" stands for micro-batches 0 and 2. Returns whether the sum counts. */
+static bool hand_in_digest(uint64_t worker, const char *micro_batches, uint8_t digest)
+{
+    nb_event event = of_lease(NB_EVENT_CONTRIBUTION_ARRIVED, worker);
+    event.digest.bytes[0] = digest;
+    send_with(event, micro_batches);
+    return action(NB_ACTION_ADD_TO_SUM);
+}
+
+static bool hand_in(uint64_t worker, const char *micro_batches)
+{
+    return hand_in_digest(worker, micro_batches, 0);
+}
+
+static void progress(uint64_t worker, uint64_t done_tokens)
+{
+    nb_event event = of_lease(NB_EVENT_PROGRESS, worker);
+    event.done_tokens = done_tokens;
+    send(event);
+}
+
+static void die(uint64_t worker)
+{
+    send((nb_event){.kind = NB_EVENT_WORKER_LEFT, .worker = worker});
+}
+
+static void wait_ms(int64_t duration_ms)
+{
+    now_ms += duration_ms;
+    send((nb_event){.kind = NB_EVENT_TICK});
+}
+
+START_TEST(a_step_is_applied_when_its_last_micro_batch_is_in)
+{
+    ask(A);
+    ck_assert_uint_eq(last.count, 0);
+    start_step(3, false);
+    ASSERT_GRANT(A, 0);
+    ask(B);
+    ASSERT_GRANT(B, 1);
+    extend(A);
+    ASSERT_GRANT(A, 2);
+    extend(B);
+    ck_assert(action(NB_ACTION_REFUSE));
+    ck_assert(hand_in(B, "1") && !action(NB_ACTION_APPLY_STEP));
+    ck_assert(hand_in(A, "20") && action(NB_ACTION_APPLY_STEP));
+}
+END_TEST
+
+START_TEST(a_sum_with_a_foreign_or_repeated_micro_batch_does_not_count)
+{
+    static const char *const sums[] = {"01", "00", "09", ""};
+    start_step(2, false);
+    ask(A);
+    ask(B);
+    ck_assert(!hand_in(A, sums[_i]));
+    ask(C);
+    ASSERT_GRANT(C, 0);
+}
+END_TEST
+
+START_TEST(f1_a_dead_workers_set_moves_on_at_once)
+{
+    start_step(1, false);
+    ask(A);
+    ask(B);
+    die(A);
+    ASSERT_GRANT(B, 0);
+}
+END_TEST
+
+START_TEST(f1_a_frozen_workers_whole_set_is_copied_and_counts_once)
+{
+    start_step(2, false);
+    ask(A);
+    extend(A);
+    nb_event late = of_lease(NB_EVENT_CONTRIBUTION_ARRIVED, A);
+    ask(B);
+    wait_ms(NB_STALL_MS - 1);
+    ck_assert_uint_eq(last.count, 0);
+    wait_ms(1);
+    ASSERT_GRANT(B, 0);
+    extend(B);
+    ASSERT_GRANT(B, 1);
+    ck_assert(hand_in(B, "01"));
+    ck_assert(action(NB_ACTION_CANCEL) && action(NB_ACTION_CANCEL)->worker == A);
+    send_with(late, "01");
+    ck_assert_uint_eq(last.count, 0);
+}
+END_TEST
+
+START_TEST(part_of_a_set_does_not_count_while_a_twin_sums_all_of_it)
+{
+    start_step(2, false);
+    ask(A);
+    extend(A);
+    ask(B);
+    wait_ms(NB_STALL_MS);
+    ck_assert(!hand_in(B, "0"));
+    ck_assert(hand_in(A, "01"));
+}
+END_TEST
+
+START_TEST(f3_a_slow_worker_that_shows_progress_keeps_its_lease)
+{
+    start_step(1, false);
+    ask(A);
+    ask(B);
+    for (uint64_t second = 1; second <= 600; second++) {
+        wait_ms(1000);
+        ck_assert_uint_eq(last.count, 0);
+        progress(A, second);
+    }
+    ck_assert(hand_in(A, "0"));
+}
+END_TEST
+
+START_TEST(f5_a_straggler_is_overtaken_and_then_passed_over)
+{
+    start_step(2, false);
+    ask(A);
+    ask(B);
+    wait_ms(500);
+    ck_assert(hand_in(A, "0"));
+    ask(A);
+    progress(B, TOKENS / 10);
+    wait_ms(100);
+    ASSERT_GRANT(A, 1);
+    now_ms += 500;
+    ck_assert(hand_in(A, "1"));
+
+    ask(A);
+    ask(B);
+    start_step(2, false);
+    ck_assert(last.count == 1 && nb_coordinator_lease_of(coordinator, B) == 0);
+    wait_ms(NB_STALL_MS); /* until the quick one stalls */
+    ck_assert(nb_coordinator_lease_of(coordinator, B) != 0);
+}
+END_TEST
+
+START_TEST(an_old_sum_is_not_extended)
+{
+    start_step(3, false);
+    ask(A);
+    now_ms += 1999;
+    extend(A);
+    ASSERT_GRANT(A, 1);
+    now_ms += 1;
+    extend(A);
+    ck_assert(action(NB_ACTION_REFUSE));
+}
+END_TEST
+
+START_TEST(f9_a_failed_micro_batch_goes_to_another_worker_and_then_stops_the_job)
+{
+    start_step(2, false);
+    ask(A);
+    ask(B);
+    send_with(of_lease(NB_EVENT_MICRO_BATCH_FAILED, A), "0");
+    ck_assert(action(NB_ACTION_NOTE_RETRY));
+    ask(A);
+    ck_assert_uint_eq(last.count, 0);
+    ck_assert(hand_in(B, "1"));
+    ask(B);
+    ASSERT_GRANT(B, 0);
+    send_with(of_lease(NB_EVENT_MICRO_BATCH_FAILED, B), "0");
+    ck_assert(action(NB_ACTION_STOP_FAILING));
+}
+END_TEST
+
+START_TEST(f9_a_micro_batch_that_alone_kills_workers_stops_the_job)
+{
+    start_step(10, false);
+    int death_count = 0;
+    for (uint64_t worker = 1; !action(NB_ACTION_STOP_LETHAL); worker++) {
+        ck_assert_uint_lt(worker, 25);
+        ask(worker);
+        char given[] = {(char)('0' + action(NB_ACTION_GRANT)->micro_batch), '\0'};
+        if (given[0] == '3')
+            death_count++;
+        else
+            ck_assert(hand_in(worker, given));
+        die(worker);
+    }
+    ck_assert_uint_eq(action(NB_ACTION_STOP_LETHAL)->micro_batch, 3);
+    ck_assert_int_ge(death_count, 5);
+}
+END_TEST
+
+START_TEST(workers_that_all_die_young_do_not_stop_the_job)
+{
+    start_step(4, false);
+    for (uint64_t worker = 1; worker < 200; worker++) {
+        ask(worker);
+        die(worker);
+        ck_assert(!action(NB_ACTION_STOP_LETHAL));
+    }
+}
+END_TEST
+
+/* A has given a sum of digest 1 for the step's one, audited micro-batch, and B now holds it. */
+static void begin_audit(void)
+{
+    ask(A);
+    ask(B);
+    start_step(1, true);
+    ck_assert(!hand_in_digest(A, "0", 1));
+    ASSERT_GRANT(B, 0);
+}
+
+START_TEST(an_audited_sum_counts_when_a_second_worker_agrees)
+{
+    begin_audit();
+    ck_assert(hand_in_digest(B, "0", 1) && !action(NB_ACTION_DROP_WORKER));
+}
+END_TEST
+
+START_TEST(a_third_run_names_the_faulty_worker)
+{
+    begin_audit();
+    ask(C);
+    ck_assert(!hand_in_digest(B, "0", 2));
+    ASSERT_GRANT(C, 0);
+    ck_assert(hand_in_digest(C, "0", (uint8_t)_i));
+    ck_assert_uint_eq(action(NB_ACTION_DROP_WORKER)->worker, _i == 1 ? B : A);
+}
+END_TEST
+
+START_TEST(sums_that_differ_stop_the_job_if_no_third_worker_of_the_kind_is_there)
+{
+    begin_audit();
+    ask_as(C, C, 99);
+    ck_assert(!hand_in_digest(B, "0", 2) && action(NB_ACTION_STOP_DISPUTED));
+}
+END_TEST
+
+START_TEST(a_worker_that_joins_again_cannot_confirm_its_own_sum)
+{
+    begin_audit();
+    die(A);
+    ask_as(C, A, 0);
+    wait_ms(NB_STALL_MS);
+    ck_assert_uint_eq(last.count, 0);
+}
+END_TEST
+
+static void set_up(void)
+{
+    coordinator = nb_coordinator_new();
+}
+
+static void tear_down(void)
+{
+    nb_coordinator_free(coordinator);
+}
+
+void nb_add_tests(TCase *tests)
+{
+    tcase_add_checked_fixture(tests, set_up, tear_down);
+    tcase_add_test(tests, a_step_is_applied_when_its_last_micro_batch_is_in);
+    tcase_add_loop_test(tests, a_sum_with_a_foreign_or_repeated_micro_batch_does_not_count, 0, 4);
+    tcase_add_test(tests, f1_a_dead_workers_set_moves_on_at_once);
+    tcase_add_test(tests, f1_a_frozen_workers_whole_set_is_copied_and_counts_once);
+    tcase_add_test(tests, part_of_a_set_does_not_count_while_a_twin_sums_all_of_it);
+    tcase_add_test(tests, f3_a_slow_worker_that_shows_progress_keeps_its_lease);
+    tcase_add_test(tests, f5_a_straggler_is_overtaken_and_then_passed_over);
+    tcase_add_test(tests, an_old_sum_is_not_extended);
+    tcase_add_test(tests, f9_a_failed_micro_batch_goes_to_another_worker_and_then_stops_the_job);
+    tcase_add_test(tests, f9_a_micro_batch_that_alone_kills_workers_stops_the_job);
+    tcase_add_test(tests, workers_that_all_die_young_do_not_stop_the_job);
+    tcase_add_test(tests, an_audited_sum_counts_when_a_second_worker_agrees);
+    tcase_add_loop_test(tests, a_third_run_names_the_faulty_worker, 1, 3);
+    tcase_add_test(tests, sums_that_differ_stop_the_job_if_no_third_worker_of_the_kind_is_there);
+    tcase_add_test(tests, a_worker_that_joins_again_cannot_confirm_its_own_sum);
+}
