@@ -28,6 +28,7 @@ add_subdirectory(worker/engine)
 add_subdirectory(worker)
 add_subdirectory(server)
 add_subdirectory(cli)
+add_subdirectory(deploy/gpu-bundle)
 
 if(NIBBLE_TESTS)
   enable_testing()

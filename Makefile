@@ -6,14 +6,14 @@ CONFIGURE := cmake --preset release --log-level=WARNING
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble emulated suites demo test test-long fuzz lint compare cute bench gpu-bundle gpu-bundle-proof clean
+.PHONY: nibble emulated suites demo test test-long fuzz lint compare cute bench bench-recovery gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
 nibble:
 	@$(INSTALL) build
 	$(CONFIGURE) -DNIBBLE_TESTS=OFF
-	cmake --build build --target nibble
+	cmake --build build
 
 emulated: nibble
 	cmake --build build --target nibble-cuda-emulated
@@ -27,10 +27,12 @@ demo: nibble
 	scripts/demo.sh
 
 test: suites .venv/test/installed
+	@$(INSTALL) cluster
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
 	.venv/test/bin/pytest
 
-test-long: nibble
+test-long: suites
+	ctest --test-dir build --output-on-failure --build-config long --tests-regex cuda_slabs
 	scripts/demo.sh --check
 	$(MAKE) fuzz FUZZ_OPTIONS=-max_total_time=180
 	$(MAKE) compare cute
@@ -55,8 +57,11 @@ bench: nibble .venv/peer/installed
 	@$(INSTALL) bench
 	$(PEER) -m bench.side_by_side
 
+bench-recovery: nibble .venv/test/installed
+	PYTHONPATH=tests .venv/test/bin/python -m bench.recovery
+
 gpu-bundle: nibble .venv/test/installed
-	cmake --build build --target nibble-cuda compare-runs
+	cmake --build build --target compare-runs
 	rm -rf build/gpu-bundle
 	$(ASSEMBLE) --output build/gpu-bundle
 
@@ -74,6 +79,8 @@ clean:
 .venv/test/installed: tests/requirements.txt
 .venv/peer/installed: tests/compare/requirements.txt
 .venv/cute/installed: tests/emulator/cute/requirements.txt
+# Only its headers are used.
+.venv/cute/installed: export PIP_NO_DEPS := 1
 .venv/test/installed .venv/peer/installed .venv/cute/installed:
 	@$(INSTALL) python
 	python3 -m venv $(@D)

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 all_c_files() {
-    find cli kernels lib server tests worker -name '*.[ch]'
+    find cli deploy kernels lib server tests worker -name '*.[ch]'
 }
 
 # Neither generated code nor the kernels of another architecture.
@@ -18,7 +18,7 @@ all_c_files | xargs -d '\n' clang-format-14 --dry-run --Werror
 .venv/test/bin/ruff check
 .venv/test/bin/ruff format --check
 .venv/test/bin/mypy
-shellcheck .ci/run scripts/*.sh
+shellcheck .ci/run scripts/*.sh tests/fuzz/run deploy/gpu-bundle/*.sh
 # Without carets, clang does not print a count of the system headers' warnings for each file.
 compiled_c_files | xargs -d '\n' -n 4 -P "$(nproc)" \
     clang-tidy-14 -p build --quiet --extra-arg=-fno-caret-diagnostics

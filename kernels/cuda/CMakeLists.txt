@@ -57,5 +57,6 @@ endif()
 target_link_libraries(nibble-cuda PRIVATE nibble_cuda_base CUDA::cublas)
 # With its own C++ library it loads on any host. It is never unloaded, since a thread that hangs
 # inside NCCL may outlive every use of it.
-target_link_options(nibble-cuda PRIVATE -static-libstdc++ -static-libgcc
+# Dropping unused sections drops the C++ library's one need of glibc 2.36, which Ubuntu 22.04 lacks.
+target_link_options(nibble-cuda PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map,--no-undefined,-z,nodelete)

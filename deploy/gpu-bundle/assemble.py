@@ -1,0 +1,118 @@
+"""`make gpu-bundle`: gathers one folder that checks nibble on a GPU host. See docs/gpu.md."""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from compare.mathematics import outcome
+from compare.mathematics.cases import CUDA_CASES, Case
+from support import adapters
+from support.checkpoints import save_tensors, tiny_config
+from support.program import ROOT, flags
+
+HERE = Path(__file__).parent
+PROGRAMS = ("nibble", "compare-runs")
+SIZE_LIMIT_BYTES = 40_000_000
+# The host's driver and NCCL are loaded into the same process, and were chosen to suit its own.
+HOST_LIBRARIES = re.compile(r"(libc|libm|libresolv|libgcc_s|libstdc\+\+)\.so")
+
+SHAPES = {
+    "qwen3-8b": tiny_config(
+        "qwen3",
+        vocab_size=151936,
+        hidden_size=4096,
+        intermediate_size=12288,
+        num_hidden_layers=36,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=40960,
+    ),
+    "tiny": tiny_config("qwen3", head_dim=128),
+}
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True)
+
+
+def copy_binaries(bundle: Path, build: Path, module: Path) -> None:
+    (bundle / "bin").mkdir()
+    (bundle / "lib/nibble").mkdir(parents=True)
+    output_of("strip", "--strip-debug", module, "-o", bundle / "lib/nibble/libnibble-cuda.so")
+    for name in PROGRAMS:
+        output_of("strip", "--strip-debug", build / name, "-o", bundle / "bin" / name)
+        for library, path in re.findall(r"(\S+) => (/\S+)", output_of("ldd", build / name)):
+            if not HOST_LIBRARIES.match(library):
+                shutil.copyfile(path, bundle / "lib" / library)
+
+
+def describe_needs(bundle: Path) -> str:
+    """What the binaries ask of the host."""
+    binaries = [path for path in bundle.glob("[bl]i[nb]/**/*") if path.is_file()]
+    headers = output_of("objdump", "--private-headers", *binaries)
+    glibc = max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", headers))
+    needed = set(re.findall(r"NEEDED\s+(\S+)", headers)) - {path.name for path in binaries}
+    return f"Needs glibc 2.{glibc} or later, and {', '.join(sorted(needed))}."
+
+
+def write_case(folder: Path, case: Case) -> None:
+    """The job, its options one a line, and what the Python stack made of it."""
+    job = case.write(folder)
+    stored = outcome.load(case.name, job)
+    (folder / "options").write_text("".join(f"{word}\n" for word in flags(asdict(job.settings))))
+
+    expected = Path(shutil.copytree(job.adapter, folder / "expected"))
+    initial = adapters.read_tensors(job.adapter)
+    trained = {name: values + stored.change[name] for name, values in initial.items()}
+    save_tensors(expected / adapters.WEIGHTS_FILE, trained)
+    steps = [asdict(step) for step in stored.steps]
+    (expected / "outcome.json").write_text(
+        json.dumps({"steps": steps, "tolerances": outcome.BF16_TOLERANCES}, indent=2)
+    )
+
+
+def assemble(bundle: Path, build: Path, module: Path) -> None:
+    bundle.mkdir(parents=True)
+    copy_binaries(bundle, build, module)
+    for case in CUDA_CASES:
+        write_case(bundle / "cases" / case.name, case)
+    for name, config in SHAPES.items():
+        (bundle / "shapes" / name).mkdir(parents=True)
+        (bundle / "shapes" / name / "config.json").write_text(json.dumps(config, indent=2))
+    for path in (HERE / "run.sh", HERE / "peft_bench.py", ROOT / "LICENSE"):
+        shutil.copy(path, bundle)
+    version = output_of(build / "nibble", "--version").strip()
+    (bundle / "ABOUT").write_text(f"{version}, to be checked by run.sh. {describe_needs(bundle)}\n")
+    for path in bundle.rglob("*"):  # for whichever user runs it there
+        path.chmod(path.stat().st_mode | 0o444)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--module", type=Path, help="by default, the build's real CUDA module")
+    parser.add_argument("--output", type=Path, required=True, help="a folder that does not exist")
+    arguments = parser.parse_args()
+    module = arguments.module or arguments.build / "libnibble-cuda.so"
+    if not module.is_file():
+        sys.exit(
+            f"{module} does not exist; install the CUDA Toolkit (12 or 13), and run make again"
+        )
+    if arguments.output.exists():
+        sys.exit(f"{arguments.output} exists already; remove it or choose another --output")
+
+    assemble(arguments.output, arguments.build, module)
+    size_bytes = sum(path.stat().st_size for path in arguments.output.rglob("*"))
+    print(f"{arguments.output}: {size_bytes / 1e6:.1f} MB. {describe_needs(arguments.output)}")
+    if size_bytes > SIZE_LIMIT_BYTES:
+        sys.exit(f"That is over the limit of {SIZE_LIMIT_BYTES / 1e6:.0f} MB.")
+
+
+if __name__ == "__main__":
+    main()
