@@ -2,7 +2,7 @@
 # docs/testing.md says what each one checks.
 
 INSTALL := scripts/install-packages.sh
-CONFIGURE := cmake --preset release --log-level=WARNING
+CONFIGURE := cmake --preset release --log-level=NOTICE
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 

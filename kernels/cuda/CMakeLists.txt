@@ -12,12 +12,17 @@ if(NIBBLE_SANITIZE)
   message(STATUS "No CUDA module: sanitizers reach the kernels through the emulator")
   return()
 endif()
+# NVIDIA's installers leave nvcc off PATH.
+find_program(NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(NVCC AND NOT DEFINED ENV{CUDACXX})
+  set(ENV{CUDACXX} ${NVCC})
+endif()
 include(CheckLanguage)
 check_language(CUDA)
 if(NOT CMAKE_CUDA_COMPILER)
   # Look again next time, as the toolkit may have been installed by then.
   unset(CMAKE_CUDA_COMPILER CACHE)
-  message(NOTICE "No CUDA module: no working nvcc is on PATH, so nibble will train on the CPU only")
+  message(NOTICE "No CUDA module: no working nvcc was found, so nibble will train on the CPU only")
   return()
 endif()
 # sm_80's code also serves 8.6 and 8.9. Later cards than sm_90 get its PTX.

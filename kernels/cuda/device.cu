@@ -81,8 +81,6 @@ bool inspect(nb_device *device, nb_error *err)
                        "GPU %d, %s, is sm_%d%d and has no bf16 tensor cores; use a card of sm_80 "
                        "or later (A100, RTX 30 series), or --device cpu",
                        device->index, card.name, card.major, card.minor);
-    device->sm_count = card.multiProcessorCount;
-    device->shared_limit_bytes = card.sharedMemPerBlockOptin;
     name_kind(device, card);
     return true;
 }

@@ -98,7 +98,7 @@ void zero(nb_stream *s, nb_tensor t)
     size_t pitch_bytes = static_cast<size_t>(t.stride) * nb_dtype_size(t.dtype);
     if (rows * row_bytes == 0 || !enter(s))
         return;
-    /* A pitch must be under 2 GiB, which the one row of a large adapter's sum is not. */
+    /* Cards limit a pitch to 2 GiB, which the one row of a large adapter's sum exceeds. */
     if (rows == 1 || pitch_bytes == row_bytes)
         check(s, cudaMemsetAsync(t.data, 0, rows * row_bytes, s->queue), "zero");
     else

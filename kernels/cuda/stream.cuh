@@ -13,8 +13,6 @@
 
 struct nb_device {
     int index;
-    int sm_count;
-    size_t shared_limit_bytes; /* for one block, with the opt-in */
     char kind[64];
     /* It runs a collective that could not be aborted. What it holds is left to the process's end.
      */
