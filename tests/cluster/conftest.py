@@ -7,6 +7,7 @@ import pytest
 
 from support.checkpoints import Checkpoint, tiny_config
 from support.data import token_rows, write_rows
+from support.fleet import ONE_THREAD, STEP_COUNT, Fleet, Options, Trained, write_small_job
 from support.program import Nibble
 
 
@@ -26,3 +27,24 @@ def model(tmp_path: Path) -> Path:
 def data(tmp_path: Path) -> Path:
     """Sixteen rows of input_ids and labels that suit `model`."""
     return write_rows(tmp_path / "data.jsonl", token_rows(16))
+
+
+@pytest.fixture(scope="session")
+def small_job(tmp_path_factory: pytest.TempPathFactory) -> Options:
+    return write_small_job(tmp_path_factory.mktemp("small-job"))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory: pytest.TempPathFactory, small_job: Options) -> Trained:
+    """What `small_job` comes to with one worker and no mishap."""
+    with Nibble(tmp_path_factory.mktemp("undisturbed")) as program:
+        output = program.train(**small_job, **ONE_THREAD)
+    assert output.column("step") == list(range(1, STEP_COUNT + 1))
+    return Trained.read(output)
+
+
+@pytest.fixture
+def fleet(nibble: Nibble, small_job: Options, tmp_path: Path) -> Iterator[Fleet]:
+    """For `small_job`, with nothing started yet."""
+    with Fleet(nibble, small_job, tmp_path) as started:
+        yield started

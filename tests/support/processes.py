@@ -99,15 +99,19 @@ class Process:
         """Waits for the end, with `status` unless that is None, and for no survivor."""
         self.wait_until(lambda: not self.is_running(), limit_s)
         result = Result(self._popen.returncode, self.stdout, self.stderr)
-        # A descendant's report need not show in the exit status.
-        if any(mark in result.stderr for mark in _SANITIZER_MARKS):
-            raise self._failure("tripped a sanitizer")
+        self.check_sanitizers()
         if status is not None and result.status != status:
             raise self._failure(f"ended with status {result.status}, not {status}")
         if survivors := self.family():
             raise self._failure(f"left the processes {survivors} behind")
         self._is_over = True
         return result
+
+    def check_sanitizers(self) -> None:
+        """A report need not show in the exit status: not a descendant's, nor after a kill."""
+        log = self.stderr
+        if any(mark in log for mark in _SANITIZER_MARKS):
+            raise self._failure("tripped a sanitizer")
 
     def kill(self) -> None:
         """Ends the whole family, if any of it is left."""

@@ -6,7 +6,7 @@ Keyword arguments become options: `max_steps=3` is `--max-steps 3`, `no_shuffle=
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,14 @@ from support.data import Row, read_rows
 from support.processes import TIME_LIMIT_S, Process, Result
 
 ROOT = Path(__file__).resolve().parents[2]
-_INHERITED = ("PATH", "LD_LIBRARY_PATH", "ASAN_OPTIONS", "LSAN_OPTIONS", "UBSAN_OPTIONS")
+_INHERITED = (
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "ASAN_OPTIONS",
+    "LSAN_OPTIONS",
+    "TSAN_OPTIONS",
+    "UBSAN_OPTIONS",
+)
 
 
 def program_path() -> Path:
@@ -92,9 +99,12 @@ class Nibble:
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
             process.kill()
+        for process in self._processes:
+            process.check_sanitizers()
 
-    def start(self, *words: str, **options: Any) -> Process:
-        command = [str(self._program), *words, *flags(options)]
+    def start(self, *words: str, launcher: Sequence[str] = (), **options: Any) -> Process:
+        """`launcher` is a command that becomes nibble in the end, such as nsenter."""
+        command = [*launcher, str(self._program), *words, *flags(options)]
         log = self._scratch / f"process-{len(self._processes)}"
         self._processes.append(Process(command, self.environment, self._scratch, log))
         return self._processes[-1]

@@ -1,0 +1,338 @@
+"""A server may be lost at any moment, and the same command then ends with the same adapter."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from support import adapters, isolation
+from support.checkpoints import Checkpoint, generate_weights, tiny_config
+from support.data import read_rows, write_rows
+from support.fleet import EPOCH_STEPS, ONE_THREAD, STEP_COUNT, WARMUP_STEPS, Fleet
+from support.program import Nibble
+
+STOPPED_STEP = 7
+
+
+def files_in(folder):
+    """Each file's bytes and time, so that rewriting one counts as a change."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def save_at(fleet, *steps):
+    for step in steps:
+        fleet.run_to(step)
+        fleet.control("save")
+
+
+def start(fleet, **changes):
+    fleet.serve(**changes)
+    fleet.hold_after(0)
+    fleet.start_worker("a")
+
+
+def assert_resumes(fleet, undisturbed, step, **changes):
+    trained, log = fleet.finish_alone(**changes)
+    assert f"resuming after step {step}," in log
+    assert f"trained {STEP_COUNT - step} steps" in log
+    assert trained == undisturbed
+    return log
+
+
+@pytest.fixture(scope="module")
+def stopped_output(tmp_path_factory, small_job):
+    folder = tmp_path_factory.mktemp("stopped")
+    with Nibble(folder / "nibble") as nibble, Fleet(nibble, small_job, folder) as fleet:
+        start(fleet)
+        save_at(fleet, *range(STOPPED_STEP - 3, STOPPED_STEP + 1))
+    return fleet.output.folder
+
+
+@pytest.fixture
+def stopped(fleet, stopped_output):
+    """The job after four saves in a row, the last at STOPPED_STEP, and a kill."""
+    shutil.copytree(stopped_output, fleet.output.folder)
+    return fleet
+
+
+@pytest.mark.parametrize(
+    ("saved", "killed"),
+    [(EPOCH_STEPS + 1, EPOCH_STEPS + 2), (2 * EPOCH_STEPS, 2 * EPOCH_STEPS)],
+    ids=["inside an epoch", "at an epoch's end"],
+)
+def test_r1_no_row_is_replayed_or_skipped(fleet, undisturbed, saved, killed):
+    start(fleet)
+    save_at(fleet, saved)
+    fleet.run_to(killed)
+    fleet.server.kill()
+    fleet.workers["a"].kill()
+
+    assert_resumes(fleet, undisturbed, saved)
+
+
+def test_r1_a_kill_before_any_save_starts_the_metrics_afresh(fleet, undisturbed):
+    start(fleet)
+    fleet.run_to(2)
+    fleet.server.kill()
+    fleet.serve()
+
+    assert fleet.finish() == undisturbed
+
+
+def test_r2_warm_up_optimizer_and_dropout_carry_on(fleet, undisturbed):
+    start(fleet, save_steps=WARMUP_STEPS - 2)
+    fleet.run_to(WARMUP_STEPS - 1)
+    fleet.wait_until(fleet.checkpoints)
+    fleet.server.kill()
+    fleet.workers["a"].kill()
+
+    assert_resumes(fleet, undisturbed, WARMUP_STEPS - 2)
+
+
+def test_r3_four_workers_save_and_one_resumes(fleet, undisturbed):
+    fleet.serve()
+    fleet.gather(*"abcd")
+    step = fleet.catch_at_work(*"abcd") + 1
+    save_at(fleet, step)
+    for process in (fleet.server, *fleet.workers.values()):
+        process.kill()
+
+    assert max(fleet.output.column("workers")) > 1
+    assert_resumes(fleet, undisturbed, step)
+
+
+def start_with_stuck_save(fleet, step, tmp_path):
+    """Returns the id of the tracer that keeps this step's checkpoint from its last rename."""
+    draft = fleet.output.folder / f"checkpoints/.step-{step:08}.tmp"
+    strace = ["strace", "-D", "-f", "-o", str(tmp_path / "trace"), "-P", str(draft)]
+    strace += ["-e", "trace=/^rename", "-e", "inject=/^rename:delay_enter=3600s"]
+    isolation.require("a slow disk", *strace, "true")
+    start(fleet, launcher=strace)
+    save_at(fleet, step - 2)
+    fleet.run_to(step)
+    saving = fleet.nibble.start("save", join=fleet.output.folder / "admin.json")
+    fleet.wait_until((draft / "checkpoint.json").exists)
+    status = Path(f"/proc/{fleet.server.pid}/status").read_text()
+    tracer = int(re.search(r"TracerPid:\s*(\d+)", status)[1])
+    assert tracer in fleet.server.family()
+    return saving, tracer
+
+
+def test_r4_a_kill_while_saving_falls_back_to_the_save_before(fleet, undisturbed, tmp_path):
+    saving, tracer = start_with_stuck_save(fleet, 5, tmp_path)
+    fleet.server.send_signal(signal.SIGKILL)
+    os.kill(tracer, signal.SIGKILL)
+    fleet.server.kill()
+    fleet.workers["a"].kill()
+    saving.finish(1)
+
+    assert_resumes(fleet, undisturbed, 3)
+    assert not list(fleet.output.folder.glob("checkpoints/.*"))
+
+
+def test_f3_a_slow_save_holds_up_neither_steps_nor_status(fleet, undisturbed, tmp_path):
+    saving, tracer = start_with_stuck_save(fleet, 5, tmp_path)
+    fleet.run_to(9)
+
+    assert fleet.status()["saved_step"] == 3
+    os.kill(tracer, signal.SIGKILL)
+    assert "after step 5" in saving.finish().stdout
+    assert fleet.finish() == undisturbed
+
+
+def test_r4_emptied_and_altered_checkpoints_are_passed_over(stopped, undisturbed):
+    emptied, altered = (stopped.checkpoints()[STOPPED_STEP - back] for back in (0, 1))
+    for file in emptied.iterdir():
+        file.write_bytes(b"")
+    moments = bytearray((altered / "optimizer.safetensors").read_bytes())
+    moments[-4] ^= 1
+    (altered / "optimizer.safetensors").write_bytes(moments)
+
+    log = assert_resumes(stopped, undisturbed, STOPPED_STEP - 2)
+
+    assert f"damaged checkpoint {emptied}" in log
+    assert f"damaged checkpoint {altered}" in log
+
+
+def fill(path):
+    with pytest.raises(OSError, match=os.strerror(errno.ENOSPC)):
+        path.write_bytes(bytes(shutil.disk_usage(path.parent).total))
+
+
+def test_r5_a_full_disk_loses_nothing_that_was_saved(nibble, small_job, undisturbed, tmp_path):
+    with (
+        isolation.small_disk(tmp_path / "disk", 8 << 20) as disk,
+        Fleet(nibble, small_job, disk) as fleet,
+    ):
+        start(fleet, linger=False)
+        save_at(fleet, 1, 2, 3)
+        fleet.run_to(5)
+        saved = files_in(fleet.output.folder / "checkpoints")
+        fill(disk / "ballast")
+
+        refusal = fleet.control("save", status=1).stderr
+        assert str(fleet.output.folder) in refusal
+        assert os.strerror(errno.ENOSPC) in refusal
+        assert "paused, not stopped" in fleet.control("stop", status=1).stderr
+        fleet.control("resume")
+        fleet.release()
+        last_words = fleet.server.finish(1).stderr.splitlines()[-1]
+        assert str(fleet.output.folder) in last_words
+        assert os.strerror(errno.ENOSPC) in last_words
+        assert not (fleet.output.folder / adapters.WEIGHTS_FILE).exists()
+        assert files_in(fleet.output.folder / "checkpoints") == saved
+
+        (disk / "ballast").unlink()
+        assert_resumes(fleet, undisturbed, 3)
+
+
+def assert_refused(fleet, difference, **changes):
+    def kept():
+        return files_in(fleet.output.folder / "checkpoints"), fleet.output.metrics()
+
+    before = kept()
+    options = {**fleet.job, **ONE_THREAD, **changes}
+    refusal = fleet.nibble.run("train", status=1, output=fleet.output.folder, **options).stderr
+    assert difference in refusal.splitlines()[-1]
+    assert "--init-adapter" in refusal.splitlines()[-1]
+    assert kept() == before
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("epochs", 9),
+        ("max_steps", 30),
+        ("batch_size", 4),
+        ("micro_batch_tokens", 48),
+        ("learning_rate", 2e-3),
+        ("lr_scheduler", "linear"),
+        ("lora_r", 8),
+        ("lora_dropout", 0),
+        ("target_modules", "q_proj"),
+        ("quant", "none"),
+        ("seed", 1),
+    ],
+)
+def test_r6_a_changed_option_is_refused(stopped, option, value):
+    assert_refused(stopped, f"--{option.replace('_', '-')} was", **{option: value})
+
+
+def test_r6_one_changed_token_is_refused(stopped, tmp_path):
+    rows = read_rows(stopped.job["data"])
+    rows[-1]["input_ids"][0] ^= 1
+
+    assert_refused(stopped, "content of --data", data=write_rows(tmp_path / "other.jsonl", rows))
+
+
+def test_r6_one_changed_weight_is_refused(stopped, tmp_path):
+    weights = generate_weights(tiny_config())
+    weights["model.norm.weight"][0] += 1
+    model = Checkpoint(tiny_config()).write(tmp_path / "other", weights)
+
+    assert_refused(stopped, "weights of --model", model=model)
+
+
+def test_r6_devices_paths_and_save_options_may_change(stopped, undisturbed, tmp_path):
+    moved = {
+        "model": shutil.copytree(stopped.job["model"], tmp_path / "moved"),
+        "data": shutil.copy(stopped.job["data"], tmp_path / "moved.jsonl"),
+    }
+    others = {"devices": 2, "threads": 2, "save_steps": 10, "save_seconds": 0}
+
+    assert_resumes(stopped, undisturbed, STOPPED_STEP, **moved, **others)
+
+
+def test_r6_the_address_may_change(stopped, undisturbed):
+    stopped.serve(listen="127.0.0.2:0")
+    stopped.start_worker("a", direct=True)
+
+    assert stopped.finish() == undisturbed
+    assert f"resuming after step {STOPPED_STEP}," in stopped.log
+
+
+def test_r7_sigterm_saves_the_last_finished_step(fleet, undisturbed):
+    fleet.serve()
+    fleet.gather("a")
+    fleet.run_to(4)
+    step = fleet.catch_at_work("a")
+    fleet.server.send_signal(signal.SIGTERM)
+    fleet.server.finish(-signal.SIGTERM)
+
+    assert list(fleet.checkpoints()) == [step]
+    fleet.serve()
+    assert fleet.finish() == undisturbed
+    assert f"resuming after step {step}," in fleet.log
+
+
+def test_r7_sigterm_saves_a_job_at_full_speed_and_ends_its_workers(fleet):
+    endless = {**fleet.job, **ONE_THREAD, "max_steps": 10**7}
+    train = fleet.nibble.start("train", output=fleet.output.folder, workers=2, **endless)
+    train.wait_until(lambda: "step 2/" in train.stderr)
+    train.send_signal(signal.SIGTERM)
+    train.finish(-signal.SIGTERM)
+
+    assert list(fleet.checkpoints()) == [fleet.steps_logged()]
+
+
+def test_r8_a_second_server_refuses_and_touches_nothing(fleet, undisturbed):
+    start(fleet)
+    save_at(fleet, 2)
+    fleet.run_to(4)
+    before = files_in(fleet.output.folder)
+
+    options = {"output": fleet.output.folder, "listen": "127.0.0.1:0", **fleet.job}
+    refusal = fleet.nibble.run("server", status=1, **options).stderr
+
+    assert f"another server is using {fleet.output.folder}" in refusal
+    assert files_in(fleet.output.folder) == before
+    assert fleet.finish() == undisturbed
+
+
+def test_r9_a_finished_job_is_left_as_it_is(fleet, undisturbed):
+    def results():
+        files = files_in(fleet.output.folder).items()
+        return {path: file for path, file in files if path.name not in ("join.json", "admin.json")}
+
+    fleet.finish_alone()
+    before = results()
+
+    trained, log = fleet.finish_alone()
+
+    assert "already finished" in log
+    assert trained == undisturbed
+    assert results() == before
+
+
+def test_a_resumed_server_does_not_quantize_again(stopped):
+    first = stopped.serve()
+    first.kill()
+
+    assert "packed in" in first.stderr
+    assert "found in the cache" in stopped.serve().stderr
+
+
+def test_the_last_three_checkpoints_are_kept_and_each_is_an_adapter(stopped):
+    options = {"model": stopped.job["model"], "data": stopped.job["data"], **ONE_THREAD}
+    checkpoints = stopped.checkpoints()
+
+    losses = [
+        stopped.nibble.evaluate(adapter=folder, **options)["loss"]
+        for folder in (None, *checkpoints.values())
+    ]
+
+    assert list(checkpoints) == [STOPPED_STEP - 2, STOPPED_STEP - 1, STOPPED_STEP]
+    assert losses[0] > losses[1] > losses[2] > losses[3]
+
+
+def test_save_seconds_saves_unasked(fleet):
+    start(fleet, save_seconds=0.1)
+    fleet.run_to(2)
+
+    fleet.wait_until(lambda: fleet.status()["saved_step"] == 2)
+    assert 2 in fleet.checkpoints()
