@@ -44,9 +44,10 @@ target_include_directories(cuda_emulator SYSTEM PUBLIC
   ${EMULATOR_CUDA_HEADERS} ${EMULATOR_CUBLAS_HEADERS} ${EMULATOR_NCCL_HEADERS})
 cmake_path(REPLACE_FILENAME EMULATOR_BACKTRACE include OUTPUT_VARIABLE gcc_headers)
 # Kernels read one type through another, as nvcc lets them. ThreadSanitizer cannot follow fibers.
+# LeakSanitizer can crash on thread-local storage that dlopen allocates, so ours is static.
 target_compile_options(cuda_emulator
   PUBLIC ${warnings} -fno-strict-aliasing -fno-sanitize=thread
-  PRIVATE -O3 -idirafter ${gcc_headers})
+  PRIVATE -O3 -ftls-model=initial-exec -idirafter ${gcc_headers})
 target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED)
 target_link_libraries(cuda_emulator PUBLIC ${EMULATOR_BACKTRACE} Threads::Threads)
 

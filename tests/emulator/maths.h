@@ -8,11 +8,8 @@
 
 #include "emulator/support/breach.h"
 
-/* The C library declares these names for itself and defines none of them. */
+/* Macros, as the C library may declare these names for itself. */
 #define __expf expf
-#define __logf logf
-#define __log2f log2f
-/* Newer C libraries declare this one. */
 #define rsqrtf(x) (1.0F / sqrtf(x))
 
 /* The emulator is built without contraction, so that each of these rounds by itself. */
@@ -44,11 +41,6 @@ inline float __uint_as_float(unsigned bits)
     return __builtin_bit_cast(float, bits);
 }
 
-inline unsigned __float_as_uint(float value)
-{
-    return __builtin_bit_cast(unsigned, value);
-}
-
 inline int __popc(unsigned bits)
 {
     return __builtin_popcount(bits);
@@ -58,11 +50,6 @@ inline int __popc(unsigned bits)
 inline float exp2_approx(float x)
 {
     return x < -126 ? 0 : exp2f(x);
-}
-
-template <class T> T __ldg(const T *address)
-{
-    return *address;
 }
 
 template <class T> void __stwb(T *address, T value)

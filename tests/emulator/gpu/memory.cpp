@@ -131,16 +131,13 @@ void map_poison(char *pages, size_t size_bytes)
     }
 }
 
-/* The bytes of its pages that an allocation leaves over, which only a sanitizer can close. */
-void set_slack_poisoned(const allocation &a, bool poisoned)
+/* Only a sanitizer can close the bytes that an allocation leaves over in its first and last page.
+ */
+void poison_slack(const allocation &a)
 {
     char *end = a.start + a.size_bytes;
-    for (auto [from, to] : {std::pair(a.pages, a.start), {end, a.pages + a.mapped_bytes}}) {
-        if (poisoned)
-            ASAN_POISON_MEMORY_REGION(from, size_t(to - from));
-        else
-            ASAN_UNPOISON_MEMORY_REGION(from, size_t(to - from));
-    }
+    ASAN_POISON_MEMORY_REGION(a.pages, size_t(a.start - a.pages));
+    ASAN_POISON_MEMORY_REGION(end, size_t(a.pages + a.mapped_bytes - end));
 }
 
 void require_ordered(operation_id earlier, const char *earlier_verb, access_kind kind)
@@ -180,7 +177,7 @@ void *allocate(int owner, size_t size_bytes)
         a.history = reinterpret_cast<granule_history *>(reserve_pages(a.history_bytes()));
         set_accessible(a.history, a.history_bytes(), true);
     }
-    set_slack_poisoned(a, true);
+    poison_slack(a);
     if (owner == PINNED_HOST) {
         set_accessible(pages, mapped_bytes, true);
     } else {
@@ -193,7 +190,6 @@ void *allocate(int owner, size_t size_bytes)
 void release(void *start)
 {
     allocation &a = *find(start);
-    set_slack_poisoned(a, false);
     reserve_pages(a.mapped_bytes, a.pages);
     a.is_freed = true;
     if (a.history)

@@ -85,6 +85,12 @@ template <class Body> ncclResult_t nccl_call(const char *name, Body body)
     return result;
 }
 
+[[noreturn]] void hang()
+{
+    for (;;)
+        let_other_threads_in();
+}
+
 void require_communicator(ncclComm_t comm)
 {
     if (!comm || comm->is_gone)
@@ -219,12 +225,6 @@ ncclResult_t check_devices(const std::vector<int> &devices)
 
 } // namespace
 
-ncclResult_t ncclGetVersion(int *version)
-{
-    *version = NCCL_VERSION_CODE;
-    return ncclSuccess;
-}
-
 const char *ncclGetErrorString(ncclResult_t result)
 {
     switch (result) {
@@ -249,15 +249,15 @@ const char *ncclGetLastError(ncclComm_t)
 ncclResult_t ncclCommInitAll(ncclComm_t *comm, int ndev, const int *devlist)
 {
     return nccl_call("ncclCommInitAll", [&] {
-        std::vector<int> devices;
-        for (int rank = 0; rank < ndev; rank++)
-            devices.push_back(devlist ? devlist[rank] : rank);
+        std::vector<int> devices(size_t(std::max(ndev, 0)));
+        for (size_t rank = 0; rank < devices.size(); rank++)
+            devices[rank] = devlist ? devlist[rank] : int(rank);
         if (ncclResult_t result = check_devices(devices); result != ncclSuccess)
             return result;
         if (settings().nccl == nccl_state::no_start)
             return ncclSystemError;
-        while (settings().nccl == nccl_state::hanging && settings().first_hanging_collective == 0)
-            let_other_threads_in();
+        if (settings().nccl == nccl_state::hanging && settings().first_hanging_collective == 0)
+            hang();
 
         clique *peers = &cliques.emplace_back(clique{devices.size()});
         for (size_t rank = 0; rank < devices.size(); rank++)
@@ -283,8 +283,8 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm)
 ncclResult_t ncclCommAbort(ncclComm_t comm)
 {
     library_call call("ncclCommAbort");
-    for (bool hangs = call.is_chosen_to_fail(); hangs;)
-        let_other_threads_in();
+    if (call.is_chosen_to_fail())
+        hang();
     if (comm) {
         require_communicator(comm);
         comm->peers->aborted_count++;

@@ -43,23 +43,6 @@ bool exists(int device)
     return device >= 0 && device < settings().device_count;
 }
 
-int attribute_value(cudaDeviceAttr attribute)
-{
-    const card_profile &card = settings().card;
-    switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor:
-        return card.major;
-    case cudaDevAttrComputeCapabilityMinor:
-        return card.minor;
-    case cudaDevAttrMultiProcessorCount:
-        return card.sm_count;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
-        return card.shared_limit_bytes;
-    default:
-        breach("attribute %d is not emulated", attribute);
-    }
-}
-
 } // namespace
 
 cudaError_t cudaDriverGetVersion(int *driverVersion)
@@ -68,12 +51,6 @@ cudaError_t cudaDriverGetVersion(int *driverVersion)
     *driverVersion = driver == driver_state::none  ? 0
                      : driver == driver_state::old ? OLD_DRIVER_VERSION
                                                    : CUDART_VERSION;
-    return cudaSuccess;
-}
-
-cudaError_t cudaRuntimeGetVersion(int *runtimeVersion)
-{
-    *runtimeVersion = CUDART_VERSION;
     return cudaSuccess;
 }
 
@@ -109,16 +86,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *prop, int device)
         prop->multiProcessorCount = card.sm_count;
         prop->sharedMemPerBlockOptin = size_t(card.shared_limit_bytes);
         prop->totalGlobalMem = settings().capacity_bytes;
-        return cudaSuccess;
-    });
-}
-
-cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attr, int device)
-{
-    return runtime_call("cudaDeviceGetAttribute", [&] {
-        if (!exists(device))
-            return cudaErrorInvalidDevice;
-        *value = attribute_value(attr);
         return cudaSuccess;
     });
 }
