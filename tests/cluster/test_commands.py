@@ -15,8 +15,8 @@ from support import adapters
 from support.checkpoints import tiny_config
 from support.data import IGNORED, read_rows, write_rows
 from support.errors import error_line
-from support.processes import TIME_LIMIT_S, Process
-from support.program import Output, flags, program_path
+from support.processes import TIME_LIMIT_S
+from support.program import Output
 
 # Each command, with an option that its help must list.
 COMMANDS = {
@@ -282,28 +282,19 @@ def test_without_a_terminal_progress_is_plain_lines(nibble, job, tmp_path):
 
 
 @pytest.fixture
-def on_terminal(nibble, tmp_path):
-    """Starts a command whose log goes to its controlling terminal, and gives the other end too."""
+def pseudo_terminal():
+    """Our end, and a launcher that makes the other a command's log and controlling terminal."""
     ours, theirs = os.openpty()
-    processes = []
-
-    def start(*words, **options):
-        shell = ["sh", "-c", 'exec "$@" 2<>"$0"', os.ttyname(theirs)]
-        command = [*shell, str(program_path()), *words, *flags(options)]
-        processes.append(Process(command, nibble.environment, tmp_path, tmp_path / "terminal"))
-        return processes[-1], ours
-
-    yield start
-    for process in processes:
-        process.kill()
+    yield ours, ["sh", "-c", 'exec "$@" 2<>"$0"', os.ttyname(theirs)]
     os.close(ours)
     os.close(theirs)
 
 
-def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(on_terminal, job, tmp_path):
+def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_no_process(nibble, pseudo_terminal, job, tmp_path):
     bar = rb"\r\x1b\[Ktraining \[[#-]+\] \d+/\d+  loss \d+\.\d+  \d+ tokens/s  \w+ left"
-    process, terminal = on_terminal(
-        "train", **job, workers=2, max_steps=10**6, output=tmp_path / "output"
+    terminal, launcher = pseudo_terminal
+    process = nibble.start(
+        "train", launcher=launcher, **job, workers=2, max_steps=10**6, output=tmp_path / "output"
     )
     screen = bytearray()
 
