@@ -14,7 +14,7 @@ bool nb_connection_open(nb_connection *connection, const nb_connect_options *opt
     nb_rpc_code code =
         nb_client_ask(connection->client, NB_METHOD("GetStatus"), &request.base, &status,
                       &nibble__v1__status__descriptor, ANSWER_TIMEOUT_MS, err);
-    nb_message_free(status);
+    connection->status = status;
     if (code == NB_RPC_DEADLINE_EXCEEDED)
         nb_fail(err, "no answer in %d s; check the address and any firewall",
                 ANSWER_TIMEOUT_MS / 1000);
@@ -28,20 +28,7 @@ bool nb_connection_fail(const nb_connection *connection, nb_error *err)
 
 void nb_connection_close(nb_connection *connection)
 {
+    nb_message_free(connection->status);
     nb_client_free(connection->client);
     nb_access_free(&connection->access);
-}
-
-void *nb_ask_server(const nb_connect_options *options, const char *method,
-                    const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply_type,
-                    nb_error *err)
-{
-    nb_connection connection;
-    void *reply = NULL;
-    if (nb_connection_open(&connection, options, err) &&
-        nb_client_ask(connection.client, method, request, &reply, reply_type, NB_NO_TIMEOUT, err) !=
-            NB_RPC_OK)
-        nb_connection_fail(&connection, err);
-    nb_connection_close(&connection);
-    return reply;
 }

@@ -7,6 +7,7 @@
 typedef struct {
     nb_access access;
     nb_client *client;
+    Nibble__V1__Status *status; /* the answer that opened it */
 } nb_connection;
 
 /* Fails within ten seconds unless the server answers; a call may then take as long as it needs. */
@@ -15,8 +16,3 @@ bool nb_connection_open(nb_connection *connection, const nb_connect_options *opt
 /* Puts the server's address before the message of a failed call. Always false. */
 bool nb_connection_fail(const nb_connection *connection, nb_error *err);
 void nb_connection_close(nb_connection *connection); /* also after a failed open */
-
-/* All three around one unary call. Returns the reply, for nb_message_free, or NULL. */
-void *nb_ask_server(const nb_connect_options *options, const char *method,
-                    const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply_type,
-                    nb_error *err);

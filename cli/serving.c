@@ -7,14 +7,15 @@ static struct {
     pthread_mutex_t lock;
     pthread_cond_t signalled;
     nb_server *server;
-    bool lingers, released;
+    bool released;
 } serving = {.lock = PTHREAD_MUTEX_INITIALIZER, .signalled = PTHREAD_COND_INITIALIZER};
 
 static bool on_signal(int number)
 {
     (void)number;
     pthread_mutex_lock(&serving.lock);
-    if (serving.server && serving.lingers && nb_server_has_ended(serving.server)) {
+    /* After its end the job needs only moments more, and then has a status of its own to give. */
+    if (serving.server && !serving.released && nb_server_has_ended(serving.server)) {
         serving.released = true;
         pthread_cond_signal(&serving.signalled);
         pthread_mutex_unlock(&serving.lock);
@@ -49,7 +50,6 @@ nb_server *nb_serving_start(const nb_options *options, const char *listen, nb_er
     nb_server *server = nb_server_start(&settings, err);
     pthread_mutex_lock(&serving.lock);
     serving.server = server;
-    serving.lingers = options->linger;
     pthread_mutex_unlock(&serving.lock);
     return server;
 }

@@ -14,11 +14,17 @@ static void *await_signals(void *unused)
     while (sigwait(&handled, &number) != 0 || installed_handler(number))
         continue;
     nb_progress_clear();
-    nb_log("stopped by %s", number == SIGINT ? "SIGINT" : "SIGTERM");
+    nb_log("stopped by SIG%s", sigabbrev_np(number));
     signal(number, SIG_DFL);
     pthread_sigmask(SIG_UNBLOCK, &handled, NULL);
     raise(number);
     return unused;
+}
+
+bool nb_signal_is_ignored(int number)
+{
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
 void nb_handle_signals(nb_signal_handler *handler)
@@ -27,6 +33,10 @@ void nb_handle_signals(nb_signal_handler *handler)
     sigemptyset(&handled);
     sigaddset(&handled, SIGINT);
     sigaddset(&handled, SIGTERM);
+    if (!nb_signal_is_ignored(SIGHUP)) /* as under nohup */
+        sigaddset(&handled, SIGHUP);
+    /* The log's reader, such as tee, may die first, and must not take unsaved work with it. */
+    signal(SIGPIPE, SIG_IGN);
     pthread_sigmask(SIG_BLOCK, &handled, NULL);
     pthread_t thread;
     int failure = pthread_create(&thread, NULL, await_signals, NULL);

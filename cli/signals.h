@@ -1,4 +1,4 @@
-/* SIGINT and SIGTERM, handled on a thread of their own, where anything may be called. */
+/* SIGINT, SIGTERM and SIGHUP, handled on a thread of their own, where anything may be called. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,3 +8,6 @@ typedef bool nb_signal_handler(int number);
 
 /* Call it once, before any other thread is started: threads inherit the blocked signals. */
 void nb_handle_signals(nb_signal_handler *handler);
+
+/* Whether the parent process asked for that. The handler still gets an ignored SIGINT. */
+bool nb_signal_is_ignored(int number);

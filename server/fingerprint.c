@@ -82,13 +82,19 @@ json_t *nb_fingerprint_of_job(const nb_job *job)
 {
     const char *commit = nb_model_source_commit(job->source);
     json_t *contents =
-        json_pack("{so so so}", "the config.json of --model",
+        json_pack("{so so}", "the config.json of --model",
                   hash_text(nb_hash_of(job->config_json.data, job->config_json.size)),
-                  "the content of --data", hash_examples(job->dataset),
+
                   "the initial adapter (--init-adapter)",
                   hash_adapter(job->adapter, job->config.layer_count));
     return json_pack("{so so ss* ss*}", SETTINGS, settings_of(job), CONTENTS, contents, "hub_model",
                      commit ? job->settings.model : NULL, "hub_commit", commit);
+}
+
+void nb_fingerprint_add_data(json_t *fingerprint, const nb_dataset *dataset)
+{
+    json_object_set_new(json_object_get(fingerprint, CONTENTS), "the content of --data",
+                        hash_examples(dataset));
 }
 
 void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
@@ -98,6 +104,22 @@ void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
         nb_hasher_add(hasher, &base->shards[i].hash, sizeof(nb_hash));
     json_object_set_new(json_object_get(fingerprint, CONTENTS), "the weights of --model",
                         finish_hash(hasher));
+}
+
+json_t *nb_fingerprint_with_devices(const json_t *fingerprint, const nb_device_history *history)
+{
+    json_t *copy = json_deep_copy(fingerprint);
+    json_object_set_new(copy, "device_kind", json_string(history->first_kind));
+    json_object_set_new(copy, "mixed_fleet", json_boolean(history->mixed));
+    return copy;
+}
+
+nb_device_history nb_fingerprint_devices(const json_t *saved)
+{
+    const char *kind = nb_json_text(saved, "device_kind");
+    nb_device_history history = {.mixed = json_is_true(nb_json_get(saved, "mixed_fleet"))};
+    snprintf(history.first_kind, sizeof history.first_kind, "%s", kind ? kind : "");
+    return history;
 }
 
 static const char *first_difference(const json_t *saved, const json_t *current, const char *section)
@@ -120,9 +142,10 @@ static char *setting_text(const json_t *fingerprint, const char *key)
                       JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
 }
 
-bool nb_fingerprint_check(const json_t *saved, const json_t *current, const char *output_folder,
+bool nb_fingerprint_check(const nb_found_checkpoint *checkpoint, const json_t *current,
                           nb_error *err)
 {
+    const json_t *saved = checkpoint->job;
     const char *setting = first_difference(saved, current, SETTINGS);
     const char *content = first_difference(saved, current, CONTENTS);
     if (!setting && !content)
@@ -137,9 +160,9 @@ bool nb_fingerprint_check(const json_t *saved, const json_t *current, const char
         nb_fail(&difference, "there is a change in %s", content);
     }
     return nb_fail(err,
-                   "%s holds a checkpoint of another job: %s; undo that to resume, or choose "
-                   "another --output, where --init-adapter can start from this adapter",
-                   output_folder, difference.message);
+                   "the output holds another job: %s; undo that to resume, or choose another "
+                   "--output and go on from there with --init-adapter %s",
+                   difference.message, checkpoint->path);
 }
 
 const char *nb_fingerprint_commit(const json_t *saved, const char *model)

@@ -4,16 +4,22 @@
 
 #include <jansson.h>
 
+#include "server/checkpoints.h"
+#include "server/exchange/fleet.h"
 #include "server/job.h"
 
-/* Of a job that has not taken a step. It covers the base once that is packed. The caller frees it.
- */
+/* Of a job that has not taken a step. The caller frees it, and adds the rest as it is loaded. */
 json_t *nb_fingerprint_of_job(const nb_job *job);
+void nb_fingerprint_add_data(json_t *fingerprint, const nb_dataset *dataset);
 void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base);
+
+/* A copy, for a checkpoint, that also holds the devices. A resume may change those. */
+json_t *nb_fingerprint_with_devices(const json_t *fingerprint, const nb_device_history *history);
+nb_device_history nb_fingerprint_devices(const json_t *saved); /* accepts NULL */
 
 /* Names the first difference. What either side does not record is not compared, so that a later
  * version can record more. */
-bool nb_fingerprint_check(const json_t *saved, const json_t *current, const char *output_folder,
+bool nb_fingerprint_check(const nb_found_checkpoint *checkpoint, const json_t *current,
                           nb_error *err);
 
 /* The hub commit that the saved job used for this model, or NULL. Borrowed. */

@@ -91,7 +91,7 @@ static bool open_model(nb_job *job, const char *commit, nb_error *err)
     return job->adapter != NULL;
 }
 
-static bool open_data(nb_job *job, int thread_count, nb_error *err)
+bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
 {
     const nb_job_settings *settings = &job->settings;
     job->dataset = nb_load_examples(job->source, &job->config, settings->data, settings->max_length,
@@ -117,7 +117,7 @@ nb_job *nb_job_open(const nb_job_settings *settings, const char *commit, int thr
     job->settings = *settings;
     job->id = nb_system_random();
     pthread_mutex_init(&job->state_lock, NULL);
-    if (open_model(job, commit, err) && open_data(job, thread_count, err))
+    if (open_model(job, commit, err))
         job->optimizer =
             nb_optimizer_new(job->adapter->value_count, &settings->optimizer, thread_count, err);
     if (!job->optimizer) {

@@ -41,10 +41,12 @@ typedef struct {
     nb_model_source *source;
     nb_model_config config;
     nb_buffer config_json;
+
+    /* Unset until the data is loaded, which may take minutes while calls are served. */
     nb_dataset *dataset;
     nb_batcher *batcher;
     nb_micro_batch_limits limits;
-    int32_t total_steps;
+    _Atomic int32_t total_steps;
     nb_packed_model *base; /* NULL until it is packed */
 
     /* What training changes. Only the trainer does, and holds the lock meanwhile. */
@@ -55,10 +57,11 @@ typedef struct {
     bool spoilt; /* an update was not finite */
 } nb_job;
 
-/* Does all that is quick, so that a mistake shows before the weights are even downloaded. Borrows
+/* Does what is quick: all but the data and the base. Borrows
  * the settings' strings. `commit`, unless NULL, pins a hub model. */
 nb_job *nb_job_open(const nb_job_settings *settings, const char *commit, int thread_count,
                     nb_error *err);
+bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err);
 void nb_job_free(nb_job *job); /* accepts NULL */
 
 int32_t nb_job_steps_done(nb_job *job);

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -17,6 +18,7 @@ struct nb_output {
     char *folder;
     char *metrics_path;
     int metrics; /* also carries the lock, which network file systems give only on a file */
+    bool locked, is_new;
 
     pthread_mutex_t lock;
     nb_buffer unwritten;
@@ -24,14 +26,19 @@ struct nb_output {
 
 static bool claim(nb_output *output, nb_error *err)
 {
+    output->is_new = !nb_path_exists(output->folder);
     if (!nb_make_directories(output->folder, err))
         return false;
     output->metrics = open(output->metrics_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (output->metrics < 0)
         return nb_fail_errno(err, "cannot write %s", output->metrics_path);
-    if (flock(output->metrics, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    /* A file that has lost its name was removed by the server that held it a moment ago. */
+    struct stat status;
+    if ((flock(output->metrics, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
+        (fstat(output->metrics, &status) == 0 && status.st_nlink == 0))
         return nb_fail(err, "another server is using %s; stop it or choose another --output",
                        output->folder);
+    output->locked = true;
     return true;
 }
 
@@ -52,6 +59,10 @@ void nb_output_free(nb_output *output)
 {
     if (!output)
         return;
+    /* A job that was refused leaves no trace: rmdir removes only a folder that is empty. */
+    if (output->locked && lseek(output->metrics, 0, SEEK_END) == 0 &&
+        unlink(output->metrics_path) == 0 && output->is_new)
+        rmdir(output->folder);
     if (output->metrics >= 0)
         close(output->metrics);
     nb_buffer_free(&output->unwritten);

@@ -11,7 +11,8 @@ enum { CHECK_MS = 250 };
 struct nb_saver {
     nb_job *job;
     nb_output *output;
-    const json_t *fingerprint;
+    nb_job_describer *describe;
+    void *context;
     nb_save_options options;
     pthread_t thread;
 
@@ -46,9 +47,10 @@ static void end_turn(nb_saver *s)
 /* Frees the snapshot. */
 static bool write_snapshot(nb_saver *s, nb_job_snapshot *snapshot, nb_error *err)
 {
+    json_t *description = s->describe(s->context);
     nb_job_state state = {
         .step = snapshot->step,
-        .job = s->fingerprint,
+        .job = description,
         .config = &s->job->config,
         .base_model = s->job->settings.model,
         .adapter = &snapshot->adapter,
@@ -58,6 +60,7 @@ static bool write_snapshot(nb_saver *s, nb_job_snapshot *snapshot, nb_error *err
     char *path = nb_output_sync(s->output, err)
                      ? nb_checkpoints_write(nb_output_folder(s->output), &state, err)
                      : NULL;
+    json_decref(description);
     nb_job_snapshot_free(snapshot);
     if (!path)
         return nb_fail_at(err, "cannot save step %d", state.step);
@@ -144,14 +147,15 @@ static void *write_checkpoints(void *argument)
     return NULL;
 }
 
-nb_saver *nb_saver_start(nb_job *job, nb_output *output, const json_t *fingerprint,
+nb_saver *nb_saver_start(nb_job *job, nb_output *output, nb_job_describer *describe, void *context,
                          const nb_found_checkpoint *resumed, const nb_save_options *options)
 {
     nb_saver *saver = nb_alloc(1, sizeof *saver);
     *saver = (nb_saver){
         .job = job,
         .output = output,
-        .fingerprint = fingerprint,
+        .describe = describe,
+        .context = context,
         .options = *options,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,

@@ -12,9 +12,11 @@ typedef struct {
 
 typedef struct nb_saver nb_saver;
 
-/* Borrows all but the options. The fingerprint must be complete before the job takes a step.
- * `resumed` is the checkpoint that the job stands at, if any. */
-nb_saver *nb_saver_start(nb_job *job, nb_output *output, const json_t *fingerprint,
+/* Gives, from any thread, what a checkpoint records of the job. The caller frees it. */
+typedef json_t *nb_job_describer(void *context);
+
+/* Borrows the job and the output. `resumed` is the checkpoint that the job stands at, if any. */
+nb_saver *nb_saver_start(nb_job *job, nb_output *output, nb_job_describer *describe, void *context,
                          const nb_found_checkpoint *resumed, const nb_save_options *options);
 /* Finishes a checkpoint that is being written. Accepts NULL. */
 void nb_saver_free(nb_saver *saver);

@@ -43,11 +43,17 @@ static bool has_adapter(const nb_server *server)
 static bool is_same_job(const nb_server *server, nb_error *err)
 {
     return server->resumed.step == 0 ||
-           nb_fingerprint_check(server->resumed.job, server->fingerprint, server->options.output,
-                                err);
+           nb_fingerprint_check(&server->resumed, server->fingerprint, err);
 }
 
-/* Writes nothing, so a job that is refused leaves its output as it was. */
+static json_t *describe_job(void *context)
+{
+    nb_server *server = context;
+    nb_snapshot now = nb_exchange_snapshot(server->service.exchange);
+    free(now.workers);
+    return nb_fingerprint_with_devices(server->fingerprint, &now.history);
+}
+
 static bool open_job(nb_server *server, nb_error *err)
 {
     const nb_server_options *options = &server->options;
@@ -122,13 +128,13 @@ static bool announce(nb_server *server, nb_error *err)
 static bool start_service(nb_server *server, nb_error *err)
 {
     nb_service *service = &server->service;
-    service->output = nb_output_open(server->options.output, err);
-    if (!service->output || !open_credentials(server, err))
+    if (!open_credentials(server, err))
         return false;
     service->audit_fraction = server->options.audit_fraction;
-    service->exchange = nb_exchange_new(server->resumed.step);
+    service->exchange =
+        nb_exchange_new(server->resumed.step, nb_fingerprint_devices(server->resumed.job));
     service->traffic = nb_traffic_new(service->job->adapter->value_count);
-    service->saver = nb_saver_start(service->job, service->output, server->fingerprint,
+    service->saver = nb_saver_start(service->job, service->output, describe_job, server,
                                     &server->resumed, &server->options.save);
 
     nb_listener_options options = nb_service_listener_options(service);
@@ -143,7 +149,9 @@ nb_server *nb_server_start(const nb_server_options *options, nb_error *err)
 {
     nb_server *server = nb_alloc(1, sizeof *server);
     server->options = *options;
-    if (open_job(server, err) && start_service(server, err))
+    /* Locked first, so that no other server saves there after we have looked. */
+    server->service.output = nb_output_open(options->output, err);
+    if (server->service.output && open_job(server, err) && start_service(server, err))
         return server;
     nb_server_free(server);
     return NULL;
@@ -178,20 +186,34 @@ bool nb_server_has_steps_left(nb_server *server)
 
 /* -- Running -- */
 
-bool nb_server_pack_base(nb_server *server, nb_error *err)
+static bool load_data(nb_server *server, nb_error *err)
+{
+    nb_job *job = server->service.job;
+    if (!nb_job_load_data(job, server->options.thread_count, err))
+        return false;
+    nb_fingerprint_add_data(server->fingerprint, job->dataset);
+    return is_same_job(server, err);
+}
+
+static bool load_base(nb_server *server, nb_error *err)
 {
     const nb_server_options *options = &server->options;
     nb_job *job = server->service.job;
     job->base =
         nb_load_base(job->source, &job->config, job->settings.quant,
                      options->cache.folder ? &options->cache : NULL, options->thread_count, err);
-    if (job->base)
-        nb_fingerprint_add_base(server->fingerprint, job->base);
-    bool ok = job->base && is_same_job(server, err) &&
+    if (!job->base)
+        return false;
+    nb_fingerprint_add_base(server->fingerprint, job->base);
+    return is_same_job(server, err);
+}
+
+/* The data comes first, so that a mistake in it shows before the weights are even downloaded. */
+bool nb_server_load(nb_server *server, nb_error *err)
+{
+    bool ok = load_data(server, err) && load_base(server, err) &&
               nb_output_rewind(server->service.output, server->resumed.step, err);
-    if (!ok)
-        nb_server_abort(server, err->message);
-    else if (server->resumed.step > 0 && nb_server_has_steps_left(server))
+    if (ok && server->resumed.step > 0 && nb_server_has_steps_left(server))
         nb_log("resuming after step %d, from %s", server->resumed.step, server->resumed.path);
     return ok;
 }

@@ -20,21 +20,22 @@ typedef struct {
     int thread_count;
 } nb_server_options;
 
-/* Checks the job, takes up its newest checkpoint, claims the output folder, listens and writes the
- * access files. */
+/* Claims the output folder, checks the settings, takes up the newest checkpoint, listens and writes
+ * the access files. */
 nb_server *nb_server_start(const nb_server_options *options, nb_error *err);
 /* Stops listening. Accepts NULL. */
 void nb_server_free(nb_server *server);
 
 /* Borrowed. */
 const char *nb_server_join_file(const nb_server *server);
-bool nb_server_has_steps_left(nb_server *server);
+bool nb_server_has_steps_left(nb_server *server); /* once it is loaded */
 
-/* Call these two in order. When either fails, or training ends, connected workers are told the
- * result, and so is any that joins before the server is freed. */
-bool nb_server_pack_base(nb_server *server, nb_error *err);
-/* Runs the remaining steps and writes the adapter. A job that fails or is stopped is saved first,
- * and being stopped is no failure. */
+/* Reads the data and packs the base. If that fails, workers are told nothing: they go on waiting,
+ * for a server whose command is right. */
+bool nb_server_load(nb_server *server, nb_error *err);
+/* After the load: runs the remaining steps and writes the adapter. A job that fails or is stopped
+ * is saved first, and being stopped is no failure. Connected workers are told the result, and so is
+ * any that joins before the server is freed. */
 bool nb_server_train(nb_server *server, nb_error *err);
 /* After the end: gives workers that are not connected some time to come and hear it. */
 void nb_server_await_absent_workers(nb_server *server);

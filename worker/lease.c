@@ -97,13 +97,14 @@ static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
 static nb_outcome update_adapter(const lease *l, bool *is_current)
 {
     nb_assignment *a = l->assignment;
-    *is_current = nb_hash_equal(a->adapter_hash, l->adapter_hash);
+    *is_current = a->has_adapter && nb_hash_equal(a->adapter_hash, l->adapter_hash);
     if (*is_current)
         return NB_GO_ON;
     nb_outcome outcome = nb_fetch_adapter(l->session, a->adapter, a->value_count, l->adapter_hash,
                                           is_current, l->err);
     if (!*is_current)
         return outcome;
+    a->has_adapter = true;
     a->adapter_hash = l->adapter_hash;
     return nb_node_set_adapter(a->node, a->adapter, l->err) ? NB_GO_ON : NB_GIVE_UP;
 }

@@ -6,8 +6,14 @@
 static Nibble__V1__ControlReply *ask(const nb_options *options, const char *method,
                                      const ProtobufCMessage *request, nb_error *err)
 {
-    return nb_ask_server(&options->connect, method, request, &nibble__v1__control_reply__descriptor,
-                         err);
+    nb_connection connection;
+    void *reply = NULL;
+    if (nb_connection_open(&connection, &options->connect, err) &&
+        nb_client_ask(connection.client, method, request, &reply,
+                      &nibble__v1__control_reply__descriptor, NB_NO_TIMEOUT, err) != NB_RPC_OK)
+        nb_connection_fail(&connection, err);
+    nb_connection_close(&connection);
+    return reply;
 }
 
 /* Prints, for instance, "stopped after step 7, saved in runs/a/checkpoints/step-00000007". */

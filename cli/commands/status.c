@@ -63,13 +63,12 @@ static void print_table(const Nibble__V1__Status *status)
 
 bool nb_run_status(const nb_options *options, nb_error *err)
 {
-    Nibble__V1__StatusRequest request = NIBBLE__V1__STATUS_REQUEST__INIT;
-    Nibble__V1__Status *status = nb_ask_server(&options->connect, NB_METHOD("GetStatus"),
-                                               &request.base, &nibble__v1__status__descriptor, err);
-    if (!status)
-        return false;
-    make_printable(status);
-    (options->json ? print_json : print_table)(status);
-    nb_message_free(status);
-    return true;
+    nb_connection connection;
+    bool ok = nb_connection_open(&connection, &options->connect, err);
+    if (ok) {
+        make_printable(connection.status);
+        (options->json ? print_json : print_table)(connection.status);
+    }
+    nb_connection_close(&connection);
+    return ok;
 }

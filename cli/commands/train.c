@@ -15,7 +15,7 @@ bool nb_run_train(const nb_options *options, nb_error *err)
     if (!server)
         return false;
 
-    bool ok = nb_server_pack_base(server, err) &&
+    bool ok = nb_server_load(server, err) &&
               (!nb_server_has_steps_left(server) || nb_local_workers_start(server, options, err)) &&
               nb_server_train(server, err);
     if (!ok)

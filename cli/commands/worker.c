@@ -19,8 +19,10 @@ static struct {
 /* The first SIGTERM drains the worker. A second, or Ctrl-C, ends it at once. */
 static bool on_signal(int number)
 {
+    if (nb_signal_is_ignored(number) && number == SIGINT) /* `train` acts on it for its workers */
+        return true;
     pthread_mutex_lock(&running.lock);
-    bool drains = number == SIGTERM && !running.terminated;
+    bool drains = number != SIGINT && !running.terminated;
     running.terminated = true;
     if (drains && running.worker)
         nb_worker_drain(running.worker);

@@ -1,6 +1,7 @@
 /* Not OpenMP, whose loops end only when every thread of the team has checked in, while the others
- * spin. Where processes compete for cores, as several workers on one host do, that makes short loops
- * many times slower than one thread. Here a loop ends when its tasks are done, whoever did them. */
+ * spin. Where processes compete for cores, as several workers on one host do, that makes short
+ * loops many times slower than one thread. Here a loop ends when its tasks are done, whoever did
+ * them. */
 #include "base/parallel.h"
 
 #include <sched.h>

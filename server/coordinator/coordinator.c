@@ -174,9 +174,8 @@ static bool may_copy(const nb_coordinator *c, const nb_worker_state *w, uint32_t
 }
 
 /* Gives the set to the quickest idle worker, if that one would finish it clearly sooner. */
-static void copy_if_sooner(nb_coordinator *c, const nb_worker_state *holder)
+static bool copy_if_sooner(nb_coordinator *c, const nb_worker_state *holder, double remaining_ms)
 {
-    double remaining_ms = set_remaining_ms(c, holder);
     const nb_set *set = &c->tasks[holder->first].set;
     nb_worker_state *quickest = NULL;
     for (size_t i = 0; i < c->worker_count; i++) {
@@ -187,6 +186,7 @@ static void copy_if_sooner(nb_coordinator *c, const nb_worker_state *holder)
     }
     if (quickest)
         open_lease(c, quickest, holder->first);
+    return quickest != NULL;
 }
 
 static void serve_waiting_workers(nb_coordinator *c)
@@ -203,9 +203,18 @@ static void serve_waiting_workers(nb_coordinator *c)
 
 static void copy_for_stragglers(nb_coordinator *c)
 {
-    for (size_t i = 0; c->queued_count == 0 && i < c->worker_count; i++)
-        if (c->workers[i].lease)
-            copy_if_sooner(c, &c->workers[i]);
+    for (size_t i = 0; i < c->worker_count; i++) {
+        const nb_worker_state *holder = &c->workers[i];
+        if (!holder->lease)
+            continue;
+        /* When all of a set's holders have stalled, their number doubles: idle workers may be cut
+         * off too, and trying them one by one would take long. */
+        double remaining_ms = set_remaining_ms(c, holder);
+        int copies =
+            isinf(remaining_ms) ? c->tasks[holder->first].set.holder_count : c->queued_count == 0;
+        while (copies > 0 && copy_if_sooner(c, holder, remaining_ms))
+            copies--;
+    }
 }
 
 /* -- Events -- */
@@ -241,12 +250,12 @@ static void on_lease_wanted(nb_coordinator *c, const nb_event *event)
 }
 
 /* The rest of a copied set, or else one more from the queue. */
-static uint32_t extend(nb_coordinator *c, const nb_worker_state *w)
+static uint32_t extend(nb_coordinator *c, const nb_worker_state *w, bool draining)
 {
     const nb_set *set = &c->tasks[w->first].set;
     if (set->sealed)
         return c->tasks[w->cursor].next;
-    if (set->size == NB_MAX_LEASE_MICRO_BATCHES || nb_pace_sum_is_old(c, w))
+    if (draining || set->size == NB_MAX_LEASE_MICRO_BATCHES || nb_pace_sum_is_old(c, w))
         return NB_NO_TASK;
     uint32_t task = choose_queued(c, w);
     if (task != NB_NO_TASK)
@@ -257,7 +266,7 @@ static uint32_t extend(nb_coordinator *c, const nb_worker_state *w)
 static void on_extension_wanted(nb_coordinator *c, const nb_event *event)
 {
     nb_worker_state *w = find_holder(c, event);
-    uint32_t task = w ? extend(c, w) : NB_NO_TASK;
+    uint32_t task = w ? extend(c, w, event->draining) : NB_NO_TASK;
     if (task != NB_NO_TASK)
         grant(c, w, task);
     else
@@ -346,7 +355,9 @@ static void on_worker_left(nb_coordinator *c, const nb_event *event)
     nb_worker_state *w = find_worker(c, event->worker);
     if (!w)
         return;
-    if (w->lease && !event->in_good_order && nb_trust_note_death(c, &c->tasks[w->cursor]))
+    /* Twins that are lost together, as in an outage, are one piece of evidence and not several. */
+    bool lost_set = w->lease && !event->draining && c->tasks[w->first].set.holder_count == 1;
+    if (lost_set && nb_trust_note_death(c, &c->tasks[w->cursor]))
         emit(c, NB_ACTION_STOP_LETHAL, w, w->cursor);
     forget_worker(c, w);
 }

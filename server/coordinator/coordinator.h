@@ -31,7 +31,7 @@ typedef enum {
     NB_EVENT_CONTRIBUTION_ARRIVED,
     /* `worker` could not compute micro_batches[0] of `lease`. */
     NB_EVENT_MICRO_BATCH_FAILED,
-    /* `worker` is gone, or has stopped waiting; `in_good_order` if it did not die. */
+    /* `worker` is gone, or has stopped waiting. Unless it was `draining`, it died. */
     NB_EVENT_WORKER_LEFT,
     /* Time has passed. Send one about every 100 ms while a step is open. */
     NB_EVENT_TICK,
@@ -51,7 +51,7 @@ typedef struct {
     uint64_t done_tokens;
     int64_t upload_ms;
     nb_hash digest; /* of the exact sums; read only for an audited micro-batch */
-    bool in_good_order;
+    bool draining;  /* it is leaving in good order, and takes no new work */
 } nb_event;
 
 typedef enum {

@@ -2,7 +2,7 @@
 
 #include "server/coordinator/state.h"
 
-enum { SUSPICIOUS_DEATHS = 2, FEWEST_LETHAL_DEATHS = 5 };
+enum { SUSPICIOUS_DEATHS = 2, FEWEST_LETHAL_DEATHS = 5, HUNG_MS = 3 * NB_STALL_MS };
 #define LETHAL_ODDS 1e-9
 
 bool nb_trust_isolates(const nb_task_state *task)
@@ -18,19 +18,22 @@ bool nb_trust_restricts(const nb_task_state *task)
 /* A retry, or a second opinion, is worth more from another machine. */
 static bool is_fresh(const nb_worker_state *w, const nb_task_state *task)
 {
-    if (task->vote_count == 0)
-        return w->id != task->failed_on;
+    if (w->id == task->failed_on)
+        return false;
     for (int i = 0; i < task->vote_count; i++)
         if (task->votes[i].process == w->process)
             return false;
-    return w->device_kind == task->vote_kind;
+    return task->vote_count == 0 || w->device_kind == task->vote_kind;
 }
 
+/* A hung worker may stay connected for ever, so it is not waited for. */
 static bool has_fresh_worker(const nb_coordinator *c, const nb_task_state *task)
 {
-    for (size_t i = 0; i < c->worker_count; i++)
-        if (is_fresh(&c->workers[i], task))
+    for (size_t i = 0; i < c->worker_count; i++) {
+        const nb_worker_state *w = &c->workers[i];
+        if (is_fresh(w, task) && (w->waiting || c->now_ms - w->active_ms < HUNG_MS))
             return true;
+    }
     return false;
 }
 

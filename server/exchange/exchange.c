@@ -10,8 +10,10 @@
 
 /* How soon a waiting call notices that its client has gone, and the coordinator a straggler. */
 enum { CALL_CHECK_MS = 100, TICK_MS = 100 };
+/* Once one worker is ready, the first step waits this long for the others that are expected. */
+enum { LATECOMER_MS = 20000 };
 
-nb_exchange *nb_exchange_new(int32_t steps_finished)
+nb_exchange *nb_exchange_new(int32_t steps_finished, nb_device_history history)
 {
     nb_exchange *x = nb_alloc(1, sizeof *x);
     pthread_mutex_init(&x->lock, NULL);
@@ -20,6 +22,7 @@ nb_exchange *nb_exchange_new(int32_t steps_finished)
     pthread_cond_init(&x->for_streams, NULL);
     x->expected_workers = 1;
     x->coordinator = nb_coordinator_new();
+    x->fleet.history = history;
     x->steps_finished = steps_finished;
     return x;
 }
@@ -121,9 +124,14 @@ bool nb_exchange_open(nb_exchange *exchange, nb_error *err)
     pthread_cond_broadcast(&exchange->for_streams);
     if (exchange->ending == NB_RUNNING && !exchange->fleet.members)
         nb_log("waiting for workers");
-    while (exchange->ending == NB_RUNNING &&
-           nb_fleet_ready_count(&exchange->fleet) < exchange->expected_workers)
-        pthread_cond_wait(&exchange->for_trainer, &exchange->lock);
+    for (int64_t none_ready_ms = nb_now_ms(); exchange->ending == NB_RUNNING;) {
+        int ready_count = nb_fleet_ready_count(&exchange->fleet);
+        if (ready_count == 0)
+            none_ready_ms = nb_now_ms();
+        if (ready_count >= exchange->expected_workers || nb_now_ms() - none_ready_ms > LATECOMER_MS)
+            break;
+        nb_wait_ms(&exchange->for_trainer, &exchange->lock, TICK_MS);
+    }
     return still_running(exchange, err);
 }
 

@@ -11,8 +11,8 @@ typedef struct nb_exchange nb_exchange;
 
 typedef enum { NB_RUNNING, NB_FINISHED, NB_STOPPED, NB_FAILED } nb_ending;
 
-/* `steps_finished` is where a resumed job stands. */
-nb_exchange *nb_exchange_new(int32_t steps_finished);
+/* The arguments say where a resumed job stands. */
+nb_exchange *nb_exchange_new(int32_t steps_finished, nb_device_history history);
 void nb_exchange_free(nb_exchange *exchange); /* accepts NULL; no call may be open */
 
 /* Ends the job, unless it has ended already. `error` goes with NB_FAILED, and is otherwise NULL. */
@@ -105,7 +105,7 @@ typedef struct {
     nb_error error;
     int32_t steps_finished;
     double loss, tokens_per_second;
-    bool mixed_fleet;
+    nb_device_history history;
     size_t worker_count;
     nb_worker_snapshot *workers; /* the caller frees it */
 } nb_snapshot;

@@ -34,9 +34,10 @@ nb_member *nb_fleet_add(nb_fleet *fleet, const nb_identity *identity)
         return NULL;
     fleet->member_count++;
     remember_process(&fleet->uninformed, identity->process_id);
-    if (!fleet->first.name[0])
-        fleet->first = *identity;
-    fleet->mixed |= strcmp(identity->device_kind, fleet->first.device_kind) != 0;
+    nb_device_history *history = &fleet->history;
+    if (!history->first_kind[0])
+        memcpy(history->first_kind, identity->device_kind, sizeof history->first_kind);
+    history->mixed |= strcmp(identity->device_kind, history->first_kind) != 0;
 
     nb_member **end = &fleet->members;
     while (*end)

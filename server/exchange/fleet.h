@@ -48,14 +48,19 @@ typedef struct {
     size_t count;
 } nb_process_set;
 
+/* The devices that have joined a job, in this run or an earlier one. */
+typedef struct {
+    char first_kind[NB_MAX_NAME_BYTES + 1]; /* empty before any has */
+    bool mixed;                             /* another kind has too */
+} nb_device_history;
+
 /* A zeroed struct is an empty fleet. */
 typedef struct {
     nb_member *members; /* in the order of joining */
     int member_count;
     nb_process_set uninformed; /* those that have joined, and not had a last word */
     nb_process_set dropped;
-    nb_identity first; /* the first that ever joined */
-    bool mixed;        /* devices of another kind than the first's have joined */
+    nb_device_history history;
 } nb_fleet;
 
 /* NULL if the fleet is full. */

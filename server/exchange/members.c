@@ -15,14 +15,15 @@ nb_rpc_code nb_exchange_join(nb_exchange *exchange, const nb_identity *identity,
 {
     nb_fleet *fleet = &exchange->fleet;
     nb_exchange_lock(exchange);
-    bool dropped = nb_fleet_has_dropped(fleet, identity->process_id), was_mixed = fleet->mixed;
+    bool dropped = nb_fleet_has_dropped(fleet, identity->process_id),
+         was_mixed = fleet->history.mixed;
     const nb_member *member = dropped ? NULL : nb_fleet_add(fleet, identity);
     if (member)
         *worker_id = member->id;
-    if (fleet->mixed && !was_mixed)
-        nb_warn("the fleet is mixed: %s has %s and %s has %s, so the adapter may differ by "
-                "rounding from run to run",
-                identity->name, identity->device_kind, fleet->first.name, fleet->first.device_kind);
+    if (fleet->history.mixed && !was_mixed)
+        nb_warn("the fleet is mixed: %s has %s, but the job began on %s, so the adapter may differ "
+                "by rounding from run to run",
+                identity->name, identity->device_kind, fleet->history.first_kind);
     nb_exchange_unlock(exchange);
     if (member)
         return NB_RPC_OK;
@@ -49,11 +50,10 @@ void nb_exchange_leave(nb_exchange *exchange, uint64_t worker_id, bool informed)
     nb_member *member = nb_fleet_find(&exchange->fleet, worker_id);
     if (exchange->ending == NB_RUNNING)
         log_departure(exchange, member, nb_coordinator_lease_of(exchange->coordinator, worker_id));
-    bool in_good_order = member->standing != NB_STAYING;
-    nb_event event = {
-        .kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .in_good_order = in_good_order};
+    bool draining = member->standing != NB_STAYING;
+    nb_event event = {.kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .draining = draining};
     nb_exchange_dispatch(exchange, &event, NULL);
-    nb_fleet_remove(&exchange->fleet, member, informed || in_good_order);
+    nb_fleet_remove(&exchange->fleet, member, informed || draining);
     pthread_cond_broadcast(&exchange->for_trainer);
     nb_exchange_unlock(exchange);
 }
@@ -146,7 +146,7 @@ nb_snapshot nb_exchange_snapshot(nb_exchange *exchange)
         .steps_finished = exchange->steps_finished,
         .loss = exchange->loss,
         .tokens_per_second = exchange->tokens_per_second,
-        .mixed_fleet = exchange->fleet.mixed,
+        .history = exchange->fleet.history,
         .workers = nb_alloc((size_t)exchange->fleet.member_count, sizeof(nb_worker_snapshot)),
     };
     for (const nb_member *m = exchange->fleet.members; m; m = m->next)

@@ -20,8 +20,15 @@ static nb_member *find_worker(nb_exchange *x, uint64_t id)
 
 static void withdraw(nb_exchange *x, uint64_t worker_id)
 {
-    nb_event event = {.kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .in_good_order = true};
+    nb_event event = {.kind = NB_EVENT_WORKER_LEFT, .worker = worker_id, .draining = true};
     nb_exchange_dispatch(x, &event, NULL);
+}
+
+static void dismiss_if_drained(nb_exchange *x, uint64_t worker_id)
+{
+    nb_member *member = find_worker(x, worker_id);
+    if (member)
+        nb_exchange_try_to_dismiss(x, member);
 }
 
 /* Returns the member once it has a grant for this request, or NULL if none will come. */
@@ -73,8 +80,11 @@ bool nb_exchange_lease(nb_exchange *exchange, nb_call *call, uint64_t worker_id,
     nb_member *member = find_worker(exchange, worker_id);
     if (member && !lease) {
         member = open_lease(exchange, call, member);
-    } else if (member && member->standing == NB_STAYING) {
-        nb_event event = {.kind = NB_EVENT_EXTENSION_WANTED, .worker = worker_id, .lease = lease};
+    } else if (member) {
+        nb_event event = {.kind = NB_EVENT_EXTENSION_WANTED,
+                          .worker = worker_id,
+                          .lease = lease,
+                          .draining = member->standing == NB_DRAINING};
         nb_exchange_dispatch(exchange, &event, NULL);
     }
     if (member && (!lease || member->grant.lease == lease)) {
@@ -109,6 +119,7 @@ void nb_exchange_report_failure(nb_exchange *exchange, const Nibble__V1__Failure
     };
     nb_exchange_lock(exchange);
     nb_exchange_dispatch(exchange, &event, report->reason);
+    dismiss_if_drained(exchange, report->worker_id);
     nb_exchange_unlock(exchange);
 }
 
@@ -156,6 +167,7 @@ bool nb_exchange_contribute(nb_exchange *exchange, const Nibble__V1__Contributio
     bool counted = could_count(exchange, header) && nb_exchange_dispatch(exchange, &event, NULL);
     if (counted)
         nb_buffer_append(&exchange->counted, &contribution, sizeof(nb_contribution *));
+    dismiss_if_drained(exchange, header->worker_id);
     nb_exchange_unlock(exchange);
     if (!counted)
         nb_contribution_free(contribution);

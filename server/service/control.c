@@ -27,7 +27,7 @@ nb_rpc_code nb_handle_get_status(void *context, nb_call *call, const void *messa
     status.loss = now.loss;
     status.tokens_per_second = now.tokens_per_second;
     status.model = printable_copy(service->job->settings.model);
-    status.mixed_fleet = now.mixed_fleet;
+    status.mixed_fleet = now.history.mixed;
     status.saved_step = (uint32_t)nb_saver_saved_step(service->saver);
     status.error = now.error.message;
     status.n_workers = now.worker_count;

@@ -104,7 +104,7 @@ static void open_step(uint64_t *worker_ids)
 {
     static const nb_task tasks[MICRO_BATCH_COUNT] = {{2, false}, {2, false}, {2, true}};
     nb_error err;
-    service.exchange = nb_exchange_new(0);
+    service.exchange = nb_exchange_new(0, (nb_device_history){0});
     service.traffic = nb_traffic_new(service.job->adapter->value_count);
     nb_exchange_expect_workers(service.exchange, 0);
     for (size_t i = 0; i < NB_COUNT(stand_ins); i++)
@@ -267,6 +267,8 @@ static void open_job(void)
     nb_job *job = service.job = nb_job_open(&settings, NULL, 1, &err);
     service.output = nb_output_open(nb_fuzz_folder(), &err);
     NB_ASSERT(job && service.output);
+    bool loaded = nb_job_load_data(job, 1, &err);
+    NB_ASSERT(loaded);
     job->id = JOB_ID;
     job->base = nb_packed_model_random(&job->config, NB_QUANT_NF4, 1, &err);
     service.audit_fraction = 0.5;

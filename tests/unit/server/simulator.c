@@ -311,23 +311,36 @@ static void restart_server(sim *s)
     start_step(s);
 }
 
+/* A frozen worker also stops computing; one that is cut off does not. */
+static void silence(sim *s, worker *w, int64_t duration_ms, bool frozen)
+{
+    if (w->phase == ABSENT || s->now_ms < w->silent_until_ms)
+        return;
+    w->silent_until_ms = s->now_ms + duration_ms;
+    w->dropped_at_ms = duration_ms > KEEPALIVE_MS ? s->now_ms + KEEPALIVE_MS : NEVER;
+    if (frozen && w->wake_ms != NEVER) {
+        w->wake_ms += duration_ms;
+        w->phase_start_ms += duration_ms;
+    }
+}
+
 static void inject_fault(sim *s)
 {
-    worker *w = &s->workers[below(&s->random, s->scenario->worker_count)];
-    int kind = below(&s->random, 20);
+    int worker_count = s->scenario->worker_count, kind = below(&s->random, 40);
+    worker *w = &s->workers[below(&s->random, worker_count)];
     int64_t duration_ms = 1 + below(&s->random, kind % 4 ? 5000 : 2 * KEEPALIVE_MS);
     if (kind == 0) {
+        for (int i = 0; i < worker_count; i++)
+            silence(s, &s->workers[i], duration_ms, false);
+    } else if (kind == 1 && w - s->workers > 1) {
+        /* Its device hangs for good, while it still answers pings. Two workers are spared. */
+        w->silent_until_ms = w->dropped_at_ms = NEVER;
+    } else if (kind < 4) {
         restart_server(s);
-    } else if (kind < 10) {
+    } else if (kind < 20) {
         disconnect(s, w, s->now_ms + duration_ms);
-    } else if (w->phase != ABSENT && s->now_ms >= w->silent_until_ms) {
-        w->silent_until_ms = s->now_ms + duration_ms;
-        w->dropped_at_ms = duration_ms > KEEPALIVE_MS ? s->now_ms + KEEPALIVE_MS : NEVER;
-        /* A frozen worker also stops computing; one that is cut off does not. */
-        if (kind < 15 && w->wake_ms != NEVER) {
-            w->wake_ms += duration_ms;
-            w->phase_start_ms += duration_ms;
-        }
+    } else {
+        silence(s, w, duration_ms, kind < 30);
     }
 }
 

@@ -27,6 +27,7 @@ typedef struct {
     bool stopped; /* by the coordinator, with a reason that the scenario allows */
 } sim_result;
 
-/* Kills, freezes, partitions, duplicates, late and half-sent sums, and server restarts. */
+/* Kills, freezes, hangs, partitions, outages, duplicates, late and half-sent sums, and server
+ * restarts. */
 sim_scenario sim_random_scenario(uint64_t seed);
 sim_result sim_run(const sim_scenario *scenario);

@@ -267,6 +267,60 @@ START_TEST(workers_that_all_die_young_do_not_stop_the_job)
 }
 END_TEST
 
+START_TEST(an_outage_that_takes_every_twin_is_not_blamed_on_the_data)
+{
+    for (int step = 0; step < 100; step++) {
+        start_step(1, false);
+        ask(A);
+        ck_assert(hand_in(A, "0"));
+    }
+    for (uint64_t worker = 1; worker <= 8; worker++)
+        ask(worker);
+    start_step(1, false);
+    for (int stall = 0; stall < 3; stall++) /* the copies double each time */
+        wait_ms(NB_STALL_MS);
+    for (uint64_t worker = 1; worker <= 8; worker++) {
+        ck_assert(nb_coordinator_lease_of(coordinator, worker));
+        die(worker);
+        ck_assert(!action(NB_ACTION_STOP_LETHAL));
+    }
+}
+END_TEST
+
+START_TEST(a_draining_worker_takes_no_new_work_but_completes_a_copied_set)
+{
+    start_step(3, false);
+    ask(A);
+    extend(A);
+    ask(B);
+    ck_assert(hand_in(B, "2"));
+    ask(B);
+    wait_ms(NB_STALL_MS);
+    nb_event draining = of_lease(NB_EVENT_EXTENSION_WANTED, B);
+    draining.draining = true;
+    send(draining);
+    ASSERT_GRANT(B, 1);
+    ck_assert(hand_in(B, "01"));
+
+    start_step(2, false);
+    ask(B);
+    draining.lease = nb_coordinator_lease_of(coordinator, B);
+    send(draining);
+    ck_assert(action(NB_ACTION_REFUSE));
+}
+END_TEST
+
+START_TEST(a_worker_that_failed_on_a_micro_batch_is_not_its_auditor)
+{
+    ask(A);
+    ask(B);
+    start_step(1, true);
+    send_with(of_lease(NB_EVENT_MICRO_BATCH_FAILED, A), "0");
+    ask(A);
+    ck_assert(hand_in(B, "0") && action(NB_ACTION_NOTE_UNAUDITED));
+}
+END_TEST
+
 /* A has given a sum of digest 1 for the step's one, audited micro-batch, and B now holds it. */
 static void begin_audit(void)
 {
@@ -313,6 +367,16 @@ START_TEST(a_worker_that_joins_again_cannot_confirm_its_own_sum)
 }
 END_TEST
 
+START_TEST(a_hung_auditor_is_not_waited_for)
+{
+    begin_audit();
+    ask(A);
+    wait_ms(6000);
+    ASSERT_GRANT(A, 0);
+    ck_assert(hand_in_digest(A, "0", 1) && action(NB_ACTION_NOTE_UNAUDITED));
+}
+END_TEST
+
 static void set_up(void)
 {
     coordinator = nb_coordinator_new();
@@ -337,6 +401,10 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, f9_a_failed_micro_batch_goes_to_another_worker_and_then_stops_the_job);
     tcase_add_test(tests, f9_a_micro_batch_that_alone_kills_workers_stops_the_job);
     tcase_add_test(tests, workers_that_all_die_young_do_not_stop_the_job);
+    tcase_add_test(tests, an_outage_that_takes_every_twin_is_not_blamed_on_the_data);
+    tcase_add_test(tests, a_draining_worker_takes_no_new_work_but_completes_a_copied_set);
+    tcase_add_test(tests, a_worker_that_failed_on_a_micro_batch_is_not_its_auditor);
+    tcase_add_test(tests, a_hung_auditor_is_not_waited_for);
     tcase_add_test(tests, an_audited_sum_counts_when_a_second_worker_agrees);
     tcase_add_loop_test(tests, a_third_run_names_the_faulty_worker, 1, 3);
     tcase_add_test(tests, sums_that_differ_stop_the_job_if_no_third_worker_of_the_kind_is_there);
