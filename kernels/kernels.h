@@ -129,7 +129,8 @@ typedef struct {
 
     /* -- The transformer -- */
 
-    /* y[T, D] = w * (x / sqrt(mean_D(x^2) + eps)) */
+    /* y[T, D] = w * (x / sqrt(mean_D(x^2) + eps)). A row whose squares overflow fp32 gives NaN.
+     * Zeros would hide a diverged model behind a finite loss and no gradient. */
     void (*rms_norm)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
     /* dx[T, D] += the gradient of rms_norm's x, given dy. */
     void (*rms_norm_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,

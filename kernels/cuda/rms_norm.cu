@@ -1,4 +1,6 @@
 /* RMSNorm, a block for each row. The second pass over a row finds it in the cache. */
+#include <cfloat>
+
 #include "kernels/cuda/operations.cuh"
 #include "kernels/cuda/threads.cuh"
 
@@ -19,7 +21,8 @@ __global__ void rms_norm_kernel(nb_tensor y, nb_tensor x, nb_weight w, float eps
         for (int i = 0; i < VECTOR_VALUES; i++)
             squares += xs[i] * xs[i];
     }
-    float scale = rsqrtf(block_reduce(sum_of(), squares) / static_cast<float>(x.cols) + eps);
+    squares = block_reduce(sum_of(), squares);
+    float scale = squares > FLT_MAX ? NAN : rsqrtf(squares / static_cast<float>(x.cols) + eps);
 
     for (int64_t col = first_col(); col < x.cols; col += col_step()) {
         float8 xs = load(at<bf16>(x, row, col)), ws = load(w, col);

@@ -1,6 +1,7 @@
 /* Sums are made in double, so that this is the better of any two results that a test compares. */
 #include "kernels/plain/plain.h"
 
+#include <float.h>
 #include <math.h>
 
 #include "base/fixed_point.h"
@@ -44,7 +45,8 @@ static void embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor t
 
 static double inverse_rms(const float *x, int64_t count, float eps)
 {
-    return 1 / sqrt(dot(x, x, count) / (double)count + eps);
+    double squares = dot(x, x, count);
+    return squares > FLT_MAX ? NAN : 1 / sqrt(squares / (double)count + eps);
 }
 
 static void norm_row(float *y, const float *x, const nb_weight *w, float eps)

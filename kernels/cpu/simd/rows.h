@@ -22,7 +22,7 @@ static float dot(const float *a, const float *b, int64_t count)
 
 INLINE float inverse_rms(float sum_of_squares, float eps, int64_t count)
 {
-    return 1 / sqrtf(sum_of_squares / (float)count + eps);
+    return isinf(sum_of_squares) ? NAN : 1 / sqrtf(sum_of_squares / (float)count + eps);
 }
 
 static void norm(float *y, const float *x, const float *w, float eps, int64_t count)
