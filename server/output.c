@@ -18,7 +18,7 @@ struct nb_output {
     char *folder;
     char *metrics_path;
     int metrics; /* also carries the lock, which network file systems give only on a file */
-    bool locked, is_new;
+    bool locked, is_new, rewound;
 
     pthread_mutex_t lock;
     nb_buffer unwritten;
@@ -60,7 +60,7 @@ void nb_output_free(nb_output *output)
     if (!output)
         return;
     /* A job that was refused leaves no trace: rmdir removes only a folder that is empty. */
-    if (output->locked && lseek(output->metrics, 0, SEEK_END) == 0 &&
+    if (output->locked && !output->rewound && lseek(output->metrics, 0, SEEK_END) == 0 &&
         unlink(output->metrics_path) == 0 && output->is_new)
         rmdir(output->folder);
     if (output->metrics >= 0)
@@ -110,6 +110,7 @@ bool nb_output_read_metrics(nb_output *output, nb_buffer *text, int32_t last_ste
 
 bool nb_output_rewind(nb_output *output, int32_t last_step, nb_error *err)
 {
+    output->rewound = true;
     nb_buffer kept = {0};
     bool ok = nb_output_read_metrics(output, &kept, last_step, err);
     if (ok && lseek(output->metrics, 0, SEEK_END) != (off_t)kept.size &&

@@ -5,6 +5,7 @@ import json
 import math
 import resource
 import select
+import shutil
 import socket
 from contextlib import ExitStack
 
@@ -437,9 +438,25 @@ def test_a_mixed_fleet_shows_in_the_log_and_in_status(nibble, serve):
 
     fleet.append(server.join("c", device_kind="slide rule"))
 
-    assert "the fleet is mixed: c has slide rule and a has abacus" in server.process.stderr
+    assert (
+        "the fleet is mixed: c has slide rule, but the job began on abacus" in server.process.stderr
+    )
     assert "the fleet is mixed" in nibble.run("status", join=server.admin_file).stdout
     assert json.loads(nibble.run("status", join=server.admin_file, json=True).stdout)["mixed_fleet"]
+
+
+def test_a_fleet_that_is_mixed_across_a_resume_shows_too(serve):
+    first = serve(max_steps=3, save_steps=1)
+    first.finish_with_real_worker()
+    shutil.rmtree(first.output.folder / "checkpoints/step-00000003")
+    (first.output.folder / "join.json").unlink()
+
+    server = serve(max_steps=3, output=first.output.folder)
+    assert not server.admin.status().mixed_fleet
+    fleet = [server.join("late", device_kind="abacus")]
+
+    assert server.admin.status().mixed_fleet
+    assert f"{fleet[0].name} has abacus, but the job began on cpu" in server.process.stderr
 
 
 def test_control_characters_from_a_worker_stay_text(nibble, serve):

@@ -238,6 +238,24 @@ def test_r6_one_changed_weight_is_refused(stopped, tmp_path):
     assert_refused(stopped, "weights of --model", model=model)
 
 
+def test_r6_a_refused_resume_does_not_send_the_workers_away(stopped, undisturbed, tmp_path):
+    pipe = tmp_path / "pipe.jsonl"
+    os.mkfifo(pipe)
+    job = {**stopped.job, "data": pipe, "output": stopped.output.folder, "listen": "127.0.0.1:0"}
+    wrong = stopped.server = stopped.nibble.start("server", **job)
+    wrong.wait_until(lambda: "listening" in wrong.stderr)
+    worker = stopped.start_worker("a", direct=True)
+    wrong.wait_until(lambda: "a" in stopped.states())
+    # F3: the server answers while it is still reading its data.
+    assert stopped.status()["state"] == "loading"
+    pipe.write_text('{"input_ids": [1, 2, 3]}\n')
+    assert "content of --data" in wrong.finish(1).stderr
+
+    stopped.serve()
+    assert stopped.finish() == undisturbed
+    worker.finish()
+
+
 def test_r6_devices_paths_and_save_options_may_change(stopped, undisturbed, tmp_path):
     moved = {
         "model": shutil.copytree(stopped.job["model"], tmp_path / "moved"),
@@ -278,6 +296,12 @@ def test_r7_sigterm_saves_a_job_at_full_speed_and_ends_its_workers(fleet):
     train.finish(-signal.SIGTERM)
 
     assert list(fleet.checkpoints()) == [fleet.steps_logged()]
+
+
+def test_r7_a_dead_log_reader_does_not_end_the_job(fleet, undisturbed):
+    launcher = ["bash", "-c", '"$@" 2>&1 | true; exit "${PIPESTATUS[0]}"', "-"]
+
+    assert fleet.finish_alone(launcher=launcher)[0] == undisturbed
 
 
 def test_r8_a_second_server_refuses_and_touches_nothing(fleet, undisturbed):
