@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the cluster tests of the server and its workers under ASan with UBSan, and then under TSan.
+# Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+export UBSAN_OPTIONS=print_stacktrace=1
+export TSAN_OPTIONS="suppressions=$PWD/tests/thread-sanitizer.supp"
+for preset in asan tsan; do
+    cmake --preset "$preset" --log-level=WARNING
+    cmake --build "build/$preset" --target nibble
+    TEST_NIBBLE=build/$preset/nibble .venv/test/bin/pytest \
+        tests/cluster/test_{access,bad_steps,control,fleet,partition,protocol,resume,same_bytes}.py "$@"
+done
