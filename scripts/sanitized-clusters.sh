@@ -5,7 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 export UBSAN_OPTIONS=print_stacktrace=1
-export TSAN_OPTIONS="suppressions=$PWD/tests/thread-sanitizer.supp"
+# Otherwise TSan searches an ever longer list of the reports that it has suppressed.
+export TSAN_OPTIONS="suppressions=$PWD/tests/thread-sanitizer.supp suppress_equal_addresses=0"
 for preset in asan tsan; do
     cmake --preset "$preset" --log-level=WARNING
     cmake --build "build/$preset" --target nibble
