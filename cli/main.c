@@ -1,11 +1,12 @@
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/help.h"
 
-enum { EXIT_USAGE = 2 };
+enum { EXIT_USAGE = 2, EXIT_HANDLERS_SECONDS = 30 };
 
 static bool asks_for_help(const char *argument)
 {
@@ -63,6 +64,9 @@ int main(int argc, char **argv)
         return EXIT_USAGE;
     }
     int status = run(argv[1], argv + 2);
+    /* After a GPU has hung, CUDA's exit handlers may never return. */
+    if (status == EXIT_FAILURE)
+        alarm(EXIT_HANDLERS_SECONDS);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
         nb_error err;
         nb_fail_errno(&err, "cannot write the result to standard output");
