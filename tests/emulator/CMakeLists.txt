@@ -45,9 +45,10 @@ target_include_directories(cuda_emulator SYSTEM PUBLIC
 cmake_path(REPLACE_FILENAME EMULATOR_BACKTRACE include OUTPUT_VARIABLE gcc_headers)
 # Kernels read one type through another, as nvcc lets them. ThreadSanitizer cannot follow fibers.
 # LeakSanitizer can crash on thread-local storage that dlopen allocates, so ours is static.
+# gcc's check for null pointers misfires on such storage once the linker has relaxed the access.
 target_compile_options(cuda_emulator
   PUBLIC ${warnings} -fno-strict-aliasing -fno-sanitize=thread
-  PRIVATE -O3 -ftls-model=initial-exec -idirafter ${gcc_headers})
+  PRIVATE -O3 -ftls-model=initial-exec -fno-sanitize=null -idirafter ${gcc_headers})
 target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED)
 target_link_libraries(cuda_emulator PUBLIC ${EMULATOR_BACKTRACE} Threads::Threads)
 
@@ -73,7 +74,8 @@ target_link_libraries(nibble-cuda-emulated PRIVATE cuda_emulator nibble_cuda_bas
 target_compile_definitions(nibble-cuda-emulated PRIVATE CUDA_NO_HALF)
 # It must load where there is no C++ library, and stay loaded, as it handles a signal.
 target_link_options(nibble-cuda-emulated PRIVATE
-  -static-libstdc++ -static-libgcc LINKER:--exclude-libs=ALL LINKER:-z,nodelete)
+  -static-libstdc++ -static-libgcc LINKER:-z,nodelete
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/kernels/cuda/exports.map)
 if(NOT NIBBLE_SANITIZE)
   target_link_options(nibble-cuda-emulated PRIVATE LINKER:--no-undefined)
 endif()
