@@ -10,7 +10,7 @@ declare -A groups=(
              protobuf-c-compiler protobuf-compiler zlib1g-dev"
     [suites]="check"
     [cluster]="iproute2 mount strace util-linux" # for partitions, and full or slow disks
-    [fuzz]="clang-14 libclang-rt-14-dev libomp-14-dev llvm-14" # the last for stack traces
+    [fuzz]="clang-14 libclang-rt-14-dev llvm-14" # the last for stack traces
     [clean-root]="debootstrap iproute2"
     [python]="python3-venv"
     [bench]="python3-dev" # for torch.compile
