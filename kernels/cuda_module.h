@@ -32,8 +32,8 @@ typedef struct {
     bool is_emulated;
     /* Zero is no failure where there is a driver. Otherwise the error says what to install. */
     bool (*count_devices)(int *count, nb_error *err);
-    /* The device memory that is free now. */
-    size_t (*free_bytes)(nb_device *device);
+    /* The device memory that is free now. As a device's first use, it is where a busy one fails. */
+    bool (*free_bytes)(nb_device *device, size_t *size_bytes, nb_error *err);
     const nb_kernels *kernels;
     const nb_collectives *collectives;
 } nb_cuda_module;

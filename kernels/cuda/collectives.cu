@@ -91,16 +91,19 @@ bool nccl_succeeded(const nccl_library &nccl, ncclResult_t status, const char *a
                    *cause ? ": " : "", static_cast<int>(strcspn(cause, "\n")), cause, REMEDY);
 }
 
-/* As a group, since one rank's end may wait for another's. */
+/* All at once, since one rank's end may wait for another's. Older releases of NCCL cannot abort in
+ * a group, so each rank gets a thread. */
 void abort_all(communicators &c)
 {
-    c.nccl.group_start();
+    std::vector<std::thread> aborting;
     for (rank &r : c.ranks) {
         if (r.communicator)
-            c.nccl.comm_abort(r.communicator);
+            aborting.emplace_back(
+                [&c, communicator = r.communicator] { c.nccl.comm_abort(communicator); });
         r.communicator = nullptr;
     }
-    c.nccl.group_end();
+    for (std::thread &thread : aborting)
+        thread.join();
 }
 
 cudaError_t query(const rank &r)

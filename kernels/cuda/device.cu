@@ -60,13 +60,17 @@ void name_kind(nb_device *device, const cudaDeviceProp &card)
     cublasGetProperty(MAJOR_VERSION, &major);
     cublasGetProperty(MINOR_VERSION, &minor);
     cublasGetProperty(PATCH_LEVEL, &patch);
-    char compiler[24] = "";
+    /* Compilers differ in which products and sums they fuse. For PTX, the driver is one too. */
+    char driver[24] = "", compilers[48] = "";
     if (card.major > NEWEST_COMPILED_MAJOR)
-        snprintf(compiler, sizeof compiler, ", driver %d", driver_version());
+        snprintf(driver, sizeof driver, ", driver %d", driver_version());
+    if (!IS_EMULATED)
+        snprintf(compilers, sizeof compilers, ", nvcc %d.%d%s", TOOLKIT_MAJOR,
+                 CUDART_VERSION % 1000 / 10, driver);
     int length =
         snprintf(device->kind, sizeof device->kind, "%s sm_%d%d, %d SMs, cuBLAS %d.%d.%d%s",
                  IS_EMULATED ? "emulated cuda" : "cuda", card.major, card.minor,
-                 card.multiProcessorCount, major, minor, patch, compiler);
+                 card.multiProcessorCount, major, minor, patch, compilers);
     NB_ASSERT(length < static_cast<int>(sizeof device->kind));
 }
 
@@ -140,13 +144,11 @@ const char *device_kind(const nb_device *device)
     return device->kind;
 }
 
-size_t free_bytes(nb_device *device)
+bool free_bytes(nb_device *device, size_t *size_bytes, nb_error *err)
 {
-    nb_error ignored;
-    size_t free = 0, total = 0;
-    bool ok = make_current(device, &ignored) &&
-              succeeded(device, cudaMemGetInfo(&free, &total), "reading its memory", &ignored);
-    return ok ? free : 0;
+    size_t total = 0;
+    return make_current(device, err) &&
+           succeeded(device, cudaMemGetInfo(size_bytes, &total), "reading its memory", err);
 }
 
 void *allocate(nb_device *device, size_t size_bytes, nb_error *err)

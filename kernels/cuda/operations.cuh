@@ -17,7 +17,7 @@ bool count_devices(int *count, nb_error *err);
 nb_device *device_open(int index, int thread_count, nb_error *err);
 void device_close(nb_device *device);
 const char *device_kind(const nb_device *device);
-size_t free_bytes(nb_device *device);
+bool free_bytes(nb_device *device, size_t *size_bytes, nb_error *err);
 void *allocate(nb_device *device, size_t size_bytes, nb_error *err);
 void release(nb_device *device, void *memory);
 const void *place(nb_device *device, const void *host, size_t size_bytes, nb_error *err);

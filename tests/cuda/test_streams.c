@@ -7,6 +7,14 @@
 
 static const nb_kernel_limits no_limits;
 
+static size_t free_bytes_of(nb_device *device)
+{
+    nb_error err;
+    size_t size_bytes = 0;
+    ASSERT_OK(emulated_module()->free_bytes(device, &size_bytes, &err), err);
+    return size_bytes;
+}
+
 START_TEST(a_missing_driver_is_named)
 {
     emulate("DRIVER", "none");
@@ -78,12 +86,12 @@ START_TEST(a_stream_takes_the_memory_that_it_announces)
                                      NB_HEADS(2, 1, 64),
                                      .rank = 5};
     gpu witness = gpu_open(0, &no_limits);
-    size_t free_bytes = emulated_module()->free_bytes(witness.device);
+    size_t free_bytes = free_bytes_of(witness.device);
     gpu g = gpu_open(0, &limits);
-    ck_assert_uint_eq(free_bytes - emulated_module()->free_bytes(witness.device),
+    ck_assert_uint_eq(free_bytes - free_bytes_of(witness.device),
                       NB_ROUND_UP(g.op->scratch_bytes(NULL, &limits), 256));
     gpu_close(&g);
-    ck_assert_uint_eq(emulated_module()->free_bytes(witness.device), free_bytes);
+    ck_assert_uint_eq(free_bytes_of(witness.device), free_bytes);
     gpu_close(&witness);
 }
 END_TEST
@@ -99,9 +107,9 @@ START_TEST(a_failed_opening_leaves_nothing_behind)
     const nb_cuda_module *module = emulated_module();
     nb_error err;
     nb_device *device = module->kernels->device_open(1, 1, &err);
-    size_t free_bytes = module->free_bytes(device);
+    size_t free_bytes = free_bytes_of(device);
     ASSERT_REFUSED(module->kernels->stream_open(device, &no_limits, &err), err, "GPU 1 failed in");
-    ck_assert_uint_eq(module->free_bytes(device), free_bytes);
+    ck_assert_uint_eq(free_bytes_of(device), free_bytes);
     module->kernels->device_close(device);
 
     /* Nor an error for the next launch to find. */

@@ -6,8 +6,10 @@
 #include "base/log.h"
 #include "base/memory.h"
 
-/* Left free on a GPU for NCCL's buffers, and for the kernels that CUDA loads at their first use. */
+/* Left free on a GPU for the kernels that CUDA loads at their first use, and where there are
+ * several, for NCCL, which has been seen to take from 0.5 to 1.6 GB. */
 #define GPU_RESERVE_BYTES ((size_t)512 << 20)
+#define NCCL_RESERVE_BYTES ((size_t)1536 << 20)
 
 /* One pool of memory: a GPU's, or the host's, which all CPU devices and one base share. */
 typedef struct {
@@ -28,19 +30,19 @@ const char *nb_memory_level_text(nb_memory_level level)
     return texts[level];
 }
 
-static pool pool_of(const nb_backend *backend, nb_device *device, const nb_workload *workload)
+static bool measure(pool *p, nb_error *err)
 {
-    pool p = {.backend = backend, .device = device, .workload = workload, .device_count = 1};
+    const nb_backend *backend = p->backend;
     if (backend->cuda) {
-        p.free_bytes = backend->cuda->free_bytes(device);
-        p.reserve_bytes = GPU_RESERVE_BYTES;
-        return p;
+        p->device_count = 1;
+        p->reserve_bytes = GPU_RESERVE_BYTES + (backend->device_count > 1 ? NCCL_RESERVE_BYTES : 0);
+        return backend->cuda->free_bytes(p->device, &p->free_bytes, err);
     }
     /* Linux grants memory that it does not have, and kills the process when it is first touched. */
-    p.free_bytes =
-        nb_available_memory_bytes() + (workload->base_is_loaded ? workload->base_bytes : 0);
-    p.device_count = (size_t)backend->device_count;
-    return p;
+    p->free_bytes =
+        nb_available_memory_bytes() + (p->workload->base_is_loaded ? p->workload->base_bytes : 0);
+    p->device_count = (size_t)backend->device_count;
+    return true;
 }
 
 /* Of one device, without the base. */
@@ -101,7 +103,9 @@ static bool refuse(const pool *p, const char *name, nb_memory_level level, nb_er
 bool nb_memory_budget(nb_memory_use *use, const nb_backend *backend, nb_device *device, int index,
                       const nb_workload *workload, nb_error *err)
 {
-    pool p = pool_of(backend, device, workload);
+    pool p = {.backend = backend, .device = device, .workload = workload};
+    if (!measure(&p, err))
+        return false;
     char name[128];
     if (backend->cuda)
         snprintf(name, sizeof name, "device %d (%s)", index, backend->kernels->device_kind(device));

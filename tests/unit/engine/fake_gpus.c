@@ -50,10 +50,11 @@ static bool reduce(nb_group *group, int64_t *const *addends, size_t value_count,
     return gpus.nccl != NCCL_TIMES_OUT || nb_fail(err, "the deadline passed");
 }
 
-static size_t free_bytes(nb_device *device)
+static bool free_bytes(nb_device *device, size_t *size_bytes, nb_error *err)
 {
-    (void)device;
-    return gpus.free_bytes;
+    (void)device, (void)err;
+    *size_bytes = gpus.free_bytes;
+    return true;
 }
 
 static const void *place(nb_device *device, const void *host, size_t size_bytes, nb_error *err)

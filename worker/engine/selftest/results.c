@@ -119,8 +119,10 @@ static bool check_close(const nb_result *actual, nb_tensor expected, allowance a
                         double *worst, nb_error *err)
 {
     double largest = 0, squares = 0, error_squares = 0;
-    for (int64_t i = 0; i < element_count(expected); i++)
-        largest = fmax(largest, fabs(element(expected, i)));
+    for (int64_t i = 0; i < element_count(expected); i++) {
+        double magnitude = fabs(element(expected, i));
+        largest = NB_MAX(magnitude, largest); /* with fmax, this loop crashes gcc 12 on Arm */
+    }
     for (int64_t i = 0; i < element_count(expected); i++) {
         double exact = element(expected, i), error = fabs(element(actual->values, i) - exact);
         /* The final rounding is certain, and so is no part of the margin. */
