@@ -89,7 +89,8 @@ static void *listen_to_server(void *argument)
     nb_session *s = argument;
     read_events(s);
     pthread_mutex_lock(&s->lock);
-    s->over = s->pulse.cancelled = true;
+    s->over = true;
+    s->pulse.cancelled = true;
     pthread_cond_broadcast(&s->changed);
     pthread_mutex_unlock(&s->lock);
     nb_client_cancel_others(s->client, s->call);

@@ -25,7 +25,7 @@ START_TEST(values_of_every_width_come_back_exactly)
     for (int width = 1; width <= 64; width++) {
         for (size_t c = 0; c < NB_COUNT(counts); c++) {
             size_t count = counts[c];
-            int64_t values[1000], sum[1000] = {0};
+            int64_t values[1000] = {0}, sum[1000] = {0};
             for (size_t i = 0; i < count; i++)
                 values[i] = (i ? (int64_t)nb_random_next(&random) : INT64_MIN) >> (64 - width);
             uint8_t *packed = nb_alloc(nb_gradient_packed_limit(count), 1);

@@ -116,6 +116,7 @@ static void take_grant(sim *s, worker *w, const nb_action *action)
 
 static void add_to_ledger(sim *s, const worker *w, const nb_event *event)
 {
+    NB_ASSERT(event->kind == NB_EVENT_CONTRIBUTION_ARRIVED);
     require(s, w->version == s->version, "a sum for another step was counted");
     for (size_t i = 0; i < event->micro_batch_count; i++) {
         require(s, !s->counted[event->micro_batches[i]], "a micro-batch was counted twice");
