@@ -160,6 +160,18 @@ def test_t3_rows_that_lose_their_targets_are_counted_or_refused(nibble, refused,
     assert "raise --max-length" in refused(max_length=32)
 
 
+def test_masks_that_agree_with_the_labels_are_accepted(nibble, model, tmp_path):
+    rows = [
+        {"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1]},
+        {"input_ids": [5, 6, 0], "labels": [-100, 6, -100], "attention_mask": [1, 1, 0]},
+        {"input_ids": [5, 6, 7], "labels": [-100, -100, 7], "completion_mask": [0, 0, 1]},
+    ]
+
+    report = nibble.evaluate(model=model, data=write_rows(tmp_path / "masked.jsonl", rows))
+
+    assert report["target_tokens"] == 4
+
+
 def test_t8_shifted_labels_are_refused(refused, data):
     write_rows(data, [{"input_ids": [5, 6, 7], "labels": [6, 7, IGNORED]}])
 

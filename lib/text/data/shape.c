@@ -35,12 +35,37 @@ static bool refuse_chat(const char *name, nb_error *err)
                    name);
 }
 
+/* Only labels say what is trained. A mask that says otherwise must not be passed over in silence.
+ */
+static bool check_mask(const nb_row *row, nb_record *record, const char *name, bool marks_padding,
+                       nb_error *err)
+{
+    const json_t *mask = NULL;
+    if (!nb_record_has_value(record, name))
+        return true;
+    if (!get(&mask, record, name, JSON_ARRAY, err))
+        return false;
+    bool seen_zero = false;
+    for (size_t i = 0; i < json_array_size(mask); i++) {
+        const json_t *item = json_array_get(mask, i);
+        bool is_zero = !json_is_true(item) && json_number_value(item) == 0;
+        if (marks_padding && seen_zero && !is_zero)
+            return nb_fail(err, "\"%s\" shows padding before the text; remove the padding", name);
+        seen_zero |= is_zero;
+    }
+    return !seen_zero || row->labels ||
+           nb_fail(err, "\"%s\" leaves tokens out; add \"labels\", with -100 for those", name);
+}
+
 static bool read_tokens(nb_row *row, nb_record *record, nb_error *err)
 {
     row->shape = NB_SHAPE_TOKENS;
     return get(&row->input_ids, record, "input_ids", JSON_ARRAY, err) &&
            (!nb_record_has_value(record, "labels") ||
-            get(&row->labels, record, "labels", JSON_ARRAY, err));
+            get(&row->labels, record, "labels", JSON_ARRAY, err)) &&
+           check_mask(row, record, "attention_mask", true, err) &&
+           check_mask(row, record, "completion_mask", false, err) &&
+           check_mask(row, record, "assistant_masks", false, err);
 }
 
 static bool get_turn(const json_t **value, nb_record *record, const char *name, nb_error *err)
