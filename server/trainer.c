@@ -15,6 +15,7 @@ typedef struct {
     int thread_count;
     int64_t *sum; /* [value_count]; zero between steps */
     double step_start_seconds;
+    double tidied_seconds;
 } trainer;
 
 static bool collect_contributions(trainer *t, int32_t step, int64_t *loss_sum, nb_error *err)
@@ -47,6 +48,16 @@ static nb_task *describe_tasks(const nb_batch *batch, double audit_fraction)
     return tasks;
 }
 
+/* Each call has a thread, so freed chunks pile up in all of malloc's arenas. */
+static void tidy_memory(trainer *t)
+{
+    enum { INTERVAL_SECONDS = 5 };
+    if (t->step_start_seconds - t->tidied_seconds < INTERVAL_SECONDS)
+        return;
+    t->tidied_seconds = t->step_start_seconds;
+    nb_release_free_memory();
+}
+
 static bool gather_gradient(trainer *t, const nb_batch *batch, nb_step_metrics *metrics,
                             nb_error *err)
 {
@@ -61,6 +72,7 @@ static bool gather_gradient(trainer *t, const nb_batch *batch, nb_step_metrics *
         .adapter_hash = nb_hash_of(adapter->values, (size_t)adapter->value_count * sizeof(float)),
     };
     nb_exchange_start_step(t->exchange, &step);
+    tidy_memory(t); /* while the workers compute */
     int64_t loss_sum = 0;
     bool ok = collect_contributions(t, step.number, &loss_sum, err);
     free(tasks);

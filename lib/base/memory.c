@@ -1,5 +1,6 @@
 #include "base/memory.h"
 
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -48,6 +49,13 @@ void *nb_try_alloc(size_t count, size_t element_size, const char *purpose, nb_er
         nb_fail(err, "cannot allocate %s for %s; free some memory or use a larger machine",
                 nb_bytes_text((double)count * (double)element_size).text, purpose);
     return memory;
+}
+
+void nb_release_free_memory(void)
+{
+    mallopt(M_MMAP_THRESHOLD, 2 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 20);
+    malloc_trim(0);
 }
 
 size_t nb_peak_resident_bytes(void)
