@@ -75,7 +75,7 @@ static const struct {
      "\"attention_mask\" leaves tokens out"},
     {"{'input_ids': [1, 2], 'completion_mask': [0, 1]}", "\"completion_mask\" leaves tokens out"},
     {"{'input_ids': [0, 1, 2], 'labels': [-100, 1, 2], 'attention_mask': [0, 1, 1]}",
-     "padding before the text"},
+     "\"attention_mask\" shows padding before the text"},
     {"{'messages': [], 'text': 'a'}", "\"messages\" holds a chat"},
     {"{'conversations': []}", "\"conversations\" holds a chat"},
     {"{'prompt': [{'role': 'user'}], 'completion': []}", "\"prompt\" holds a chat"},
