@@ -20,10 +20,13 @@
 #include <math.h>
 
 #include "kernels/device.h"
+#include "tensor/activation.h"
+#include "tensor/delta_heads.h"
 #include "tensor/tensor.h"
 #include "tensor/weight.h"
 
-/* Upper bounds on what a stream will be asked, from which it sizes its scratch memory. */
+/* Upper bounds on what a stream will be asked, from which it sizes its scratch memory. Each is a
+ * maximum of its own: a layer with the most heads need not have the largest ones. */
 typedef struct {
     int64_t token_count;    /* T */
     int64_t key_count;      /* keys that one query can see: the longest example, or the KV cache */
@@ -32,7 +35,8 @@ typedef struct {
     int64_t vocab_size;     /* V */
     int64_t loss_row_count; /* rows in one call of head_loss; 0 if it is never called */
     int32_t head_count, kv_head_count, head_size;
-    int32_t rank; /* 0 without an adapter */
+    nb_delta_heads delta; /* exact, or zeros if the delta rule is never called */
+    int32_t rank;         /* 0 without an adapter */
 } nb_kernel_limits;
 
 enum { NB_MAX_LINEAR_PARTS = 3 };
@@ -99,7 +103,8 @@ typedef struct {
     nb_weight q_norm, k_norm; /* [1, d]: RMSNorm of each head, before the rotation; or absent */
     float norm_eps;
     nb_tensor positions; /* int32 [1, T] */
-    nb_tensor rotations; /* fp32 [positions, d]: d/2 cosines, then d/2 sines */
+    /* fp32 [positions, R]: R/2 cosines, then R/2 sines. R <= d is how much of a head turns. */
+    nb_tensor rotations;
 } nb_rope;
 
 /* Causal attention within each example. Query head j reads key/value head j / (H / K). */
@@ -112,6 +117,34 @@ typedef struct {
     int32_t cached_count;
     float softmax_scale; /* positive */
 } nb_attention;
+
+enum { NB_MAX_CONVOLUTION_TAPS = 4 };
+
+/* A causal convolution of each of C columns alone. It starts afresh at each example. */
+typedef struct {
+    nb_weight taps;      /* [C, W], not quantized. The last weighs a token itself */
+    nb_tensor positions; /* int32 [1, T]: how many tokens of its example come before each */
+} nb_convolution;
+
+/* The gated delta rule. Each value head has a state S[dk, dv], which is zero at the start of an
+ * example. With unit(x) = x / sqrt(sum(x^2) + 1e-6), each token in turn does:
+ *
+ *     S = exp(-exp(decay_log) softplus(a + step_bias)) S
+ *     S = S + unit(k)^T sigmoid(b) (v - unit(k) S)
+ *     o = unit(q) S / sqrt(dk)
+ *
+ * A back end that works in chunks counts them from each example's start, so an example's bits do
+ * not depend on its neighbours. */
+typedef struct {
+    nb_delta_heads heads;
+    nb_weight decay_logs, step_biases; /* [1, H], not quantized */
+    nb_tensor example_starts;          /* as in nb_attention */
+    int32_t longest_example;
+    /* fp32 [H dk, dv], or absent. It receives each S after the last token, and with `resumes` S
+     * starts from it. Only forward, and with one example. */
+    nb_tensor state;
+    bool resumes;
+} nb_delta_rule;
 
 /* -- Runs of operations. Each struct serves the run's forward pass and its backward pass. -- */
 
@@ -220,7 +253,8 @@ typedef struct {
                             const nb_linear *linear, const nb_dropout *dropout);
 
     /* y[T, (H + K) d] = x, the heads of q and then k, each normed if it has a norm and then
-     * rotated: the pair (a, b) at i and i + d/2 becomes (a cos - b sin, b cos + a sin). */
+     * rotated: the pair (a, b) at i and i + R/2 becomes (a cos - b sin, b cos + a sin), and the
+     * values from R on stay as they are. K may be 0. */
     void (*rope)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
     /* In place: turns the gradient of rope's y into that of its x. */
     void (*rope_backward)(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
@@ -233,6 +267,21 @@ typedef struct {
     void (*attention_backward)(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
                                nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
                                nb_tensor k, nb_tensor v, const nb_attention *attention);
+
+    /* y[t] = silu(sum over j <= positions[t] of taps[:, W - 1 - j] * x[t - j]), for y[T, C]. x may
+     * have up to W - 1 more rows, which come first: those of the tokens before y's. */
+    void (*convolve)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_convolution *convolution);
+    /* dx = the gradient of convolve's x[T, C], given dy. It leaves dy undefined. */
+    void (*convolve_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
+                              const nb_convolution *convolution);
+
+    /* o[T, H dv], for qkv[T, 2 K dk + H dv] and gates[T, 2 H], which holds b and then a. */
+    void (*delta_rule)(nb_stream *s, nb_tensor o, nb_tensor qkv, nb_tensor gates,
+                       const nb_delta_rule *rule);
+    /* dqkv, d_gates = the gradients of delta_rule's qkv and gates, given d_o. It makes the states
+     * again, in the stream's scratch memory. */
+    void (*delta_rule_backward)(nb_stream *s, nb_tensor dqkv, nb_tensor d_gates, nb_tensor d_o,
+                                nb_tensor qkv, nb_tensor gates, const nb_delta_rule *rule);
 
     /* y[T, F] = silu(gate) * up, for gate_up[T, 2 F]. */
     void (*swiglu)(nb_stream *s, nb_tensor y, nb_tensor gate_up);

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "kernels/cpu/delta.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
@@ -49,9 +50,12 @@ static double measure_peak_flops(nb_device *device)
 static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_limits *limits)
 {
     const nb_routines *routines = device->routines;
-    const nb_scratch_need needs[] = {nb_product_need(routines), nb_rowwise_need(routines, limits),
-                                     nb_linear_need(limits), nb_attention_need(routines, limits),
-                                     nb_head_loss_need(routines, limits)};
+    const nb_scratch_need needs[] = {nb_product_need(routines),
+                                     nb_rowwise_need(routines, limits),
+                                     nb_linear_need(limits),
+                                     nb_attention_need(routines, limits),
+                                     nb_head_loss_need(routines, limits),
+                                     nb_delta_need(routines, limits)};
     nb_scratch_need most = {0};
     for (size_t i = 0; i < NB_COUNT(needs); i++) {
         most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));
@@ -84,7 +88,9 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .rope_backward = nb_cpu_rope_backward, .attention = nb_cpu_attention,                    \
         .attention_backward = nb_cpu_attention_backward, .swiglu = nb_cpu_swiglu,                \
         .swiglu_backward = nb_cpu_swiglu_backward, .head_loss = nb_cpu_head_loss,                \
-        .accumulate = nb_cpu_accumulate, .scale = nb_cpu_scale, .scale_rows = nb_cpu_scale_rows
+        .accumulate = nb_cpu_accumulate, .scale = nb_cpu_scale, .scale_rows = nb_cpu_scale_rows, \
+        .convolve = nb_cpu_convolve, .convolve_backward = nb_cpu_convolve_backward,              \
+        .delta_rule = nb_cpu_delta_rule, .delta_rule_backward = nb_cpu_delta_rule_backward
 
 static const nb_kernels tables[NB_ISA_COUNT][2] = {
     [NB_ISA_PORTABLE] = {{CPU_KERNELS(NB_F32, open_portable)},

@@ -1,6 +1,7 @@
 /* The module's one exported symbol. */
 #include "NB_CUDA_INTERFACE.h"
 #include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/delta/operations.cuh"
 #include "kernels/cuda/products/operations.cuh"
 #include "kernels/cuda/rows/operations.cuh"
 #include "kernels/cuda/runtime/operations.cuh"
@@ -12,17 +13,14 @@ namespace
 
 bool supports(const nb_kernel_limits &limits, nb_error *err)
 {
-    if (limits.head_count > 0 && !nb_cuda_attention_supports(limits.head_size))
-        return nb_fail(err,
-                       "the model's head size is %d, but on a GPU it must be 64 or 128; use "
-                       "--device cpu",
-                       limits.head_size);
+    if (limits.head_count > 0 && !nb_cuda_check_head_size(limits.head_size, err))
+        return false;
     if (limits.hidden_size % VECTOR_VALUES != 0)
         return nb_fail(err,
                        "the model has a width of %lld, but on a GPU each must be a multiple of %d; "
                        "use --device cpu",
                        static_cast<long long>(limits.hidden_size), VECTOR_VALUES);
-    return true;
+    return check_delta_heads(limits.delta, err);
 }
 
 nb_stream *supported_stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
@@ -94,6 +92,10 @@ const nb_kernels kernel_table = {
     .rope_backward = rope_backward,
     .attention = nb_cuda_attention,
     .attention_backward = nb_cuda_attention_backward,
+    .convolve = convolve,
+    .convolve_backward = convolve_backward,
+    .delta_rule = delta_rule,
+    .delta_rule_backward = delta_rule_backward,
     .swiglu = swiglu,
     .swiglu_backward = swiglu_backward,
     .head_loss = head_loss,

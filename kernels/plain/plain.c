@@ -6,6 +6,7 @@
 
 #include "kernels/dropout.h"
 #include "kernels/host/host.h"
+#include "kernels/plain/delta.h"
 #include "tensor/fixed_point.h"
 
 static double weight_at(const nb_weight *w, int64_t row, int64_t col)
@@ -228,7 +229,7 @@ static void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor 
 static void rotate(float *head, const nb_rope *r, int64_t t, double direction)
 {
     const float *rotation = nb_row(r->rotations, nb_index_at(r->positions, t));
-    for (int i = 0, half = r->head_size / 2; i < half; i++) {
+    for (int i = 0, half = (int)r->rotations.cols / 2; i < half; i++) {
         double a = head[i], b = head[half + i];
         double cosine = rotation[i], sine = direction * rotation[half + i];
         head[i] = (float)(a * cosine - b * sine);
@@ -437,12 +438,13 @@ static double measure_peak_flops(nb_device *device)
     return nb_host_measure_flops(device, burn);
 }
 
-/* Room for one of: du, a query's scores, a token's logits. */
+/* Room for one of: du, a query's scores, a token's logits, the delta rule's states. */
 static size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits)
 {
     (void)device;
     int64_t longest_row = NB_MAX(limits->key_count, limits->vocab_size);
-    return (size_t)NB_MAX(limits->token_count * limits->rank, longest_row) * sizeof(double);
+    size_t bytes = (size_t)NB_MAX(limits->token_count * limits->rank, longest_row) * sizeof(double);
+    return NB_MAX(bytes, nb_plain_delta_scratch_bytes(limits));
 }
 
 static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
@@ -472,6 +474,10 @@ const nb_kernels *nb_plain_kernels(void)
         .rope_backward = rope_backward,
         .attention = attention,
         .attention_backward = attention_backward,
+        .convolve = nb_plain_convolve,
+        .convolve_backward = nb_plain_convolve_backward,
+        .delta_rule = nb_plain_delta_rule,
+        .delta_rule_backward = nb_plain_delta_rule_backward,
         .swiglu = swiglu,
         .swiglu_backward = swiglu_backward,
         .head_loss = head_loss,

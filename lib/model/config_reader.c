@@ -192,7 +192,8 @@ static bool parse(nb_model_config *c, const json_t *root, nb_error *err)
            check_options(root, err) && parse_sizes(c, root, family, err) &&
            parse_heads(c, root, family, err) &&
            nb_rope_parse(&c->ropes[0], root, family->rope_theta, c->max_positions, err) &&
-           family->describe_layers(c, root, err) && parse_end_tokens(c, root, family, err) &&
+           (c->ropes[0].size = c->head_size) && family->describe_layers(c, root, err) &&
+           parse_end_tokens(c, root, family, err) &&
            nb_field_flag(&c->tied_embeddings, root, "tie_word_embeddings", err) &&
            nb_stored_formats_parse(c, root, err);
 }

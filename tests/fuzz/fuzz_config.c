@@ -33,7 +33,7 @@ static void check_config(const nb_model_config *config)
     nb_parameters_free(&parameters);
 
     float table[POSITION_COUNT * MAX_HEAD_SIZE];
-    nb_rope_table(table, &config->ropes[0], config->head_size, POSITION_COUNT);
+    nb_rope_table(table, &config->ropes[0], POSITION_COUNT);
     for (int32_t i = 0; i < POSITION_COUNT * config->head_size; i++)
         NB_ASSERT(isfinite(table[i]));
 }

@@ -6,9 +6,13 @@
 #include "kernels/cuda/contracts.cuh"
 
 /* A stream must not be opened for any other head size. */
-inline bool nb_cuda_attention_supports(int32_t head_size)
+inline bool nb_cuda_check_head_size(int32_t head_size, nb_error *err)
 {
-    return head_size == 64 || head_size == 128;
+    return head_size == 64 || head_size == 128 ||
+           nb_fail(err,
+                   "the model's head size is %d, but on a GPU it must be 64 or 128; use "
+                   "--device cpu",
+                   head_size);
 }
 
 void nb_cuda_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,

@@ -278,7 +278,7 @@ void backward(nb_stream *s, backward_tensors t, const nb_attention *attention)
     int64_t part_cols = t.part_count > 1 ? t.part_count * t.k.cols : 0;
     t.dk_parts = scratch.take(NB_F32, t.k.rows, part_cols);
     t.dv_parts = scratch.take(NB_F32, t.k.rows, part_cols);
-    NB_ASSERT(nb_cuda_attention_supports(attention->head_size));
+    NB_ASSERT(attention->head_size == 64 || attention->head_size == 128);
     (attention->head_size == 64 ? enqueue_backward<64> : enqueue_backward<128>)(s, t, plan);
 }
 

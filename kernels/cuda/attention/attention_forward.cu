@@ -154,7 +154,7 @@ void forward(nb_stream *s, const forward_tensors &t, const nb_attention *attenti
         return;
     arena scratch(s);
     const schedule plan = make_schedule(s, scratch, attention, t.q.rows);
-    NB_ASSERT(nb_cuda_attention_supports(attention->head_size));
+    NB_ASSERT(attention->head_size == 64 || attention->head_size == 128);
     /* With two bands a block has four warps, too few for a multiprocessor that holds only one. */
     if (attention->head_size == 64)
         enqueue_forward<64, 2>(s, t, plan);

@@ -6,7 +6,7 @@
 #include "tensor/weight.h"
 
 enum {
-    NB_MAX_LAYER_KINDS = 4,
+    NB_MAX_LAYER_KINDS = 8,
     NB_MAX_ROPES = 2,
     NB_MAX_END_TOKENS = 16,
     NB_MAX_POSITIONS = 1 << 30,
@@ -23,6 +23,7 @@ typedef enum {
 
 typedef struct {
     nb_rope_kind kind;
+    int32_t size; /* how many of a head's values turn: the columns of its table */
     double theta;
     double factor;
     double original_positions;                /* llama3 and yarn */
@@ -30,6 +31,7 @@ typedef struct {
     double beta_fast, beta_slow;              /* yarn */
     bool truncate;                            /* yarn */
     double amplitude;                         /* scales cosines and sines; 1 except for yarn */
+    double query_growth;                      /* see nb_query_scale */
 } nb_rope_config;
 
 /* How config.json says that the weights are stored. It foretells sizes; a loader goes by each
@@ -54,7 +56,13 @@ typedef struct {
     float softmax_scale;    /* multiplies attention's scores */
     float embedding_scale;  /* multiplies the input embeddings */
     float head_input_scale; /* multiplies the final norm's output, and so the logits */
+    float logit_cap;        /* logits are cap tanh(logits / cap); 0 for no cap */
     bool tied_embeddings;
+    nb_activation activation; /* of the MLPs, and of the gate on a layer's own input */
+    /* P, or 0. Each layer then has an input of this width for each token. Together they are
+     * (rms_norm(LayerInputs(x) / sqrt(D)) + sqrt(P) table[token]) / sqrt(2), for the first layer's
+     * x, with a norm for each layer's part. */
+    int32_t layer_input_size;
 
     nb_layer_kind kinds[NB_MAX_LAYER_KINDS];
     int kind_count;

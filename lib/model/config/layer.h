@@ -1,15 +1,18 @@
-/* What a layer is made of. It has two halves, each added to the residual stream: a mixer, which
- * lets tokens see one another, and a feed-forward part, which takes each token alone. */
+/* What a layer is made of. It has branches, each added to the residual stream in turn: a mixer,
+ * which lets tokens see one another, a feed-forward part, which takes each token alone, and in
+ * some models one that brings in the layer's own embedding of the token. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
 #include "base/macros.h"
+#include "tensor/activation.h"
+#include "tensor/delta_heads.h"
 
-enum { NB_MAX_LAYERS = 256, NB_TENSOR_NAME_BYTES = 96 };
+enum { NB_MAX_LAYERS = 256, NB_TENSOR_NAME_BYTES = 128 };
 
-typedef enum { NB_MIXER_ATTENTION } nb_mixer_kind;
+typedef enum { NB_MIXER_ATTENTION, NB_MIXER_GATED_DELTA } nb_mixer_kind;
 typedef enum { NB_FEED_GATED_MLP } nb_feed_kind;
 
 /* Every module that any family has. The numbers order an adapter's values and key its random
@@ -22,11 +25,32 @@ typedef enum {
     NB_GATE_PROJ,
     NB_UP_PROJ,
     NB_DOWN_PROJ,
+    NB_QKV_PROJ,
+    NB_GATE_UP_PROJ,
+    NB_IN_PROJ_QKV,
+    NB_IN_PROJ_Z,
+    NB_IN_PROJ_B,
+    NB_IN_PROJ_A,
+    NB_OUT_PROJ,
+    NB_PER_LAYER_INPUT_GATE,
+    NB_PER_LAYER_PROJECTION,
+    /* transformers has it outside the layers. It reads the first layer's input, and its gradient is
+     * complete only there, so it is stored, adapted and computed with that layer. */
+    NB_PER_LAYER_MODEL_PROJECTION,
     NB_MODULE_COUNT
 } nb_module_id;
 
 /* Modules that read the same input are computed together, as one linear of the kernels. */
-typedef enum { NB_QKV, NB_O, NB_GATE_UP, NB_DOWN, NB_LINEAR_COUNT } nb_layer_linear;
+typedef enum {
+    NB_QKV, /* or for the delta rule qkv, z, b and a */
+    NB_O,
+    NB_GATE_UP,
+    NB_DOWN,
+    NB_LAYER_INPUT_GATE,
+    NB_LAYER_INPUT_OUT,
+    NB_LAYER_INPUTS, /* every layer's, from the embedding */
+    NB_LINEAR_COUNT
+} nb_layer_linear;
 
 /* An nn.Linear of transformers, and so what an adapter can target. */
 typedef struct {
@@ -37,19 +61,61 @@ typedef struct {
 } nb_module;
 
 /* Norms go by their place in the layer, since families give one name to different places. */
-typedef enum { NB_MIXER_NORM, NB_FEED_NORM, NB_Q_NORM, NB_K_NORM, NB_NORM_COUNT } nb_norm_id;
+typedef enum {
+    NB_MIXER_NORM,
+    NB_FEED_NORM,
+    NB_Q_NORM,
+    NB_K_NORM,
+    /* Of a branch's output, before it is added. */
+    NB_MIXER_OUTPUT_NORM,
+    NB_FEED_OUTPUT_NORM,
+    NB_LAYER_INPUT_OUTPUT_NORM,
+    NB_DELTA_NORM,        /* of each head of the delta rule's o */
+    NB_LAYER_INPUTS_NORM, /* of each layer's part of NB_LAYER_INPUTS, and kept with it */
+    NB_NORM_COUNT
+} nb_norm_id;
 
 typedef struct {
     const char *name; /* static, within the layer; NULL if the layer lacks this norm */
     int32_t size;
+    /* A checkpoint stores each weight less one. Its shard holds 1 + w, in fp32 as transformers
+     * adds them, so no kernel knows of this. */
+    bool is_stored_less_one;
 } nb_norm;
 
-/* Plain data. A shard stores the norms and then the modules, in the order that they have here. */
+/* Small frozen weights that are neither a norm's nor a module's. */
+typedef enum {
+    NB_CONVOLUTION_TAPS, /* [the delta rule's qkv, convolution_taps] */
+    NB_DECAY_LOGS,       /* [1, the delta rule's H] */
+    NB_STEP_BIASES,      /* the same */
+    NB_OUTPUT_SCALE,     /* [1, 1] */
+    NB_CONSTANT_COUNT
+} nb_constant_id;
+
+/* Some late layers attend to the keys and values of an earlier one, and have none of their own. */
+typedef enum { NB_KV_OWN, NB_KV_LENT, NB_KV_BORROWED } nb_kv_sharing;
+
+typedef struct {
+    int32_t head_count, kv_head_count, head_size;
+    int32_t window;       /* how far back it sees, or 0 for all the way */
+    int32_t rope;         /* an index into the config's ropes */
+    bool has_output_gate; /* each head of q is followed by one whose sigmoid multiplies o */
+    bool norms_values;    /* an RMSNorm of each head of v, without a weight */
+    bool values_are_keys; /* there is no v_proj: v is k, before its norm and RoPE */
+    nb_kv_sharing sharing;
+    int32_t lender; /* if borrowed: the layer */
+} nb_attention_kind;
+
+/* Plain data. A shard stores the norms, the constants and then the modules, in the order that they
+ * have here. */
 typedef struct {
     nb_mixer_kind mixer;
     nb_feed_kind feed;
-    int32_t window; /* how far back attention sees, or 0 for all the way */
-    int32_t rope;   /* an index into the config's ropes */
+    nb_attention_kind attention; /* zeros for another mixer */
+    nb_delta_heads delta;        /* the same */
+    int32_t convolution_taps;    /* before the delta rule */
+    int32_t mlp_width;
+    bool has_output_scale; /* multiplies the whole stream, after the last branch */
     nb_norm norms[NB_NORM_COUNT];
     nb_module modules[NB_MODULE_COUNT];
     int module_count;

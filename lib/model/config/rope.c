@@ -183,9 +183,26 @@ static float pair_frequency(const nb_rope_config *rope, int32_t head_size, int32
     }
 }
 
-void nb_rope_table(float *table, const nb_rope_config *rope, int32_t head_size,
-                   int64_t position_count)
+int64_t nb_rope_row_count(const nb_rope_config *rope, int32_t longest_example)
 {
+    return (int64_t)nb_rope_first_row(rope, longest_example) + longest_example;
+}
+
+int32_t nb_rope_first_row(const nb_rope_config *rope, int32_t example_length)
+{
+    (void)rope, (void)example_length;
+    return 0;
+}
+
+float nb_query_scale(const nb_rope_config *rope, int32_t position)
+{
+    float growth = (float)log(1 + floor(position / rope->original_positions));
+    return 1 + (float)rope->query_growth * growth;
+}
+
+void nb_rope_table(float *table, const nb_rope_config *rope, int32_t longest_example)
+{
+    int32_t head_size = rope->size, position_count = longest_example;
     int32_t pair_count = head_size / 2;
     float amplitude = (float)rope->amplitude;
     float *frequencies = nb_alloc((size_t)pair_count, sizeof *frequencies);

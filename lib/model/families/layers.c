@@ -13,13 +13,13 @@ static void add_attention(nb_layer_kind *kind, const nb_model_config *c, const n
 {
     int32_t width = c->hidden_size;
     int32_t q_width = c->head_count * c->head_size, kv_width = c->kv_head_count * c->head_size;
-    kind->norms[NB_MIXER_NORM] = (nb_norm){"input_layernorm", width};
+    kind->norms[NB_MIXER_NORM] = (nb_norm){"input_layernorm", width, false};
     add_module(kind, NB_Q_PROJ, NB_QKV, width, q_width, d->has_qkv_bias);
     add_module(kind, NB_K_PROJ, NB_QKV, width, kv_width, d->has_qkv_bias);
     add_module(kind, NB_V_PROJ, NB_QKV, width, kv_width, d->has_qkv_bias);
     if (d->has_qk_norm) {
-        kind->norms[NB_Q_NORM] = (nb_norm){"self_attn.q_norm", c->head_size};
-        kind->norms[NB_K_NORM] = (nb_norm){"self_attn.k_norm", c->head_size};
+        kind->norms[NB_Q_NORM] = (nb_norm){"self_attn.q_norm", c->head_size, false};
+        kind->norms[NB_K_NORM] = (nb_norm){"self_attn.k_norm", c->head_size, false};
     }
     add_module(kind, NB_O_PROJ, NB_O, q_width, width, d->has_o_bias);
 }
@@ -27,7 +27,7 @@ static void add_attention(nb_layer_kind *kind, const nb_model_config *c, const n
 static void add_gated_mlp(nb_layer_kind *kind, const nb_model_config *c, const nb_layer_design *d)
 {
     int32_t width = c->hidden_size, inner_width = c->intermediate_size;
-    kind->norms[NB_FEED_NORM] = (nb_norm){"post_attention_layernorm", width};
+    kind->norms[NB_FEED_NORM] = (nb_norm){"post_attention_layernorm", width, false};
     add_module(kind, NB_GATE_PROJ, NB_GATE_UP, width, inner_width, d->has_mlp_bias);
     add_module(kind, NB_UP_PROJ, NB_GATE_UP, width, inner_width, d->has_mlp_bias);
     add_module(kind, NB_DOWN_PROJ, NB_DOWN, inner_width, width, d->has_mlp_bias);
@@ -35,10 +35,14 @@ static void add_gated_mlp(nb_layer_kind *kind, const nb_model_config *c, const n
 
 static nb_layer_kind make_kind(const nb_model_config *c, const nb_layer_design *d)
 {
-    nb_layer_kind kind = {.mixer = d->mixer, .feed = d->feed, .window = d->window, .rope = d->rope};
+    nb_layer_kind kind = {.mixer = d->mixer, .feed = d->feed, .mlp_width = c->intermediate_size};
+    kind.attention = (nb_attention_kind){c->head_count, c->kv_head_count, c->head_size,
+                                         .window = d->window, .rope = d->rope};
     switch (d->mixer) {
     case NB_MIXER_ATTENTION:
         add_attention(&kind, c, d);
+        break;
+    case NB_MIXER_GATED_DELTA:
         break;
     }
     switch (d->feed) {
@@ -51,8 +55,9 @@ static nb_layer_kind make_kind(const nb_model_config *c, const nb_layer_design *
 
 static bool are_alike(const nb_layer_kind *a, const nb_layer_kind *b)
 {
-    bool alike = a->mixer == b->mixer && a->feed == b->feed && a->window == b->window &&
-                 a->rope == b->rope && a->module_count == b->module_count;
+    bool alike = a->mixer == b->mixer && a->feed == b->feed &&
+                 a->attention.window == b->attention.window &&
+                 a->attention.rope == b->attention.rope && a->module_count == b->module_count;
     for (nb_norm_id n = 0; n < NB_NORM_COUNT; n++)
         alike &= a->norms[n].size == b->norms[n].size;
     for (int i = 0; alike && i < a->module_count; i++) {

@@ -39,7 +39,8 @@ static bool describe_layers(nb_model_config *config, const json_t *root, nb_erro
     if (!nb_read_layer_types(windows, layer_count, root, window, err))
         return false;
 
-    config->ropes[WITHOUT_ROPE] = (nb_rope_config){.kind = NB_ROPE_NONE, .amplitude = 1};
+    config->ropes[WITHOUT_ROPE] =
+        (nb_rope_config){.kind = NB_ROPE_NONE, .size = config->head_size, .amplitude = 1};
     config->rope_count = 2;
     for (int32_t i = 0; i < layer_count; i++) {
         layer.rope = ropes[i];

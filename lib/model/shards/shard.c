@@ -52,6 +52,12 @@ static bool check_record(const nb_weight_record *record, const nb_slot *slot, nb
            nb_fail(err, "a shard gives %s scales that its format cannot have" REMEDY, slot->name);
 }
 
+size_t nb_layer_input_table_bytes(const nb_model_config *config, size_t shard_bytes)
+{
+    (void)config, (void)shard_bytes;
+    return 0;
+}
+
 nb_weight *nb_weight_of_slot(nb_model_weights *weights, const nb_model_config *config,
                              const nb_slot *slot)
 {
@@ -93,7 +99,7 @@ bool nb_shard_view(nb_model_weights *weights, const nb_model_config *config, int
                        shard->size_bytes, size_bytes);
 
     if (index != NB_EMBEDDING_STAGE && index != nb_head_stage(config))
-        weights->layers[nb_stage_layer(index)] = (nb_layer_weights){0};
+        weights->layers[nb_stage_layer(index)] = (nb_layer_weights){.output_scale = 1};
     for (int i = 0; i < count; i++) {
         nb_weight *weight = nb_weight_of_slot(weights, config, &slots[i]);
         *weight = nb_weight_record_view(&records[i], &offsets[i], shard->data, placed);

@@ -32,19 +32,27 @@ static inline int32_t nb_shard_count(const nb_model_config *config)
     return nb_head_stage(config) + 1;
 }
 
-/* By nb_norm_id and nb_module_id. Weights that the layer lacks are absent. */
+/* By nb_norm_id, nb_constant_id and nb_module_id. Weights that the layer lacks are absent. */
 typedef struct {
     nb_weight norms[NB_NORM_COUNT];
+    nb_weight constants[NB_CONSTANT_COUNT];
+    float output_scale; /* the value of NB_OUTPUT_SCALE, for the host to read; or 1 */
     nb_weight modules[NB_MODULE_COUNT];
     nb_weight biases[NB_MODULE_COUNT];
 } nb_layer_weights;
 
 typedef struct {
     nb_weight embedding;
+    /* [V, layers * P], or absent. It can outweigh all the layers, so no device gets it: it ends the
+     * embedding's shard, and points into the shard's own bytes. */
+    nb_weight layer_input_table;
     nb_layer_weights layers[NB_MAX_LAYERS];
     nb_weight final_norm;
     nb_weight head; /* the embedding again if the two are tied */
 } nb_model_weights;
+
+/* How many bytes at the end of the embedding's shard are layer_input_table's. */
+size_t nb_layer_input_table_bytes(const nb_model_config *config, size_t shard_bytes);
 
 nb_weight *nb_weight_of_slot(nb_model_weights *weights, const nb_model_config *config,
                              const nb_slot *slot);

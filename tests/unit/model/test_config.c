@@ -60,7 +60,7 @@ START_TEST(defaults_windows_and_tensors_are_those_of_transformers)
         assert_integers(c.end_tokens, c.end_token_count, json_object_get(recorded, "end_tokens"));
         int32_t windows[NB_MAX_LAYERS];
         for (int32_t layer = 0; layer < c.layer_count; layer++)
-            windows[layer] = nb_kind_of(&c, layer)->window;
+            windows[layer] = nb_kind_of(&c, layer)->attention.window;
         assert_integers(windows, c.layer_count, json_object_get(recorded, "windows"));
         assert_tensors(&c, json_object_get(recorded, "tensors"));
     }
@@ -77,7 +77,7 @@ START_TEST(every_rope_spelling_gives_the_angles_of_transformers)
         nb_model_config config = config_of_case(recorded);
         int64_t position = json_integer_value(json_object_get(recorded, "position"));
         float *table = nb_alloc((size_t)((position + 1) * config.head_size), sizeof *table);
-        nb_rope_table(table, &config.ropes[0], config.head_size, position + 1);
+        nb_rope_table(table, &config.ropes[0], (int32_t)position + 1);
         const float *row = table + position * config.head_size;
         const json_t *expected = json_object_get(recorded, "row");
         ck_assert_uint_eq(json_array_size(expected), (size_t)config.head_size);
@@ -273,8 +273,9 @@ START_TEST(layers_may_differ_in_rope_and_window_at_once)
         " 'sliding_attention']}");
     for (int32_t layer = 0; layer < 4; layer++) {
         const nb_layer_kind *kind = nb_kind_of(&c, layer);
-        ck_assert_int_eq(c.ropes[kind->rope].kind, layer % 2 ? NB_ROPE_NONE : NB_ROPE_DEFAULT);
-        ck_assert_int_eq(kind->window, layer < 2 ? 0 : 5);
+        ck_assert_int_eq(c.ropes[kind->attention.rope].kind,
+                         layer % 2 ? NB_ROPE_NONE : NB_ROPE_DEFAULT);
+        ck_assert_int_eq(kind->attention.window, layer < 2 ? 0 : 5);
     }
 }
 END_TEST
@@ -283,7 +284,8 @@ START_TEST(layer_without_rope_is_turned_by_no_angle)
 {
     const float unturned[] = {1, 1, 0, 0};
     float table[3][4];
-    nb_rope_table(&table[0][0], &(nb_rope_config){.kind = NB_ROPE_NONE, .amplitude = 1}, 4, 3);
+    nb_rope_table(&table[0][0], &(nb_rope_config){.kind = NB_ROPE_NONE, .size = 4, .amplitude = 1},
+                  3);
     for (int i = 0; i < 4; i++)
         ck_assert_float_eq(table[2][i], unturned[i]);
 }

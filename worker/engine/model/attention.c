@@ -86,13 +86,13 @@ static steps bind_steps(const nb_pass *p, int32_t layer, nb_tensor x)
         .k_norm = norms[NB_K_NORM],
         .norm_eps = config->norm_eps,
         .positions = nb_tensor_cols(inputs->positions, 0, p->token_count),
-        .rotations = p->memory->rotations[kind->rope],
+        .rotations = p->memory->rotations[kind->attention.rope],
     };
     const nb_attention attention = {
         .head_count = config->head_count,
         .kv_head_count = config->kv_head_count,
         .head_size = config->head_size,
-        .window = kind->window,
+        .window = kind->attention.window,
         .example_starts = nb_tensor_cols(inputs->example_starts, 0, p->example_count + 1),
         .longest_example = p->longest_example,
         .cached_count = p->cached_count,
@@ -170,7 +170,7 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
  * over the keys that the average query sees. */
 static double flops_per_token(const nb_model_config *config, int32_t layer, double length)
 {
-    int32_t limit = nb_kind_of(config, layer)->window;
+    int32_t limit = nb_kind_of(config, layer)->attention.window;
     double window = limit ? fmin(limit, length) : length;
     double keys_seen = window - window * (window - 1) / (2 * length);
     double weight_count = 2.0 * config->hidden_size * (double)(q_width(config) + kv_width(config));
@@ -192,7 +192,7 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     nb_add_case(cases,
                 (nb_case){"the job's attention", nb_case_attention, .tokens = 150,
                           .lengths = {1, 134, 15}, .goes_through_rope = true, .format = norm_format,
-                          .window = kind->window, .softmax_scale = softmax_scale,
+                          .window = kind->attention.window, .softmax_scale = softmax_scale,
                           NB_HEADS(m->head_count, m->kv_head_count, m->head_size)});
     nb_add_linear_case(cases, "the job's o", layer, NB_O)->has_residual = true;
 }

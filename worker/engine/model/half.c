@@ -9,6 +9,8 @@ const nb_half *nb_mixer_of(const nb_layer_kind *kind)
     switch (kind->mixer) {
     case NB_MIXER_ATTENTION:
         return &nb_attention_half;
+    case NB_MIXER_GATED_DELTA:
+        break;
     }
     abort();
 }

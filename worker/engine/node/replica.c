@@ -129,7 +129,7 @@ static bool upload_rotations(nb_replica *r, nb_error *err)
     if (!table)
         return false;
     for (int i = 0; i < config->rope_count; i++) {
-        nb_rope_table(table, &config->ropes[i], config->head_size, position_count);
+        nb_rope_table(table, &config->ropes[i], (int32_t)position_count);
         r->kernels->upload(r->pass.stream, r->memory.rotations[i].data, table,
                            count * sizeof *table);
     }

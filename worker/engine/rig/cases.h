@@ -37,8 +37,14 @@ struct nb_case {
 
     bool goes_through_rope; /* both ways; `format` is that of the heads' norms */
     int32_t head_count, kv_head_count, head_size, window, cached_count;
+    int32_t rotary_size;                   /* 0 for the head size */
     float softmax_scale;                   /* 0 for 1 / sqrt(head_size) */
     int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* adding up to `tokens` */
+
+    /* These also read `lengths`, and `cached_count` for the tokens before the first. */
+    int32_t tap_count;
+    nb_delta_heads delta;
+    bool keeps_state;
 
     /* If set, called between making the tensors and running the operations. */
     void (*prepare)(nb_rig *rig, const void *context);
@@ -56,6 +62,8 @@ void nb_case_linear(nb_rig *rig, const nb_case *c);
 void nb_case_mlp(nb_rig *rig, const nb_case *c);
 void nb_case_rope(nb_rig *rig, const nb_case *c);
 void nb_case_attention(nb_rig *rig, const nb_case *c);
+void nb_case_convolve(nb_rig *rig, const nb_case *c);
+void nb_case_delta_rule(nb_rig *rig, const nb_case *c);
 void nb_case_swiglu(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
 void nb_case_accumulate(nb_rig *rig, const nb_case *c);

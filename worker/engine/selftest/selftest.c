@@ -90,7 +90,10 @@ static nb_case fit_for_cuda(nb_case c, const nb_kernels *kernels)
         c.width = NB_ROUND_UP(c.width, multiple);
     for (int p = 0; p < NB_MAX_LINEAR_PARTS && !c.has_fp32_output; p++)
         c.outputs[p] = NB_ROUND_UP(c.outputs[p], multiple);
-    c.head_size = NB_ROUND_UP(c.head_size, 64);
+    if (c.head_size != 96)
+        c.head_size = NB_ROUND_UP(c.head_size, 64);
+    if (c.run == nb_case_delta_rule)
+        c.delta.key_size = c.delta.value_size = 128;
     return c;
 }
 
