@@ -8,7 +8,9 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from support import draws
-from support.checkpoints import Config, linear_shapes, save_tensors
+from support.checkpoints import Config, save_tensors
+from support.layers import Shapes, linear_shapes, text_config
+from support.multimodal import CLASS_PREFIX
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -21,18 +23,41 @@ Tensors = dict[str, draws.Floats]
 class Adapter:
     rank: int = 4
     alpha: int = 8
-    targets: tuple[str, ...] = ALL_LINEAR
+    targets: tuple[str, ...] | None = None  # None for every linear module of the text model
     rslora: bool = False
     b_deviation: float = 0.05  # with B at zero, A would get no gradient in the first step
+    layers: tuple[int, ...] | None = None  # None for all
+
+    def _modules(self, config: Config) -> Shapes:
+        """Those that it adapts, named within the text model."""
+        in_layers = tuple(f"layers.{layer}." for layer in self.layers) if self.layers else ""
+        return {
+            module: shape
+            for module, shape in linear_shapes(text_config(config)).items()
+            if module.startswith(in_layers)
+            and (self.targets is None or module.rpartition(".")[2] in self.targets)
+        }
 
     def generate_tensors(self, config: Config) -> Tensors:
+        """Named for the class of `config`. The values are the same on either class."""
+        prefix = CLASS_PREFIX if "text_config" in config else "model."
         tensors = {}
-        for module, (outputs, inputs) in linear_shapes(config).items():
-            if module.endswith(self.targets):
-                a, b = (f"base_model.model.{module}.lora_{half}.weight" for half in "AB")
-                tensors[a] = draws.bell(a, (self.rank, inputs), 1 / math.sqrt(3 * inputs))
-                tensors[b] = draws.bell(b, (outputs, self.rank), self.b_deviation)
+        for module, (outputs, inputs) in self._modules(config).items():
+            halves = {
+                "A": ((self.rank, inputs), 1 / math.sqrt(3 * inputs)),
+                "B": ((outputs, self.rank), self.b_deviation),
+            }
+            for half, (shape, deviation) in halves.items():
+                name = f"{module}.lora_{half}.weight"
+                values = draws.bell(f"base_model.model.model.{name}", shape, deviation)
+                tensors[f"base_model.model.{prefix}{name}"] = values
         return tensors
+
+    def _target_modules(self, config: Config) -> str | tuple[str, ...]:
+        found = dict.fromkeys(module.rpartition(".")[2] for module in self._modules(config))
+        targets = self.targets or tuple(found)
+        # The other towers have modules of the same names, which a list would adapt too.
+        return rf".*language_model.*\.({'|'.join(targets)})" if "text_config" in config else targets
 
     def write(self, folder: Path, config: Config) -> Path:
         """Writes an adapter for the model of `config`, and returns `folder`."""
@@ -42,8 +67,9 @@ class Adapter:
             "task_type": "CAUSAL_LM",
             "r": self.rank,
             "lora_alpha": self.alpha,
-            "target_modules": self.targets,
+            "target_modules": self._target_modules(config),
             "use_rslora": self.rslora,
+            **({"layers_to_transform": self.layers} if self.layers else {}),
         }
         (folder / CONFIG_FILE).write_text(json.dumps(settings, indent=2))
         save_tensors(folder / WEIGHTS_FILE, self.generate_tensors(config))

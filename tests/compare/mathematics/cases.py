@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.adapters import Adapter
-from support.checkpoints import Checkpoint, head_size, tiny_config
+from support.checkpoints import Checkpoint, tiny_config
 from support.data import token_rows, write_rows
+from support.layers import head_size
 from support.quantized import Fp8, Nf4
 
 
