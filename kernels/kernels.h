@@ -39,7 +39,7 @@ typedef struct {
     int32_t rank;         /* 0 without an adapter */
 } nb_kernel_limits;
 
-enum { NB_MAX_LINEAR_PARTS = 3 };
+enum { NB_MAX_LINEAR_PARTS = 4 };
 
 /* One module of the model: x W^T + bias + lora_scale * (dropout(x) A^T) B^T. */
 typedef struct {
@@ -51,7 +51,8 @@ typedef struct {
     uint32_t dropout_site; /* differs for each layer and module */
 } nb_linear_part;
 
-/* Modules that read the same input, such as q, k and v, with their outputs side by side. */
+/* Modules that read the same input, such as q, k and v, with their outputs side by side. Their
+ * weights may differ in format. */
 typedef struct {
     nb_linear_part parts[NB_MAX_LINEAR_PARTS];
     int part_count;
@@ -157,12 +158,14 @@ typedef struct {
     nb_dropout dropout;
 } nb_norm_linear;
 
-/* y = residual + linear(m), for m = swiglu(gate_up). Either pass leaves m undefined. */
+/* y = residual + linear(m), for m = the glu of the two halves of gate_up[T, 2 F]. Either pass
+ * leaves m undefined. */
 typedef struct {
     nb_tensor y, u, m, gate_up, residual;
     nb_linear linear;
     nb_dropout dropout;
-} nb_swiglu_linear;
+    nb_activation activation;
+} nb_glu_linear;
 
 /* o = attention(qk, v), for qk = rope(x). Not with a KV cache. The forward pass leaves qk
  * undefined, and the backward pass needs it made again by `rope`. */
@@ -176,17 +179,16 @@ typedef struct {
  * which also serves the back ends that do not. */
 typedef struct {
     void (*norm_linear)(nb_stream *s, const nb_norm_linear *t);
-    void (*swiglu_linear)(nb_stream *s, const nb_swiglu_linear *t);
+    void (*glu_linear)(nb_stream *s, const nb_glu_linear *t);
     /* To the bits of those two, one after the other. down->gate_up is gate_up->y. */
-    void (*mlp)(nb_stream *s, const nb_norm_linear *gate_up, const nb_swiglu_linear *down);
+    void (*mlp)(nb_stream *s, const nb_norm_linear *gate_up, const nb_glu_linear *down);
     void (*rope_attention)(nb_stream *s, const nb_rope_attention *t);
 
     /* dx += the gradient of x, given dy. It leaves dn, the gradient of n, undefined. */
     void (*norm_linear_backward)(nb_stream *s, nb_tensor dx, nb_tensor dn, nb_tensor dy,
                                  const nb_norm_linear *t);
     /* In place: turns gate_up into its gradient, given dy. It leaves dm, that of m, undefined. */
-    void (*swiglu_linear_backward)(nb_stream *s, nb_tensor dm, nb_tensor dy,
-                                   const nb_swiglu_linear *t);
+    void (*glu_linear_backward)(nb_stream *s, nb_tensor dm, nb_tensor dy, const nb_glu_linear *t);
     /* dx and dv = the gradients of x and v, given d_o. */
     void (*rope_attention_backward)(nb_stream *s, nb_tensor dx, nb_tensor dv, nb_tensor d_o,
                                     const nb_rope_attention *t);
@@ -232,15 +234,25 @@ typedef struct {
     void (*scale)(nb_stream *s, nb_tensor x, float factor);
     /* In place: row t of x[T, D] *= weights[t], for fp32 weights[1, T]. */
     void (*scale_rows)(nb_stream *s, nb_tensor x, nb_tensor weights);
+    /* In place: y += x, of one shape. */
+    void (*add)(nb_stream *s, nb_tensor y, nb_tensor x);
+    /* In place: the heads q0 g0 q1 g1 ... of x[T, 2 H d] become g0 g1 ... q0 q1 ... */
+    void (*unzip_heads)(nb_stream *s, nb_tensor x, int32_t head_size);
+    /* In place: undoes unzip_heads. */
+    void (*zip_heads)(nb_stream *s, nb_tensor x, int32_t head_size);
 
     /* -- The transformer -- */
 
-    /* y[T, D] = w * (x / sqrt(mean_D(x^2) + eps)). A row whose squares overflow fp32 gives NaN.
-     * Zeros would hide a diverged model behind a finite loss and no gradient. */
-    void (*rms_norm)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
-    /* dx[T, D] += the gradient of rms_norm's x, given dy. */
+    /* y = residual + w * (x / sqrt(mean(x^2) + eps)), for each run of w->cols columns on its own: a
+     * whole row, or a head. The residual may be absent, or y itself. A w that is absent but has its
+     * cols stands for ones. A run whose squares overflow fp32 gives NaN. Zeros would hide a
+     * diverged model behind a finite loss and no gradient. */
+    void (*rms_norm)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_weight *w,
+                     float eps);
+    /* dx = residual + the gradient of rms_norm's x, given dy. The residual may be absent, or dx
+     * itself. */
     void (*rms_norm_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
-                              const nb_weight *w, float eps);
+                              nb_tensor residual, const nb_weight *w, float eps);
 
     /* y[T, sum of O] = residual + the parts' outputs for x[T, I]. The residual may be absent, and y
      * may be fp32. u[T, part_count * r] keeps dropout(x) A^T of part p in columns p * r and on, for
@@ -283,17 +295,20 @@ typedef struct {
     void (*delta_rule_backward)(nb_stream *s, nb_tensor dqkv, nb_tensor d_gates, nb_tensor d_o,
                                 nb_tensor qkv, nb_tensor gates, const nb_delta_rule *rule);
 
-    /* y[T, F] = silu(gate) * up, for gate_up[T, 2 F]. */
-    void (*swiglu)(nb_stream *s, nb_tensor y, nb_tensor gate_up);
-    /* In place: turns gate_up into its gradient, given dy. */
-    void (*swiglu_backward)(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
+    /* y = activation(gate) * up, all of one shape. */
+    void (*glu)(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation activation);
+    /* d_gate, d_up = the gradients of glu's gate and up, given dy. In place if wanted: d_gate may
+     * be gate, and d_up may be up or dy. */
+    void (*glu_backward)(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy,
+                         nb_tensor gate, nb_tensor up, nb_activation activation);
 
     /* fp32 losses[1, n] = the cross-entropy of the logits x[n, D] head[V, D]^T against int32
-     * labels[1, n]. dx[n, D] = scale * the gradient of their sum; skipped if dx is absent. The
-     * logits live in the stream's scratch memory. Logits with NaN or +inf give a loss that is not
-     * finite. */
+     * labels[1, n]. With a cap above 0, each logit is first made cap * tanh(logit / cap).
+     * dx[n, D] = scale * the gradient of the losses' sum; skipped if dx is absent. The logits live
+     * in the stream's scratch memory. A logit of NaN, or without a cap of +inf, gives a loss that
+     * is not finite. */
     void (*head_loss)(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
-                      const nb_weight *head, nb_tensor labels, float scale);
+                      const nb_weight *head, nb_tensor labels, float scale, float cap);
 
     /* int64 sum[1, N] += round(fp32 gradient[1, N] * NB_GRADIENT_SCALE), ties to even. A value for
      * which |value| < limit is false adds nothing and sets int32 fault[1, 1] to 1. */

@@ -86,9 +86,10 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .rms_norm = nb_cpu_rms_norm, .rms_norm_backward = nb_cpu_rms_norm_backward,              \
         .linear = nb_cpu_linear, .linear_backward = nb_cpu_linear_backward, .rope = nb_cpu_rope, \
         .rope_backward = nb_cpu_rope_backward, .attention = nb_cpu_attention,                    \
-        .attention_backward = nb_cpu_attention_backward, .swiglu = nb_cpu_swiglu,                \
-        .swiglu_backward = nb_cpu_swiglu_backward, .head_loss = nb_cpu_head_loss,                \
+        .attention_backward = nb_cpu_attention_backward, .glu = nb_cpu_glu,                      \
+        .glu_backward = nb_cpu_glu_backward, .head_loss = nb_cpu_head_loss,                      \
         .accumulate = nb_cpu_accumulate, .scale = nb_cpu_scale, .scale_rows = nb_cpu_scale_rows, \
+        .add = nb_cpu_add, .unzip_heads = nb_cpu_unzip_heads, .zip_heads = nb_cpu_zip_heads,     \
         .convolve = nb_cpu_convolve, .convolve_backward = nb_cpu_convolve_backward,              \
         .delta_rule = nb_cpu_delta_rule, .delta_rule_backward = nb_cpu_delta_rule_backward
 

@@ -3,7 +3,8 @@
  *
  * With e = exp(logit - max), the gradient is (sum of e W over the other words, minus the sum of
  * their e times the label's W) / the sum of all e. Leaving the label out of the sums keeps a
- * confident token's small gradient from being the difference of two large numbers. */
+ * confident token's small gradient from being the difference of two large numbers. Under a cap,
+ * each word's W is also multiplied by the cap's slope at its logit. */
 #include <float.h>
 #include <math.h>
 
@@ -23,7 +24,7 @@ typedef struct {
     nb_tensor losses, dx, labels;
     nb_tensor sums; /* fp32, of which dx is made: dx itself, or else scratch memory */
     const nb_weight *head;
-    float scale;
+    float scale, cap;
     row_state *states; /* [n] */
     nb_tensor logits;  /* [n, words of this slab] */
     int64_t first_word;
@@ -49,6 +50,8 @@ static void absorb_row(const void *context, int64_t row, int thread)
     const loss_job *job = context;
     row_state *state = &job->states[row];
     float *logits = nb_row(job->logits, row);
+    if (job->cap > 0)
+        job->routines->soft_cap(logits, job->cap, job->logits.cols);
     float max = job->routines->max(logits, state->max, job->logits.cols);
 
     int64_t label = nb_index_at(job->labels, row) - job->first_word;
@@ -65,7 +68,11 @@ static void absorb_row(const void *context, int64_t row, int thread)
                                  job->dx.cols);
     }
     state->max = max;
-    state->others += job->routines->exponentiate(logits, max, job->logits.cols);
+    if (job->cap > 0)
+        state->others +=
+            job->routines->exponentiate_capped(logits, max, job->cap, job->logits.cols);
+    else
+        state->others += job->routines->exponentiate(logits, max, job->logits.cols);
     if (job->dx.data)
         nb_store_row(job->routines, nb_narrowed_view(job->routines, job->logits), row, logits);
 }
@@ -82,13 +89,15 @@ static void finish_row(const void *context, int64_t row, int thread)
         return;
 
     float factor = (float)(job->scale / sum), *dx = nb_row(job->sums, row);
+    float tangent = job->cap > 0 ? state.label_logit / job->cap : 0;
+    float label_share = state.others * (1 - tangent * tangent);
     float *word = nb_row(job->logits, row); /* free by now */
     for (int64_t first = 0; first < job->dx.cols; first += SLAB_WORDS) {
         int64_t count = NB_MIN(job->dx.cols - first, SLAB_WORDS);
         job->routines->decode(word, job->head, nb_index_at(job->labels, row) * job->dx.cols + first,
                               count);
         for (int64_t i = 0; i < count; i++)
-            dx[first + i] = factor * (dx[first + i] - state.others * word[i]);
+            dx[first + i] = factor * (dx[first + i] - label_share * word[i]);
     }
     nb_store_row(job->routines, job->dx, row, dx);
 }
@@ -116,7 +125,7 @@ static void absorb_slab(const nb_stream *s, const loss_job *job, nb_tensor x)
 }
 
 void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
-                      const nb_weight *head, nb_tensor labels, float scale)
+                      const nb_weight *head, nb_tensor labels, float scale, float cap)
 {
     int64_t float_count = scratch_floats(nb_routines_of(s), x.rows, x.cols);
     float *scratch = nb_shared_scratch(s, float_count);
@@ -128,6 +137,7 @@ void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
                     .labels = labels,
                     .head = head,
                     .scale = scale,
+                    .cap = cap,
                     .states = (row_state *)(scratch + float_count) - x.rows,
                     .logits = {scratch, NB_F32, x.rows, SLAB_WORDS, stride}};
     if (dx.dtype != NB_F32)

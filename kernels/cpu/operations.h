@@ -9,13 +9,18 @@ void nb_cpu_copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void nb_cpu_embed(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens);
 void nb_cpu_scale(nb_stream *s, nb_tensor x, float factor);
 void nb_cpu_scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights);
-void nb_cpu_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
+void nb_cpu_add(nb_stream *s, nb_tensor y, nb_tensor x);
+void nb_cpu_unzip_heads(nb_stream *s, nb_tensor x, int32_t head_size);
+void nb_cpu_zip_heads(nb_stream *s, nb_tensor x, int32_t head_size);
+void nb_cpu_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_weight *w,
+                     float eps);
 void nb_cpu_rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
-                              const nb_weight *w, float eps);
+                              nb_tensor residual, const nb_weight *w, float eps);
 void nb_cpu_rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
 void nb_cpu_rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
-void nb_cpu_swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up);
-void nb_cpu_swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
+void nb_cpu_glu(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation activation);
+void nb_cpu_glu_backward(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy,
+                         nb_tensor gate, nb_tensor up, nb_activation activation);
 void nb_cpu_accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient,
                        float limit);
 
@@ -37,4 +42,4 @@ void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tens
 /* head_loss.c */
 nb_scratch_need nb_head_loss_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
-                      const nb_weight *head, nb_tensor labels, float scale);
+                      const nb_weight *head, nb_tensor labels, float scale, float cap);

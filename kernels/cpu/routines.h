@@ -10,6 +10,7 @@
 
 #include <stdbool.h>
 
+#include "kernels/gate.h"
 #include "tensor/tensor.h"
 #include "tensor/weight.h"
 
@@ -17,7 +18,7 @@ enum {
     NB_MAX_LANES = 16, /* floats in the widest vector */
     NB_MAX_TILE_ROWS = 32,
     NB_MAX_BLOCK_COLS = 256,
-    NB_MAX_TERMS = 6,
+    NB_MAX_TERMS = 8,
     NB_MAX_BLOCK_WORDS = 1024, /* of the depth, over all terms */
     NB_QUERY_COLUMNS = 64,     /* queries that attention handles at once */
 };
@@ -127,16 +128,22 @@ typedef struct {
     /* y = scale * x */
     void (*scale)(float *y, const float *x, float scale, int64_t count);
     float (*dot)(const float *a, const float *b, int64_t count);
-    void (*norm)(float *y, const float *x, const float *w, float eps, int64_t count);
+    /* y = a + b */
+    void (*add)(float *y, const float *a, const float *b, int64_t count);
+    /* y = addend + the RMSNorm of x. The addend may be NULL. */
+    void (*norm)(float *y, const float *addend, const float *x, const float *w, float eps,
+                 int64_t count);
     /* dx = addend + the gradient of norm's x. The addend may be NULL. */
     void (*norm_backward)(float *dx, const float *addend, const float *dy, const float *x,
                           const float *w, float eps, int64_t count);
-    /* Turns a head by a row of nb_rope's rotations: forward if direction is 1, back if -1. */
+    /* Turns by a row of nb_rope's rotations, of that count: forward if direction is 1, back if -1.
+     */
     void (*rotate)(float *y, const float *x, const float *rotation, float direction, int64_t count);
     /* These two take rows of `dtype` where they lie, so that memory arrives while they compute. */
-    void (*swiglu)(void *y, const void *gate, const void *up, int64_t count, nb_dtype dtype);
-    /* In place: turns gate and up into their gradients. */
-    void (*swiglu_backward)(void *gate, void *up, const void *dy, int64_t count, nb_dtype dtype);
+    void (*glu)(void *y, const void *gate, const void *up, nb_gate function, int64_t count,
+                nb_dtype dtype);
+    void (*glu_backward)(void *d_gate, void *d_up, const void *dy, const void *gate, const void *up,
+                         nb_gate function, int64_t count, nb_dtype dtype);
     /* The table's accumulate. Returns whether every value was within the limit. */
     bool (*accumulate)(int64_t *sum, const float *gradient, float limit, int64_t count);
 
@@ -146,6 +153,11 @@ typedef struct {
     float (*max)(const float *x, float floor, int64_t count);
     /* x = exp(x - shift). Returns their sum. */
     float (*exponentiate)(float *x, float shift, int64_t count);
+    /* x = cap * tanh(x / cap). NaN stays NaN. */
+    void (*soft_cap)(float *x, float cap, int64_t count);
+    /* As `exponentiate`, for results of soft_cap. Once in the sum, each power is multiplied by the
+     * cap's slope. */
+    float (*exponentiate_capped)(float *x, float shift, float cap, int64_t count);
     /* One step of the online softmax: raises each column's maximum, turns the scores into
      * exp(score - maximum), and brings sums and outputs[head_size, columns] to the new maximum. */
     void (*softmax_step)(const nb_scores *scores, float *maxima, float *sums, float *outputs,

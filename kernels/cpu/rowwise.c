@@ -8,7 +8,7 @@
 typedef struct {
     int64_t t;
     float *out;
-    const float *x, *dy;
+    const float *x, *dy, *residual; /* or NULL */
 } row;
 
 typedef struct row_arguments row_arguments;
@@ -20,30 +20,34 @@ struct row_arguments {
     const nb_routines *routines;
     row_operation *operation;
     nb_tensor out, x, dy;
+    nb_tensor residual; /* absent, `out` or another */
     bool reads_out;
     const nb_weight *table;
     nb_tensor tokens, weights;
     const nb_rope *rope;
     const float *norms[2]; /* decoded norm weights: for rope, q's and k's, or NULL */
+    int64_t norm_width;
     float eps, factor;
 };
 
 nb_scratch_need nb_rowwise_need(const nb_routines *routines, const nb_kernel_limits *limits)
 {
     int64_t heads = (int64_t)(limits->head_count + limits->kv_head_count) * limits->head_size;
-    int64_t widest = NB_MAX(limits->hidden_size, heads);
-    return (nb_scratch_need){.per_thread =
-                                 routines->dtype == NB_F32 ? 0 : 3 * nb_scratch_stride(widest),
-                             .shared = NB_MAX(limits->hidden_size, 2 * (int64_t)limits->head_size)};
+    int64_t widest = NB_MAX(NB_MAX(limits->hidden_size, limits->feature_count), heads);
+    /* In bf16, a row of each tensor. In fp32, only a row of heads that change places. */
+    return (nb_scratch_need){
+        .per_thread = routines->dtype == NB_F32 ? 2 * heads : 4 * nb_scratch_stride(widest),
+        .shared = NB_MAX(widest, 2 * (int64_t)limits->head_size)};
 }
 
-/* Decodes a norm's weight into the slot-th such piece of scratch. NULL if it is absent. */
+/* Decodes a norm's weight into the slot-th such piece of scratch. An absent one gives ones. */
 static const float *decode_norm(const nb_stream *s, const nb_weight *w, int slot)
 {
-    if (!w->format)
-        return NULL;
     float *values = nb_shared_scratch(s, (slot + 1) * w->cols) + slot * w->cols;
-    nb_routines_of(s)->decode(values, w, 0, w->cols);
+    if (w->format)
+        nb_routines_of(s)->decode(values, w, 0, w->cols);
+    for (int64_t i = 0; !w->format && i < w->cols; i++)
+        values[i] = 1;
     return values;
 }
 
@@ -68,9 +72,11 @@ static void run_row(const void *context, int64_t t, int thread)
 {
     const row_arguments *a = context;
     float *scratch = nb_thread_scratch(a->stream, thread);
-    row r = {.t = t, .out = take_row(a, &scratch, a->out, t, a->reads_out)};
+    bool adds_to_out = a->residual.data == a->out.data;
+    row r = {.t = t, .out = take_row(a, &scratch, a->out, t, a->reads_out || adds_to_out)};
     r.x = take_row(a, &scratch, a->x, t, true);
     r.dy = take_row(a, &scratch, a->dy, t, true);
+    r.residual = adds_to_out ? r.out : take_row(a, &scratch, a->residual, t, true);
     NB_ASSERT(scratch <= nb_thread_scratch(a->stream, thread + 1));
     a->operation(a, r);
     nb_store_row(a->routines, a->out, t, r.out);
@@ -114,32 +120,53 @@ void nb_cpu_scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights)
     run_rows(s, weigh_row, (row_arguments){.out = x, .reads_out = true, .weights = weights});
 }
 
-static void norm_row(const row_arguments *a, row r)
+static void add_row(const row_arguments *a, row r)
 {
-    a->routines->norm(r.out, r.x, a->norms[0], a->eps, a->x.cols);
+    a->routines->add(r.out, r.out, r.x, a->out.cols);
 }
 
-void nb_cpu_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps)
+void nb_cpu_add(nb_stream *s, nb_tensor y, nb_tensor x)
 {
-    run_rows(s, norm_row,
-             (row_arguments){.out = y, .x = x, .norms = {decode_norm(s, w, 0)}, .eps = eps});
+    run_rows(s, add_row, (row_arguments){.out = y, .x = x, .reads_out = true});
+}
+
+static row_arguments norm_arguments(const nb_stream *s, nb_tensor out, nb_tensor x,
+                                    nb_tensor residual, const nb_weight *w, float eps)
+{
+    return (row_arguments){.out = out,
+                           .x = x,
+                           .residual = residual,
+                           .norms = {decode_norm(s, w, 0)},
+                           .norm_width = w->cols,
+                           .eps = eps};
+}
+
+static void norm_row(const row_arguments *a, row r)
+{
+    for (int64_t i = 0; i < a->x.cols; i += a->norm_width)
+        a->routines->norm(r.out + i, r.residual ? r.residual + i : NULL, r.x + i, a->norms[0],
+                          a->eps, a->norm_width);
+}
+
+void nb_cpu_rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_weight *w,
+                     float eps)
+{
+    run_rows(s, norm_row, norm_arguments(s, y, x, residual, w, eps));
 }
 
 static void norm_row_backward(const row_arguments *a, row r)
 {
-    a->routines->norm_backward(r.out, r.out, r.dy, r.x, a->norms[0], a->eps, a->x.cols);
+    for (int64_t i = 0; i < a->x.cols; i += a->norm_width)
+        a->routines->norm_backward(r.out + i, r.residual ? r.residual + i : NULL, r.dy + i, r.x + i,
+                                   a->norms[0], a->eps, a->norm_width);
 }
 
 void nb_cpu_rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
-                              const nb_weight *w, float eps)
+                              nb_tensor residual, const nb_weight *w, float eps)
 {
-    run_rows(s, norm_row_backward,
-             (row_arguments){.out = dx,
-                             .x = x,
-                             .dy = dy,
-                             .reads_out = true,
-                             .norms = {decode_norm(s, w, 0)},
-                             .eps = eps});
+    row_arguments arguments = norm_arguments(s, dx, x, residual, w, eps);
+    arguments.dy = dy;
+    run_rows(s, norm_row_backward, arguments);
 }
 
 static row_arguments rope_arguments(const nb_stream *s, nb_tensor out, nb_tensor x,
@@ -150,19 +177,23 @@ static row_arguments rope_arguments(const nb_stream *s, nb_tensor out, nb_tensor
         .x = x,
         .rope = rope,
         .eps = rope->norm_eps,
-        .norms = {decode_norm(s, &rope->q_norm, 0), decode_norm(s, &rope->k_norm, 1)}};
+        .norms = {rope->q_norm.format ? decode_norm(s, &rope->q_norm, 0) : NULL,
+                  rope->k_norm.format ? decode_norm(s, &rope->k_norm, 1) : NULL}};
 }
 
 static void rope_row(const row_arguments *a, row r)
 {
     const nb_rope *rope = a->rope;
     const float *rotation = nb_row(rope->rotations, nb_index_at(rope->positions, r.t));
+    const int64_t turned = rope->rotations.cols;
     for (int64_t h = 0, d = rope->head_size; h < rope->head_count + rope->kv_head_count; h++) {
         const float *norm = a->norms[h >= rope->head_count], *x = r.x + h * d;
         float *y = r.out + h * d;
         if (norm)
-            a->routines->norm(y, x, norm, a->eps, d);
-        a->routines->rotate(y, norm ? y : x, rotation, 1, d);
+            a->routines->norm(y, NULL, x, norm, a->eps, d);
+        else
+            memcpy(y + turned, x + turned, (size_t)(d - turned) * sizeof *y);
+        a->routines->rotate(y, norm ? y : x, rotation, 1, turned);
     }
 }
 
@@ -175,10 +206,11 @@ static void rope_row_backward(const row_arguments *a, row r)
 {
     const nb_rope *rope = a->rope;
     const float *rotation = nb_row(rope->rotations, nb_index_at(rope->positions, r.t));
+    const int64_t turned = rope->rotations.cols;
     for (int64_t h = 0, d = rope->head_size; h < rope->head_count + rope->kv_head_count; h++) {
         const float *norm = a->norms[h >= rope->head_count];
         float *gradient = r.out + h * d;
-        a->routines->rotate(gradient, gradient, rotation, -1, d);
+        a->routines->rotate(gradient, gradient, rotation, -1, turned);
         if (norm)
             a->routines->norm_backward(gradient, NULL, gradient, r.x + h * d, norm, a->eps, d);
     }
@@ -191,32 +223,77 @@ void nb_cpu_rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const n
     run_rows(s, rope_row_backward, arguments);
 }
 
-static void swiglu_row(const void *context, int64_t t, int thread)
+/* -- Rows that are taken in their own dtype -- */
+
+typedef struct {
+    const nb_routines *routines;
+    nb_gate function;
+    nb_tensor gate, up;
+    nb_tensor y; /* or in the backward pass, its gradient */
+    nb_tensor d_gate, d_up;
+} glu_job;
+
+static void glu_row(const void *context, int64_t t, int thread)
 {
     (void)thread;
-    const row_arguments *a = context;
-    a->routines->swiglu(nb_tensor_at(a->out, t, 0), nb_tensor_at(a->x, t, 0),
-                        nb_tensor_at(a->x, t, a->out.cols), a->out.cols, a->out.dtype);
+    const glu_job *job = context;
+    job->routines->glu(nb_tensor_at(job->y, t, 0), nb_tensor_at(job->gate, t, 0),
+                       nb_tensor_at(job->up, t, 0), job->function, job->y.cols, job->y.dtype);
 }
 
-void nb_cpu_swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+void nb_cpu_glu(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation activation)
 {
-    nb_for_each_row(s, y.rows, y.cols, swiglu_row,
-                    &(row_arguments){.routines = nb_routines_of(s), .out = y, .x = gate_up});
+    glu_job job = {nb_routines_of(s), nb_gate_of(activation), gate, up, .y = y};
+    nb_for_each_row(s, y.rows, y.cols, glu_row, &job);
 }
 
-static void swiglu_row_backward(const void *context, int64_t t, int thread)
+static void glu_row_backward(const void *context, int64_t t, int thread)
 {
     (void)thread;
-    const row_arguments *a = context;
-    a->routines->swiglu_backward(nb_tensor_at(a->out, t, 0), nb_tensor_at(a->out, t, a->dy.cols),
-                                 nb_tensor_at(a->dy, t, 0), a->dy.cols, a->dy.dtype);
+    const glu_job *job = context;
+    job->routines->glu_backward(nb_tensor_at(job->d_gate, t, 0), nb_tensor_at(job->d_up, t, 0),
+                                nb_tensor_at(job->y, t, 0), nb_tensor_at(job->gate, t, 0),
+                                nb_tensor_at(job->up, t, 0), job->function, job->y.cols,
+                                job->y.dtype);
 }
 
-void nb_cpu_swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy)
+void nb_cpu_glu_backward(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy,
+                         nb_tensor gate, nb_tensor up, nb_activation activation)
 {
-    nb_for_each_row(s, dy.rows, gate_up.cols, swiglu_row_backward,
-                    &(row_arguments){.routines = nb_routines_of(s), .out = gate_up, .dy = dy});
+    glu_job job = {nb_routines_of(s), nb_gate_of(activation), gate, up, dy, d_gate, d_up};
+    nb_for_each_row(s, dy.rows, 2 * dy.cols, glu_row_backward, &job);
+}
+
+typedef struct {
+    const nb_stream *stream;
+    nb_tensor x;
+    int32_t head_size;
+    bool unzips;
+} zip_job;
+
+static void zip_row(const void *context, int64_t t, int thread)
+{
+    const zip_job *job = context;
+    size_t head_bytes = (size_t)job->head_size * nb_dtype_size(job->x.dtype);
+    size_t count = (size_t)(job->x.cols / job->head_size);
+    NB_ASSERT(count * head_bytes <= job->stream->thread_scratch_bytes);
+    char *heads = nb_tensor_at(job->x, t, 0);
+    const char *before = memcpy(nb_thread_scratch(job->stream, thread), heads, count * head_bytes);
+    for (size_t zipped = 0; zipped < count; zipped++) {
+        size_t unzipped = zipped / 2 + (zipped % 2 ? 0 : count / 2);
+        size_t to = job->unzips ? unzipped : zipped, from = job->unzips ? zipped : unzipped;
+        memcpy(heads + to * head_bytes, before + from * head_bytes, head_bytes);
+    }
+}
+
+void nb_cpu_unzip_heads(nb_stream *s, nb_tensor x, int32_t head_size)
+{
+    nb_for_each_row(s, x.rows, x.cols, zip_row, &(zip_job){s, x, head_size, .unzips = true});
+}
+
+void nb_cpu_zip_heads(nb_stream *s, nb_tensor x, int32_t head_size)
+{
+    nb_for_each_row(s, x.rows, x.cols, zip_row, &(zip_job){s, x, head_size, .unzips = false});
 }
 
 /* -- Rows that may be very long, in pieces -- */

@@ -30,11 +30,11 @@ nb_stream *supported_stream_open(nb_device *device, const nb_kernel_limits *limi
 
 const nb_fusions fusion_table = {
     .norm_linear = norm_linear,
-    .swiglu_linear = swiglu_linear,
+    .glu_linear = glu_linear,
     .mlp = mlp,
     .rope_attention = nb_cuda_rope_attention,
     .norm_linear_backward = norm_linear_backward,
-    .swiglu_linear_backward = swiglu_linear_backward,
+    .glu_linear_backward = glu_linear_backward,
     .rope_attention_backward = nb_cuda_rope_attention_backward,
 };
 
@@ -84,6 +84,9 @@ const nb_kernels kernel_table = {
     .scatter_rows = scatter_rows,
     .scale = scale,
     .scale_rows = scale_rows,
+    .add = add,
+    .unzip_heads = unzip_heads,
+    .zip_heads = zip_heads,
     .rms_norm = rms_norm,
     .rms_norm_backward = rms_norm_backward,
     .linear = linear,
@@ -96,8 +99,8 @@ const nb_kernels kernel_table = {
     .convolve_backward = convolve_backward,
     .delta_rule = delta_rule,
     .delta_rule_backward = delta_rule_backward,
-    .swiglu = swiglu,
-    .swiglu_backward = swiglu_backward,
+    .glu = glu,
+    .glu_backward = glu_backward,
     .head_loss = head_loss,
     .accumulate = accumulate,
 };

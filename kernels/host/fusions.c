@@ -13,35 +13,45 @@ static nb_tensor keys(const nb_rope_attention *t, nb_tensor qk)
     return nb_tensor_cols(qk, t->o.cols, t->v.cols);
 }
 
+static nb_tensor gate(const nb_glu_linear *t)
+{
+    return nb_tensor_cols(t->gate_up, 0, t->m.cols);
+}
+
+static nb_tensor up(const nb_glu_linear *t)
+{
+    return nb_tensor_cols(t->gate_up, t->m.cols, t->m.cols);
+}
+
 void nb_norm_linear_forward(const nb_kernels *op, nb_stream *s, const nb_norm_linear *t)
 {
     if (op->fusions) {
         op->fusions->norm_linear(s, t);
         return;
     }
-    op->rms_norm(s, t->n, t->x, &t->norm, t->eps);
+    op->rms_norm(s, t->n, t->x, absent, &t->norm, t->eps);
     op->linear(s, t->y, t->u, t->n, absent, &t->linear, &t->dropout);
 }
 
-void nb_swiglu_linear_forward(const nb_kernels *op, nb_stream *s, const nb_swiglu_linear *t)
+void nb_glu_linear_forward(const nb_kernels *op, nb_stream *s, const nb_glu_linear *t)
 {
     if (op->fusions) {
-        op->fusions->swiglu_linear(s, t);
+        op->fusions->glu_linear(s, t);
         return;
     }
-    op->swiglu(s, t->m, t->gate_up);
+    op->glu(s, t->m, gate(t), up(t), t->activation);
     op->linear(s, t->y, t->u, t->m, t->residual, &t->linear, &t->dropout);
 }
 
 void nb_mlp_forward(const nb_kernels *op, nb_stream *s, const nb_norm_linear *gate_up,
-                    const nb_swiglu_linear *down)
+                    const nb_glu_linear *down)
 {
     if (op->fusions) {
         op->fusions->mlp(s, gate_up, down);
         return;
     }
     nb_norm_linear_forward(op, s, gate_up);
-    nb_swiglu_linear_forward(op, s, down);
+    nb_glu_linear_forward(op, s, down);
 }
 
 void nb_rope_attention_forward(const nb_kernels *op, nb_stream *s, const nb_rope_attention *t)
@@ -61,22 +71,22 @@ void nb_norm_linear_backward(const nb_kernels *op, nb_stream *s, nb_tensor dx, n
         op->fusions->norm_linear_backward(s, dx, dn, dy, t);
         return;
     }
-    op->rms_norm(s, t->n, t->x, &t->norm, t->eps);
+    op->rms_norm(s, t->n, t->x, absent, &t->norm, t->eps);
     op->linear_backward(s, dx.data ? dn : absent, dy, t->n, t->u, &t->linear, &t->dropout);
     if (dx.data)
-        op->rms_norm_backward(s, dx, dn, t->x, &t->norm, t->eps);
+        op->rms_norm_backward(s, dx, dn, t->x, dx, &t->norm, t->eps);
 }
 
-void nb_swiglu_linear_backward(const nb_kernels *op, nb_stream *s, nb_tensor dm, nb_tensor dy,
-                               const nb_swiglu_linear *t)
+void nb_glu_linear_backward(const nb_kernels *op, nb_stream *s, nb_tensor dm, nb_tensor dy,
+                            const nb_glu_linear *t)
 {
     if (op->fusions) {
-        op->fusions->swiglu_linear_backward(s, dm, dy, t);
+        op->fusions->glu_linear_backward(s, dm, dy, t);
         return;
     }
-    op->swiglu(s, t->m, t->gate_up);
+    op->glu(s, t->m, gate(t), up(t), t->activation);
     op->linear_backward(s, dm, dy, t->m, t->u, &t->linear, &t->dropout);
-    op->swiglu_backward(s, t->gate_up, dm);
+    op->glu_backward(s, gate(t), up(t), dm, gate(t), up(t), t->activation);
 }
 
 void nb_rope_attention_backward(const nb_kernels *op, nb_stream *s, nb_tensor dx, nb_tensor dv,

@@ -58,6 +58,38 @@ static void scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights)
             nb_row(x, t)[i] *= nb_row(weights, 0)[t];
 }
 
+static void add(nb_stream *s, nb_tensor y, nb_tensor x)
+{
+    (void)s;
+    for (int64_t t = 0; t < y.rows; t++)
+        add_scaled(nb_row(y, t), 1, nb_row(x, t), y.cols);
+}
+
+/* The column to which unzip_heads takes column i. */
+static int64_t unzipped_col(int64_t i, int64_t width, int32_t head_size)
+{
+    int64_t head = i / head_size;
+    return (head % 2 ? 0 : width / 2) + head / 2 * head_size + i % head_size;
+}
+
+static void unzip_heads(nb_stream *s, nb_tensor x, int32_t head_size)
+{
+    for (int64_t t = 0; t < x.rows; t++) {
+        const float *zipped = memcpy(s->scratch, nb_row(x, t), (size_t)x.cols * sizeof(float));
+        for (int64_t i = 0; i < x.cols; i++)
+            nb_row(x, t)[unzipped_col(i, x.cols, head_size)] = zipped[i];
+    }
+}
+
+static void zip_heads(nb_stream *s, nb_tensor x, int32_t head_size)
+{
+    for (int64_t t = 0; t < x.rows; t++) {
+        const float *unzipped = memcpy(s->scratch, nb_row(x, t), (size_t)x.cols * sizeof(float));
+        for (int64_t i = 0; i < x.cols; i++)
+            nb_row(x, t)[i] = unzipped[unzipped_col(i, x.cols, head_size)];
+    }
+}
+
 /* -- RMSNorm -- */
 
 static double inverse_rms(const float *x, int64_t count, float eps)
@@ -66,38 +98,49 @@ static double inverse_rms(const float *x, int64_t count, float eps)
     return squares > FLT_MAX ? NAN : 1 / sqrt(squares / (double)count + eps);
 }
 
-static void norm_row(float *y, const float *x, const nb_weight *w, float eps)
+static double norm_weight(const nb_weight *w, int64_t i)
+{
+    return w->format ? weight_at(w, 0, i) : 1;
+}
+
+/* The residual may be NULL. */
+static void norm_run(float *y, const float *x, const float *residual, const nb_weight *w, float eps)
 {
     double scale = inverse_rms(x, w->cols, eps);
     for (int64_t i = 0; i < w->cols; i++)
-        y[i] = (float)(weight_at(w, 0, i) * x[i] * scale);
+        y[i] = (float)((residual ? residual[i] : 0) + norm_weight(w, i) * x[i] * scale);
 }
 
-/* dx = the gradient, or dx += it. dx may be dy. */
-static void norm_row_backward(float *dx, bool add, const float *dy, const float *x,
+/* dx may be dy. */
+static void norm_run_backward(float *dx, const float *dy, const float *x, const float *residual,
                               const nb_weight *w, float eps)
 {
     double scale = inverse_rms(x, w->cols, eps), mean = 0;
     for (int64_t i = 0; i < w->cols; i++)
-        mean += weight_at(w, 0, i) * dy[i] * x[i] * scale / (double)w->cols;
+        mean += norm_weight(w, i) * dy[i] * x[i] * scale / (double)w->cols;
     for (int64_t i = 0; i < w->cols; i++)
-        dx[i] =
-            (float)((add ? dx[i] : 0) + scale * (weight_at(w, 0, i) * dy[i] - x[i] * scale * mean));
+        dx[i] = (float)((residual ? residual[i] : 0) +
+                        scale * (norm_weight(w, i) * dy[i] - x[i] * scale * mean));
 }
 
-static void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps)
+static void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_weight *w,
+                     float eps)
 {
     (void)s;
     for (int64_t t = 0; t < x.rows; t++)
-        norm_row(nb_row(y, t), nb_row(x, t), w, eps);
+        for (int64_t i = 0; i < x.cols; i += w->cols)
+            norm_run(nb_row(y, t) + i, nb_row(x, t) + i,
+                     residual.data ? nb_row(residual, t) + i : NULL, w, eps);
 }
 
 static void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
-                              const nb_weight *w, float eps)
+                              nb_tensor residual, const nb_weight *w, float eps)
 {
     (void)s;
     for (int64_t t = 0; t < x.rows; t++)
-        norm_row_backward(nb_row(dx, t), true, nb_row(dy, t), nb_row(x, t), w, eps);
+        for (int64_t i = 0; i < x.cols; i += w->cols)
+            norm_run_backward(nb_row(dx, t) + i, nb_row(dy, t) + i, nb_row(x, t) + i,
+                              residual.data ? nb_row(residual, t) + i : NULL, w, eps);
 }
 
 /* -- Linear -- */
@@ -245,7 +288,7 @@ static void rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *r)
             const nb_weight *norm = h < r->head_count ? &r->q_norm : &r->k_norm;
             float *head = nb_row(y, t) + h * r->head_size;
             if (norm->format)
-                norm_row(head, head, norm, r->norm_eps);
+                norm_run(head, head, NULL, norm, r->norm_eps);
             rotate(head, r, t, 1);
         }
     }
@@ -260,7 +303,7 @@ static void rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const n
             float *head = nb_row(gradient, t) + h * r->head_size;
             rotate(head, r, t, -1);
             if (norm->format)
-                norm_row_backward(head, false, head, nb_row(x, t) + h * r->head_size, norm,
+                norm_run_backward(head, head, nb_row(x, t) + h * r->head_size, NULL, norm,
                                   r->norm_eps);
         }
     }
@@ -349,51 +392,66 @@ static void attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tens
     }
 }
 
-/* -- SwiGLU, the loss and the sum -- */
+/* -- The GLU, the loss and the sum -- */
 
-static double sigmoid(double x)
+typedef struct {
+    double value, slope;
+} activated;
+
+static activated activate(double x, nb_activation activation)
 {
-    return 1 / (1 + exp(-x));
+    if (activation == NB_GELU_TANH) {
+        const double root = sqrt(2 / M_PI), cubic = 0.044715;
+        double t = tanh(root * (x + cubic * x * x * x));
+        return (activated){x * (1 + t) / 2,
+                           (1 + t + x * (1 - t * t) * root * (1 + 3 * cubic * x * x)) / 2};
+    }
+    double sigmoid = 1 / (1 + exp(-x));
+    if (activation == NB_SIGMOID)
+        return (activated){sigmoid, sigmoid * (1 - sigmoid)};
+    return (activated){x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
 }
 
-static void swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void glu(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation activation)
 {
     (void)s;
-    for (int64_t t = 0; t < y.rows; t++) {
-        for (int64_t i = 0; i < y.cols; i++) {
-            double gate = at(gate_up, t, i), up = at(gate_up, t, y.cols + i);
-            nb_row(y, t)[i] = (float)(gate * sigmoid(gate) * up);
-        }
-    }
+    for (int64_t t = 0; t < y.rows; t++)
+        for (int64_t i = 0; i < y.cols; i++)
+            nb_row(y, t)[i] = (float)(activate(at(gate, t, i), activation).value * at(up, t, i));
 }
 
-static void swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy)
+static void glu_backward(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy,
+                         nb_tensor gate, nb_tensor up, nb_activation activation)
 {
     (void)s;
     for (int64_t t = 0; t < dy.rows; t++) {
         for (int64_t i = 0; i < dy.cols; i++) {
-            double gate = at(gate_up, t, i), up = at(gate_up, t, dy.cols + i), sig = sigmoid(gate);
-            nb_row(gate_up, t)[i] = (float)(at(dy, t, i) * up * sig * (1 + gate * (1 - sig)));
-            nb_row(gate_up, t)[dy.cols + i] = (float)(at(dy, t, i) * gate * sig);
+            activated a = activate(at(gate, t, i), activation);
+            nb_row(d_gate, t)[i] = (float)(at(dy, t, i) * at(up, t, i) * a.slope);
+            nb_row(d_up, t)[i] = (float)(at(dy, t, i) * a.value);
         }
     }
 }
 
 static void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
-                      const nb_weight *head, nb_tensor labels, float scale)
+                      const nb_weight *head, nb_tensor labels, float scale, float cap)
 {
     const nb_linear_part part = {.weight = *head};
     double *logits = s->scratch;
     for (int64_t t = 0; t < x.rows; t++) {
         int64_t label = nb_index_at(labels, t);
-        for (int64_t n = 0; n < head->rows; n++)
-            logits[n] = part_output(&part, 0, nb_row(x, t), NULL, n);
+        for (int64_t n = 0; n < head->rows; n++) {
+            double logit = part_output(&part, 0, nb_row(x, t), NULL, n);
+            logits[n] = cap > 0 ? cap * tanh(logit / cap) : logit;
+        }
         double log_sum = log_sum_exp(logits, head->rows);
         nb_row(losses, 0)[t] = (float)(log_sum - logits[label]);
 
         double *d_logits = logits;
-        for (int64_t n = 0; n < head->rows; n++)
-            d_logits[n] = scale * (exp(logits[n] - log_sum) - (n == label));
+        for (int64_t n = 0; n < head->rows; n++) {
+            double slope = cap > 0 ? 1 - (logits[n] / cap) * (logits[n] / cap) : 1;
+            d_logits[n] = scale * slope * (exp(logits[n] - log_sum) - (n == label));
+        }
         for (int64_t i = 0; dx.data && i < x.cols; i++) {
             double sum = 0;
             for (int64_t n = 0; n < head->rows; n++)
@@ -438,11 +496,13 @@ static double measure_peak_flops(nb_device *device)
     return nb_host_measure_flops(device, burn);
 }
 
-/* Room for one of: du, a query's scores, a token's logits, the delta rule's states. */
+/* Room for one of: du, a row of zipped heads, a query's scores, a token's logits, the delta rule's
+ * states. */
 static size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits)
 {
     (void)device;
-    int64_t longest_row = NB_MAX(limits->key_count, limits->vocab_size);
+    int64_t zipped_width = 2 * (int64_t)limits->head_count * limits->head_size;
+    int64_t longest_row = NB_MAX(zipped_width, NB_MAX(limits->key_count, limits->vocab_size));
     size_t bytes = (size_t)NB_MAX(limits->token_count * limits->rank, longest_row) * sizeof(double);
     return NB_MAX(bytes, nb_plain_delta_scratch_bytes(limits));
 }
@@ -466,6 +526,9 @@ const nb_kernels *nb_plain_kernels(void)
         .embed = embed,
         .scale = scale_all,
         .scale_rows = scale_rows,
+        .add = add,
+        .unzip_heads = unzip_heads,
+        .zip_heads = zip_heads,
         .rms_norm = rms_norm,
         .rms_norm_backward = rms_norm_backward,
         .linear = linear,
@@ -478,8 +541,8 @@ const nb_kernels *nb_plain_kernels(void)
         .convolve_backward = nb_plain_convolve_backward,
         .delta_rule = nb_plain_delta_rule,
         .delta_rule_backward = nb_plain_delta_rule_backward,
-        .swiglu = swiglu,
-        .swiglu_backward = swiglu_backward,
+        .glu = glu,
+        .glu_backward = glu_backward,
         .head_loss = head_loss,
         .accumulate = accumulate,
     };

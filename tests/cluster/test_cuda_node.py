@@ -257,11 +257,11 @@ def test_card_without_bf16_is_refused_by_name(nibble, tmp_path, job):
 
 
 def test_worker_with_a_broken_kernel_does_not_train(nibble, tmp_path, job):
-    emulate(nibble, wrong_kernel="swiglu_backward")
+    emulate(nibble, wrong_kernel="glu_backward")
 
     log = refusal(nibble, tmp_path, job, **emulated_gpus(1))
 
-    assert re.search(r"device 0 \(.*\) failed the self-check .*kernel swiglu_backward gave", log)
+    assert re.search(r"device 0 \(.*\) failed the self-check .*kernel glu_backward gave", log)
 
 
 @pytest.mark.parametrize("token_count", [1793, 1999])
@@ -357,7 +357,7 @@ def test_bench_gives_device_memory_and_a_time_for_each_kernel(nibble, job):
     backward = sum(count for name, count in calls.items() if name.endswith("linear_backward"))
     assert backward == 4 * layer_count
     assert calls["norm_linear"] == calls["linear"] == calls["mlp"] == layer_count
-    assert calls["swiglu_linear_backward"] == calls["rope_attention_backward"] == layer_count
+    assert calls["glu_linear_backward"] == calls["rope_attention_backward"] == layer_count
     assert calls["rope_attention"] == calls["accumulate"] == layer_count
     assert all(kernel["seconds"] > 0 for kernel in report["kernels"])
     assert report["device_memory_bytes"] > 32 << 20  # cuBLAS's workspace alone

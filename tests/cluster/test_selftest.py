@@ -31,13 +31,13 @@ def test_emulated_geforce_passes_in_fp8(nibble):
 
 
 def test_broken_kernel_is_named_with_its_device_and_error(nibble):
-    nibble.environment["CUDA_EMULATOR_WRONG_KERNEL"] = "swiglu_backward"
+    nibble.environment["CUDA_EMULATOR_WRONG_KERNEL"] = "glu_backward"
 
     result = nibble.run("selftest", status=1, **emulated_gpus(1))
 
     failures = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
     pattern = (
-        r"device 0 \(emulated .*\) failed .*: kernel swiglu_\w*backward gave gate_up\[.*, not "
+        r"device 0 \(emulated .*\) failed .*: kernel glu_\w*backward gave (d_gate|d_up|gate_up)\[.*, not "
     )
     assert failures
     assert all(re.search(pattern, line) for line in failures)

@@ -21,7 +21,7 @@ static const nb_case cases[] = {
      .format = NB_WEIGHT_F32},
     {"rope over several blocks", nb_case_rope, .tokens = 3, .format = NB_WEIGHT_F16,
      NB_HEADS(30, 5, 128)},
-    {"swiglu over several blocks", nb_case_swiglu, .tokens = 2, .width = 2056, .amplitude = 6},
+    {"glu over several blocks", nb_case_glu, .tokens = 2, .width = 2056, .amplitude = 6},
     {"dropout over several chunks", nb_case_linear, .tokens = 2051, .width = 8,
      .format = NB_WEIGHT_NF4, .outputs = {8, 8}, .rank = 2, .dropout = 0.25F},
     {"parts that share a warp's columns", nb_case_linear, .tokens = 33, .width = 136,
@@ -51,8 +51,8 @@ static const nb_case cases[] = {
      .spare_cols = 16},
     {"spare columns, but no slab", nb_case_linear, .tokens = 3, .width = 8,
      .format = NB_WEIGHT_BF16, .outputs = {8}, .rank = 2, .spare_cols = 16},
-    {"swiglu without an adapter after it", nb_case_linear, .tokens = 3, .width = 16,
-     .format = NB_WEIGHT_NF4, .outputs = {8}, .source = NB_FROM_SWIGLU},
+    {"glu without an adapter after it", nb_case_linear, .tokens = 3, .width = 16,
+     .format = NB_WEIGHT_NF4, .outputs = {8}, .source = NB_FROM_GLU},
     {"du and dB over several chunks and slabs", nb_case_linear, .tokens = 131, .width = 8,
      .format = NB_WEIGHT_NF4, .outputs = {520, 8, 264}, .rank = 32, .unadapted_parts = 2,
      .spare_cols = 64},
@@ -60,9 +60,8 @@ static const nb_case cases[] = {
      .format = NB_WEIGHT_NF4, .outputs = {8}, .rank = 16},
     {"a norm before a high rank", nb_case_linear, .tokens = 3, .width = 16, .format = NB_WEIGHT_NF4,
      .outputs = {16, 8}, .rank = 40, .spare_cols = 128, .source = NB_FROM_NORM},
-    {"swiglu over more columns than a block's warps", nb_case_linear, .tokens = 17, .width = 1048,
-     .format = NB_WEIGHT_NF4, .outputs = {8}, .rank = 2, .dropout = 0.25F,
-     .source = NB_FROM_SWIGLU},
+    {"glu over more columns than a block's warps", nb_case_linear, .tokens = 17, .width = 1048,
+     .format = NB_WEIGHT_NF4, .outputs = {8}, .rank = 2, .dropout = 0.25F, .source = NB_FROM_GLU},
     {"attention and rope without norms", nb_case_attention, .tokens = 9, .goes_through_rope = true,
      NB_HEADS(2, 2, 64), .lengths = {4, 5}},
     {"scaling over several blocks", nb_case_scaling, .tokens = 3, .width = 2056},
@@ -91,10 +90,10 @@ static const nb_case fp8_cases[] = {
      .format = NB_WEIGHT_FP8, .scales.block = {128, 128}, .outputs = {4112}},
     {"a norm, with dropout", nb_case_linear, .tokens = 17, .width = 1040, .format = NB_WEIGHT_F16,
      .outputs = {16, 16}, .rank = 3, .dropout = 0.25F, .source = NB_FROM_NORM},
-    {"swiglu, with dropout", nb_case_linear, .tokens = 35, .width = 48, .format = NB_WEIGHT_NF4,
-     .outputs = {16}, .rank = 3, .dropout = 0.25F, .has_residual = true, .source = NB_FROM_SWIGLU},
-    {"swiglu without an adapter", nb_case_linear, .tokens = 3, .width = 16, .format = NB_WEIGHT_NF4,
-     .outputs = {16}, .source = NB_FROM_SWIGLU},
+    {"glu, with dropout", nb_case_linear, .tokens = 35, .width = 48, .format = NB_WEIGHT_NF4,
+     .outputs = {16}, .rank = 3, .dropout = 0.25F, .has_residual = true, .source = NB_FROM_GLU},
+    {"glu without an adapter", nb_case_linear, .tokens = 3, .width = 16, .format = NB_WEIGHT_NF4,
+     .outputs = {16}, .source = NB_FROM_GLU},
     {"a norm before a high rank", nb_case_linear, .tokens = 3, .width = 16, .format = NB_WEIGHT_NF4,
      .outputs = {16}, .rank = 33, .source = NB_FROM_NORM},
     {"an mlp wider than a block's warps", nb_case_mlp, .tokens = 17, .width = 16,
@@ -351,7 +350,7 @@ static float loss_beside(float odd_logit)
     nb_weight head = bf16_weight(gpu_matrix_of(&g, NB_BF16, WORDS, WIDTH, values));
     nb_tensor losses = gpu_matrix(&g, NB_F32, 1, 1);
     g.op->head_loss(g.s, losses, absent, gpu_matrix_of(&g, NB_BF16, 1, WIDTH, first_only), &head,
-                    gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}), 1);
+                    gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}), 1, 0);
     float loss = 0;
     gpu_read(&g, &loss, losses.data, sizeof loss);
     gpu_close(&g);

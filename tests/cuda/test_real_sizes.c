@@ -95,21 +95,23 @@ static void run_row_kernels(const gpu *g, const nb_tensor *t)
 {
     const int32_t backwards[ROWS] = {3, 2, 1, 0};
     const float rotations[ROWS][64] = {{1, 1}, {0, 1}, {-1, 0}, {1, -1}};
-    nb_tensor rows = gpu_matrix_of(g, NB_I32, 1, ROWS, backwards), half = t[5], other_half = t[6];
+    nb_tensor rows = gpu_matrix_of(g, NB_I32, 1, ROWS, backwards);
     nb_weight norm = small_weight(g, 1, WIDTH), table = small_weight(g, ROWS, WIDTH);
     nb_rope rope = {NB_HEADS(1, 1, 64), .q_norm = small_weight(g, 1, 64), .norm_eps = 1,
                     .positions = rows, .rotations = gpu_matrix_of(g, NB_F32, ROWS, 64, rotations)};
     rope.k_norm = rope.q_norm;
-    half.cols = other_half.cols = WIDTH / 2;
 
     g->op->embed(g->s, t[1], &table, rows);
     g->op->gather_rows(g->s, t[2], t[0], rows);
-    g->op->rms_norm(g->s, t[5], t[2], &norm, 1);
-    g->op->rms_norm_backward(g->s, t[3], t[1], t[5], &norm, 1);
+    g->op->rms_norm(g->s, t[5], t[2], t[1], &norm, 1);
+    g->op->rms_norm_backward(g->s, t[3], t[1], t[5], t[3], &norm, 1);
     g->op->rope(g->s, t[6], t[4], &rope);
     g->op->rope_backward(g->s, t[0], t[6], &rope);
-    g->op->swiglu(g->s, half, t[3]);
-    g->op->swiglu_backward(g->s, t[4], other_half);
+    g->op->glu(g->s, t[5], t[3], t[0], NB_GELU_TANH);
+    g->op->glu_backward(g->s, t[4], t[1], t[6], t[4], t[1], NB_SILU);
+    g->op->add(g->s, t[3], t[1]);
+    g->op->unzip_heads(g->s, t[4], 16);
+    g->op->zip_heads(g->s, t[0], 16);
     g->op->scatter_rows(g->s, t[2], t[4], rows);
 }
 

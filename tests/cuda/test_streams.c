@@ -69,8 +69,9 @@ START_TEST(shapes_that_it_cannot_do_are_refused_by_name)
     const nb_kernel_limits odd_head = {NB_HEADS(4, 4, 80)}, odd_width = {.hidden_size = 100};
     ASSERT_REFUSED(g.op->stream_open(g.device, &odd_head, &err), err, "head size is 80");
     ASSERT_REFUSED(g.op->stream_open(g.device, &odd_width, &err), err, "a width of 100");
-    g.op->swiglu(g.s, gpu_matrix(&g, NB_BF16, 2, 12), gpu_matrix(&g, NB_BF16, 2, 24));
-    ASSERT_REFUSED(g.op->synchronize(g.s, &err), err, "swiglu has rows of 12 values");
+    g.op->glu(g.s, gpu_matrix(&g, NB_BF16, 2, 12), gpu_matrix(&g, NB_BF16, 2, 12),
+              gpu_matrix(&g, NB_BF16, 2, 12), NB_SILU);
+    ASSERT_REFUSED(g.op->synchronize(g.s, &err), err, "glu has rows of 12 values");
     gpu_close(&g);
 }
 END_TEST
@@ -178,7 +179,7 @@ START_TEST(decoding_ahead_waits_for_a_loss_that_uses_its_rooms)
                       .values = gpu_matrix(&g, NB_BF16, WORDS, WIDTH).data};
     const nb_linear linear = {.parts = {{.weight = head}}, .part_count = 1};
     for (int i = 0; i < 3; i++) {
-        g.op->head_loss(g.s, gpu_matrix(&g, NB_F32, 1, ROWS), absent, x, &head, indices, 1);
+        g.op->head_loss(g.s, gpu_matrix(&g, NB_F32, 1, ROWS), absent, x, &head, indices, 1, 0);
         g.op->linear(g.s, y, absent, x, absent, &linear, &(nb_dropout){0});
     }
     gpu_wait(&g);

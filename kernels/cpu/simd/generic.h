@@ -8,12 +8,13 @@
 #include "kernels/cpu/simd/softmax.h"
 #include "kernels/cpu/simd/tile.h"
 
-#define SHARED_ROUTINES                                                                           \
-    .transpose = transpose, .decode = decode, .add_masked = add_masked,                           \
-    .prefetch_output = prefetch_output, .widen = widen, .narrow = narrow, .scale = scale_row,     \
-    .dot = dot, .norm = norm, .norm_backward = norm_backward, .rotate = rotate, .swiglu = swiglu, \
-    .swiglu_backward = swiglu_backward, .accumulate = accumulate, .max = row_max,                 \
-    .exponentiate = exponentiate, .softmax_step = softmax_step,                                   \
+#define SHARED_ROUTINES                                                                          \
+    .transpose = transpose, .decode = decode, .add_masked = add_masked,                          \
+    .prefetch_output = prefetch_output, .widen = widen, .narrow = narrow, .scale = scale_row,    \
+    .dot = dot, .add = add_rows, .norm = norm, .norm_backward = norm_backward, .rotate = rotate, \
+    .glu = glu, .glu_backward = glu_backward, .accumulate = accumulate, .max = row_max,          \
+    .exponentiate = exponentiate, .soft_cap = soft_cap,                                          \
+    .exponentiate_capped = exponentiate_capped, .softmax_step = softmax_step,                    \
     .softmax_backward = softmax_backward
 
 /* The fields of an nb_routines initializer. */

@@ -47,17 +47,25 @@ static float dot(const float *a, const float *b, int64_t count)
     return sum_lanes(sums);
 }
 
+static void add_rows(float *y, const float *a, const float *b, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES)
+        store_up_to(y + i, load_up_to(a + i, count - i) + load_up_to(b + i, count - i), count - i);
+}
+
 INLINE float inverse_rms(float sum_of_squares, float eps, int64_t count)
 {
     return isinf(sum_of_squares) ? NAN : 1 / sqrtf(sum_of_squares / (float)count + eps);
 }
 
-static void norm(float *y, const float *x, const float *w, float eps, int64_t count)
+static void norm(float *y, const float *addend, const float *x, const float *w, float eps,
+                 int64_t count)
 {
     float scale = inverse_rms(dot(x, x, count), eps, count);
     for (int64_t i = 0; i < count; i += LANES) {
         int64_t n = count - i;
-        store_up_to(y + i, load_up_to(w + i, n) * (load_up_to(x + i, n) * scale), n);
+        vec normed = load_up_to(w + i, n) * (load_up_to(x + i, n) * scale);
+        store_up_to(y + i, addend ? load_up_to(addend + i, n) + normed : normed, n);
     }
 }
 
@@ -125,50 +133,74 @@ INLINE void store_span(void *row, nb_dtype dtype, int64_t col, span values, int6
         store_up_to((float *)row + col + LANES, values.part[1], count - LANES);
 }
 
-INLINE void swiglu_of(void *y, const void *gate, const void *up, int64_t count, nb_dtype dtype)
+/* The activation of x is carried * open. */
+typedef struct {
+    vec carried, open;
+    vec bend; /* cubic x^2 */
+} opening;
+
+INLINE opening open_gate(nb_gate function, vec x)
+{
+    vec bend = function.cubic * x * x;
+    return (opening){function.carries_x ? x : splat(1), sigmoid(x * (function.linear + bend)),
+                     bend};
+}
+
+INLINE void glu_of(void *y, const void *gate, const void *up, nb_gate function, int64_t count,
+                   nb_dtype dtype)
 {
     for (int64_t i = 0; i < count; i += VECTOR_HALVES) {
         int64_t n = count - i;
         span g = load_span(gate, dtype, i, n), u = load_span(up, dtype, i, n);
         prefetch_to_write(y, i * (int64_t)nb_dtype_size(dtype) + STREAM_LEAD_BYTES);
         UNROLLED
-        for (int j = 0; j < 2; j++)
-            g.part[j] = g.part[j] * sigmoid(g.part[j]) * u.part[j];
+        for (int j = 0; j < 2; j++) {
+            opening o = open_gate(function, g.part[j]);
+            g.part[j] = o.carried * o.open * u.part[j];
+        }
         store_span(y, dtype, i, g, n);
     }
 }
 
-static void swiglu(void *y, const void *gate, const void *up, int64_t count, nb_dtype dtype)
+static void glu(void *y, const void *gate, const void *up, nb_gate function, int64_t count,
+                nb_dtype dtype)
 {
     if (dtype == NB_F32)
-        swiglu_of(y, gate, up, count, NB_F32);
+        glu_of(y, gate, up, function, count, NB_F32);
     else
-        swiglu_of(y, gate, up, count, NB_BF16);
+        glu_of(y, gate, up, function, count, NB_BF16);
 }
 
-INLINE void swiglu_backward_of(void *gate, void *up, const void *dy, int64_t count, nb_dtype dtype)
+/* The activation's slope is open (carried' + carried z' (1 - open)), for open = sigmoid(z). */
+INLINE void glu_backward_of(void *d_gate, void *d_up, const void *dy, const void *gate,
+                            const void *up, nb_gate function, int64_t count, nb_dtype dtype)
 {
+    const vec carried_slope = splat(function.carries_x ? 1 : 0);
     for (int64_t i = 0; i < count; i += VECTOR_HALVES) {
         int64_t n = count - i;
         span g = load_span(gate, dtype, i, n), u = load_span(up, dtype, i, n);
         span d = load_span(dy, dtype, i, n), dg, du;
         UNROLLED
         for (int j = 0; j < 2; j++) {
-            vec s = sigmoid(g.part[j]), dy_s = d.part[j] * s;
-            dg.part[j] = dy_s * u.part[j] * multiply_add(g.part[j], 1.0F - s, splat(1));
-            du.part[j] = dy_s * g.part[j];
+            opening o = open_gate(function, g.part[j]);
+            vec z_slope = multiply_add(splat(3), o.bend, splat(function.linear));
+            vec dy_open = d.part[j] * o.open;
+            dg.part[j] = dy_open * u.part[j] *
+                         multiply_add(o.carried * z_slope, 1.0F - o.open, carried_slope);
+            du.part[j] = dy_open * o.carried;
         }
-        store_span(gate, dtype, i, dg, n);
-        store_span(up, dtype, i, du, n);
+        store_span(d_gate, dtype, i, dg, n);
+        store_span(d_up, dtype, i, du, n);
     }
 }
 
-static void swiglu_backward(void *gate, void *up, const void *dy, int64_t count, nb_dtype dtype)
+static void glu_backward(void *d_gate, void *d_up, const void *dy, const void *gate, const void *up,
+                         nb_gate function, int64_t count, nb_dtype dtype)
 {
     if (dtype == NB_F32)
-        swiglu_backward_of(gate, up, dy, count, NB_F32);
+        glu_backward_of(d_gate, d_up, dy, gate, up, function, count, NB_F32);
     else
-        swiglu_backward_of(gate, up, dy, count, NB_BF16);
+        glu_backward_of(d_gate, d_up, dy, gate, up, function, count, NB_BF16);
 }
 
 /* To the nearest integer, ties to even. Floats from 2^23 on are integers already. */

@@ -23,23 +23,52 @@ static float row_max(const float *x, float floor, int64_t count)
     return floor;
 }
 
-static float exponentiate(float *x, float shift, int64_t count)
+/* tanh |z| = (1 - e) / (1 + e), for e = exp(-2 |z|), which cannot overflow. */
+static void soft_cap(float *x, float cap, int64_t count)
+{
+    const float rate = -2 / cap;
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec logits = load_up_to(x + i, count - i), e = exponential(magnitude(logits) * rate);
+        vec capped = cap * (1.0F - e) / (1.0F + e);
+        store_up_to(x + i, choose(logits < 0.0F, -capped, capped), count - i);
+    }
+}
+
+/* The slope of tanh is 1 - tanh^2. The bound is for a logit of minus infinity. */
+INLINE vec times_cap_slope(vec powers, vec logits, float cap)
+{
+    vec tangent = logits * (1 / cap);
+    return powers * maximum(multiply_add(-tangent, tangent, splat(1)), splat(0));
+}
+
+/* A cap of 0 is none. */
+INLINE float exponentiate_row(float *x, float shift, float cap, int64_t count)
 {
     vec sums = splat(0);
     int64_t i = 0;
     for (; i + LANES <= count; i += LANES) {
-        vec powers = exponential(load(x + i) - shift);
-        store(x + i, powers);
+        vec logits = load(x + i), powers = exponential(logits - shift);
+        store(x + i, cap > 0 ? times_cap_slope(powers, logits, cap) : powers);
         sums += powers;
     }
     if (i < count) {
         ivec present = lane_numbers() < (int32_t)(count - i);
-        vec powers =
-            exponential(choose(present, load_first(x + i, count - i) - shift, splat(-INFINITY)));
-        store_first(x + i, powers, count - i);
+        vec logits = load_first(x + i, count - i);
+        vec powers = exponential(choose(present, logits - shift, splat(-INFINITY)));
+        store_first(x + i, cap > 0 ? times_cap_slope(powers, logits, cap) : powers, count - i);
         sums += powers;
     }
     return sum_lanes(sums);
+}
+
+static float exponentiate(float *x, float shift, int64_t count)
+{
+    return exponentiate_row(x, shift, 0, count);
+}
+
+static float exponentiate_capped(float *x, float shift, float cap, int64_t count)
+{
+    return exponentiate_row(x, shift, cap, count);
 }
 
 /* Sets the scores that LANES columns may not see to minus infinity. */

@@ -2,7 +2,6 @@
 #include "kernels/cuda/products/addends.cuh"
 
 #include "kernels/cuda/products/addend_terms.cuh"
-#include "kernels/cuda/rows/swiglu.cuh"
 
 namespace nb
 {
@@ -54,13 +53,14 @@ struct to_fp32 {
     }
 };
 
-struct through_swiglu {
+struct through_glu {
     static constexpr bool adds_y = true;
-    nb_tensor gate_up, gated;
+    glu_gradients out;
+    glu_inputs in;
 
     __device__ void operator()(const nb_tensor &, int64_t row, int64_t col, const float8 &x) const
     {
-        swiglu_backward_at(gate_up, gated, row, col, x);
+        out.store_at(in, row, col, x);
     }
 };
 
@@ -117,10 +117,10 @@ void write_addends(nb_stream *s, nb_tensor y, output mode, const addends &a)
         enqueue_addends(s, y, a, to_bf16{mode == output::add});
 }
 
-void add_through_swiglu(nb_stream *s, nb_tensor gate_up, nb_tensor y, nb_tensor dy,
-                        const addends &a)
+void add_through_glu(nb_stream *s, const glu_gradients &out, nb_tensor dy, const glu_inputs &in,
+                     const addends &a)
 {
-    enqueue_addends(s, dy, a, through_swiglu{gate_up, y});
+    enqueue_addends(s, dy, a, through_glu{out, in});
 }
 
 } // namespace nb

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/rows/dropout.cuh"
+#include "kernels/cuda/rows/glu.cuh"
 
 namespace nb
 {
@@ -37,8 +38,8 @@ struct addends {
 /* y[T, N] = the addends, or y += them, with one rounding. y is fp32 of any shape, or bf16, which is
  * multiplied by OFF_GRID_FACTOR before it is added to. */
 void write_addends(nb_stream *s, nb_tensor y, output mode, const addends &a);
-/* As swiglu_both_ways, for a dy that is the sum of `dy` and the addends. */
-void add_through_swiglu(nb_stream *s, nb_tensor gate_up, nb_tensor y, nb_tensor dy,
-                        const addends &a);
+/* As run_glu_backward, for a dy that is the sum of `dy` and the addends. */
+void add_through_glu(nb_stream *s, const glu_gradients &out, nb_tensor dy, const glu_inputs &in,
+                     const addends &a);
 
 } // namespace nb

@@ -7,6 +7,7 @@
 #include "kernels/cuda/products/product.cuh"
 #include "kernels/cuda/products/slabs.cuh"
 #include "kernels/cuda/products/weights.cuh"
+#include "kernels/cuda/rows/glu.cuh"
 #include "kernels/cuda/rows/operations.cuh"
 
 namespace nb
@@ -25,15 +26,40 @@ nb_tensor gradient_within(nb_tensor logits)
     return logits;
 }
 
-/* The padding reads as minus infinity, so it has no share of the softmax and no gradient. */
-__device__ __forceinline__ float8 load_logits(const float *row, int64_t col, int64_t vocab_size)
+/* A cap of 0 is none. cap tanh(z) = cap (2 sigmoid(2 z) - 1), which keeps a NaN. */
+__device__ __forceinline__ float capped(float logit, float cap)
 {
-    float8 logits = load(row + col);
-#pragma unroll
-    for (int i = 1; i < VECTOR_VALUES; i++)
-        logits[i] = col + i < vocab_size ? logits[i] : -INFINITY;
-    return logits;
+    return cap > 0 ? cap * (2 * sigmoid(logit * (2 / cap)) - 1) : logit;
 }
+
+/* Of `capped`, from its result. The bound is for the padding. */
+__device__ __forceinline__ float cap_slope(float capped_logit, float cap)
+{
+    float tangent = capped_logit * (1 / cap);
+    return fmaxf(1 - tangent * tangent, 0);
+}
+
+/* One row of logits. */
+struct logit_row {
+    const float *values;
+    int64_t vocab_size;
+    float cap;
+
+    /* The padding reads as minus infinity, so it has no share of the softmax and no gradient. */
+    __device__ __forceinline__ float8 vector_at(int64_t col) const
+    {
+        float8 logits = load(values + col);
+        if (cap > 0) {
+#pragma unroll
+            for (int i = 0; i < VECTOR_VALUES; i++)
+                logits[i] = capped(logits[i], cap);
+        }
+#pragma unroll
+        for (int i = 1; i < VECTOR_VALUES; i++)
+            logits[i] = col + i < vocab_size ? logits[i] : -INFINITY;
+        return logits;
+    }
+};
 
 /* The softmax of a logit is exp(logit - max) / sum. */
 struct softmax {
@@ -41,11 +67,11 @@ struct softmax {
 };
 
 /* In one pass: a thread rescales its sum whenever its maximum grows. NaN and +inf reach the sum. */
-__device__ __forceinline__ softmax softmax_of(const float *row, int64_t vocab_size)
+__device__ __forceinline__ softmax softmax_of(const logit_row &row)
 {
     float max = -FLT_MAX, sum = 0;
-    for (int64_t col = first_col(); col < vocab_size; col += col_step()) {
-        float8 logits = load_logits(row, col, vocab_size);
+    for (int64_t col = first_col(); col < row.vocab_size; col += col_step()) {
+        float8 logits = row.vector_at(col);
         float old_max = max;
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++)
@@ -60,18 +86,24 @@ __device__ __forceinline__ softmax softmax_of(const float *row, int64_t vocab_si
 }
 
 /* gradient = softmax - one_hot(label). A round writes only over what it and earlier ones read. */
-__device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const float *row,
-                                                        int64_t vocab_size, softmax p, int label)
+__device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const logit_row &row,
+                                                        softmax p, int label)
 {
     float inverse_sum = 1 / p.sum;
-    for (int64_t start = 0; start < vocab_size; start += col_step()) {
+    for (int64_t start = 0; start < row.vocab_size; start += col_step()) {
         int64_t col = start + first_col();
-        float8 x = col < vocab_size ? load_logits(row, col, vocab_size) : float8{};
+        const float8 logits = col < row.vocab_size ? row.vector_at(col) : float8{};
+        float8 x;
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++)
-            x[i] = __expf(x[i] - p.max) * inverse_sum - (col + i == label ? 1.0F : 0.0F);
+            x[i] = __expf(logits[i] - p.max) * inverse_sum - (col + i == label ? 1.0F : 0.0F);
+        if (row.cap > 0) {
+#pragma unroll
+            for (int i = 0; i < VECTOR_VALUES; i++)
+                x[i] *= cap_slope(logits[i], row.cap);
+        }
         __syncthreads();
-        if (col < vocab_size)
+        if (col < row.vocab_size)
             store(gradient + col, x);
     }
 }
@@ -79,21 +111,21 @@ __device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const fl
 /* A block for each row. The gradient may be absent. */
 __global__ void __launch_bounds__(LOSS_MAX_THREADS)
     cross_entropy_kernel(float *losses, nb_tensor gradient, nb_tensor logits, const int32_t *labels,
-                         int64_t vocab_size)
+                         int64_t vocab_size, float cap)
 {
-    const float *row = at<float>(logits, blockIdx.x, 0);
+    const logit_row row = {at<float>(logits, blockIdx.x, 0), vocab_size, cap};
     int label = labels[blockIdx.x];
-    softmax p = softmax_of(row, vocab_size);
+    softmax p = softmax_of(row);
     if (threadIdx.x == 0)
-        losses[blockIdx.x] = (p.max - row[label]) + logf(p.sum);
+        losses[blockIdx.x] = (p.max - capped(row.values[label], cap)) + logf(p.sum);
     if (gradient.data)
-        overwrite_with_gradient(at<bf16>(gradient, blockIdx.x, 0), row, vocab_size, p, label);
+        overwrite_with_gradient(at<bf16>(gradient, blockIdx.x, 0), row, p, label);
 }
 
 } // namespace
 
 void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const nb_weight *head,
-               nb_tensor labels, float scale)
+               nb_tensor labels, float scale, float cap)
 {
     if (x.rows == 0 || !require_vectors(s, "head_loss", {x, dx}))
         return;
@@ -115,7 +147,7 @@ void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const 
     enqueue(s, "head_loss", cross_entropy_kernel,
             block_per_row(x.rows, t.logits.cols, LOSS_MAX_THREADS),
             static_cast<float *>(losses.data), d_logits, t.logits,
-            static_cast<const int32_t *>(labels.data), head->rows);
+            static_cast<const int32_t *>(labels.data), head->rows, cap);
 
     if (dx.data) {
         for (int64_t first = 0; first < stack.rows; first += w.rows) {

@@ -9,7 +9,6 @@
 #include "kernels/cuda/primitives/tile.cuh"
 #include "kernels/cuda/products/addend_terms.cuh"
 #include "kernels/cuda/rows/rms_norm.cuh"
-#include "kernels/cuda/rows/swiglu.cuh"
 
 namespace nb
 {
@@ -171,7 +170,7 @@ struct normed_x {
         given_x{source}.fill(p, rows);
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            const float8 ws = load(w, p.cols[run]);
+            const float8 ws = load_norm_weights(w, p.cols[run]);
             p.bits[run][0] = narrow(normed(widen(p.bits[run][0]), ws, scales[0]));
             p.bits[run][1] = narrow(normed(widen(p.bits[run][1]), ws, scales[1]));
         }
@@ -182,16 +181,15 @@ struct gated_x {
     static constexpr bool IS_MADE = true, IS_CHEAP = false;
     /* The source below must add up u in the same order, and has registers for no more warps. */
     static constexpr int MOST_PARTS = 1, MOST_WARPS = 12;
-    nb_tensor gate_up;
+    glu_inputs in;
 
     __device__ __forceinline__ void begin(const lane_rows &)
     {
     }
     __device__ __forceinline__ void fill(patch &p, const lane_rows &rows) const
     {
-        fill_each(p, [&](int half, int64_t col) {
-            return narrow(swiglu_at(gate_up, rows.index[half], col));
-        });
+        fill_each(
+            p, [&](int half, int64_t col) { return narrow(in.output_at(rows.index[half], col)); });
     }
 };
 
@@ -200,7 +198,7 @@ struct gated_x {
 struct finished_gated_x {
     static constexpr bool IS_MADE = true, IS_CHEAP = false;
     static constexpr int MOST_PARTS = 1, MOST_WARPS = gated_x::MOST_WARPS;
-    nb_tensor sides[2];
+    glu_inputs in;
     addends pending[2];
     float scales[2];
 
@@ -232,16 +230,16 @@ struct finished_gated_x {
         /* A vector that is not the lane's own may be read while its owner stores it, but is never
          * used. */
         patch up = p;
-        given_x{sides[0]}.fill(p, rows);
-        given_x{sides[1]}.fill(up, rows);
+        given_x{in.gate}.fill(p, rows);
+        given_x{in.up}.fill(up, rows);
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
-            finish(p, run, sides[0], pending[0], rows);
-            finish(up, run, sides[1], pending[1], rows);
+            finish(p, run, in.gate, pending[0], rows);
+            finish(up, run, in.up, pending[1], rows);
 #pragma unroll
             for (int half = 0; half < 2; half++)
-                p.bits[run][half] =
-                    narrow(swiglu_of(widen(p.bits[run][half]), widen(up.bits[run][half])));
+                p.bits[run][half] = narrow(
+                    glu_of(in.function, widen(p.bits[run][half]), widen(up.bits[run][half])));
         }
     }
 };
@@ -390,14 +388,10 @@ void make_input(nb_stream *s, const linear_input &input, const origin &from,
         assert_unquantized(*from.norm);
         enqueue_input(s, job, normed_x{from.source, *from.norm, from.eps, {}});
     } else if (from.pending) {
-        const int64_t cols = input.x.cols;
         enqueue_input(s, job,
-                      finished_gated_x{{nb_tensor_cols(from.source, 0, cols),
-                                        nb_tensor_cols(from.source, cols, cols)},
-                                       {from.pending[0], from.pending[1]},
-                                       {}});
-    } else if (from.is_swiglu()) {
-        enqueue_input(s, job, gated_x{from.source});
+                      finished_gated_x{from.as_glu(), {from.pending[0], from.pending[1]}, {}});
+    } else if (from.is_glu()) {
+        enqueue_input(s, job, gated_x{from.as_glu()});
     } else {
         enqueue_input(s, job, given_x{input.x});
     }

@@ -8,18 +8,25 @@
 namespace nb
 {
 
-/* What a linear's x is made from: by a norm, by SwiGLU, or with neither, from nothing. */
+/* What a linear's x is made from: by a norm, by a GLU, or with neither, from nothing. */
 struct origin {
     nb_tensor source;
     const nb_weight *norm;
     float eps;
+    nb_activation activation = NB_SILU;
     /* Or NULL: the two addends that gate and up still lack, which are then added in place. They
      * have no residual, and at most one term, without a mask. */
     const addends *pending = nullptr;
 
-    bool is_swiglu() const
+    bool is_glu() const
     {
         return source.data && !norm;
+    }
+    glu_inputs as_glu() const
+    {
+        const int64_t cols = source.cols / 2;
+        return {nb_tensor_cols(source, 0, cols), nb_tensor_cols(source, cols, cols),
+                nb_gate_of(activation)};
     }
 };
 

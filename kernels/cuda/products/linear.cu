@@ -65,9 +65,9 @@ void make_input_in_steps(nb_stream *s, arena &scratch, const linear_input &input
                          const origin &from, const prepared_linear &l, const nb_dropout &dropout)
 {
     if (from.norm)
-        rms_norm(s, input.x, from.source, from.norm, from.eps);
-    else if (from.is_swiglu())
-        swiglu(s, input.x, from.source);
+        rms_norm(s, input.x, from.source, {}, from.norm, from.eps);
+    else if (from.is_glu())
+        run_glu(s, input.x, from.as_glu());
     if (l.adapted_count > 0)
         make_u(s, scratch, input, l, dropout);
     if (input.fp8_x.scales)
@@ -201,14 +201,19 @@ void multiply_by_columns(nb_stream *s, nb_tensor dx, output mode, nb_tensor dy, 
     }
 }
 
-/* Takes dx on through what x was made by, which turns it into `gradient`. Only dA needs x, so that
- * kernel makes it again on its way, unless it is absent. */
+glu_gradients in_place(const glu_inputs &in, nb_tensor y)
+{
+    return {in.gate, in.up, y};
+}
+
+/* Takes dx on through what x was made by: a norm adds to `gradient`, and a GLU works in place. Only
+ * dA needs x, so that kernel makes it again on its way, unless it is absent. */
 void go_back(nb_stream *s, nb_tensor gradient, nb_tensor x, nb_tensor dx, const origin &from)
 {
     if (from.norm)
-        rms_norm_both_ways(s, gradient, x, dx, from.source, from.norm, from.eps);
-    else if (from.is_swiglu())
-        swiglu_both_ways(s, gradient, x, dx);
+        rms_norm_both_ways(s, gradient, x, dx, from.source, gradient, from.norm, from.eps);
+    else if (from.is_glu())
+        run_glu_backward(s, in_place(from.as_glu(), x), dx, from.as_glu());
 }
 
 void backward(nb_stream *s, nb_tensor gradient, nb_tensor dx, nb_tensor dy, nb_tensor x,
@@ -233,8 +238,8 @@ void backward(nb_stream *s, nb_tensor gradient, nb_tensor dx, nb_tensor dy, nb_t
         encode_rows(s, fp8_dy, dy);
         multiply_before_addends(s, dx, fp8_dy.codes, l.transposed_weights);
         low_rank.scales_of_y = {fp8_dy.scales, l.weight_scale};
-        if (from.is_swiglu()) {
-            add_through_swiglu(s, gradient, wanted_x, dx, low_rank);
+        if (from.is_glu()) {
+            add_through_glu(s, in_place(from.as_glu(), wanted_x), dx, from.as_glu(), low_rank);
         } else {
             write_addends(s, dx, output::add, low_rank);
             go_back(s, gradient, wanted_x, dx, from);
@@ -263,27 +268,28 @@ void norm_linear(nb_stream *s, const nb_norm_linear *t)
     forward(s, arena(s), t->y, t->u, t->n, {t->x, &t->norm, t->eps}, {}, t->linear, t->dropout);
 }
 
-void swiglu_linear(nb_stream *s, const nb_swiglu_linear *t)
+void glu_linear(nb_stream *s, const nb_glu_linear *t)
 {
-    forward(s, arena(s), t->y, t->u, t->m, {t->gate_up, nullptr, 0}, t->residual, t->linear,
-            t->dropout);
+    forward(s, arena(s), t->y, t->u, t->m, {t->gate_up, nullptr, 0, t->activation}, t->residual,
+            t->linear, t->dropout);
 }
 
-/* In FP8, gate and up get their addends on their way into SwiGLU, which saves a pass over them. */
-void mlp(nb_stream *s, const nb_norm_linear *gate_up, const nb_swiglu_linear *down)
+/* In FP8, gate and up get their addends on their way into the GLU, which saves a pass over them. */
+void mlp(nb_stream *s, const nb_norm_linear *gate_up, const nb_glu_linear *down)
 {
     const prepared_linear first(s, gate_up->linear), second(s, down->linear);
     if (!(first.weight_scale && first.has_low_rank() && second.has_low_rank())) {
         norm_linear(s, gate_up);
-        swiglu_linear(s, down);
+        glu_linear(s, down);
     } else if (require_vectors(s, "linear", {gate_up->x, gate_up->n, gate_up->y})) {
         const origin normed = {gate_up->x, &gate_up->norm, gate_up->eps};
         arena scratch(s);
         const linear_input input =
             take_input(s, scratch, gate_up->u, gate_up->n, normed, false, first, gate_up->dropout);
         const part_addends pending = multiply_in_fp8(s, gate_up->y, input, {}, first);
-        forward(s, scratch, down->y, down->u, down->m, {down->gate_up, nullptr, 0, pending.of},
-                down->residual, down->linear, down->dropout);
+        forward(s, scratch, down->y, down->u, down->m,
+                {down->gate_up, nullptr, 0, down->activation, pending.of}, down->residual,
+                down->linear, down->dropout);
     }
 }
 
@@ -299,9 +305,10 @@ void norm_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dn, nb_tensor dy
     backward(s, dx, dn, dy, t->n, {t->x, &t->norm, t->eps}, t->u, t->linear, t->dropout);
 }
 
-void swiglu_linear_backward(nb_stream *s, nb_tensor dm, nb_tensor dy, const nb_swiglu_linear *t)
+void glu_linear_backward(nb_stream *s, nb_tensor dm, nb_tensor dy, const nb_glu_linear *t)
 {
-    backward(s, t->gate_up, dm, dy, t->m, {t->gate_up, nullptr, 0}, t->u, t->linear, t->dropout);
+    backward(s, {}, dm, dy, t->m, {t->gate_up, nullptr, 0, t->activation}, t->u, t->linear,
+             t->dropout);
 }
 
 } // namespace nb

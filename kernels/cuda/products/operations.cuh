@@ -20,16 +20,16 @@ void prepare_adapter(nb_stream *s, const nb_linear *linear);
 void linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
             const nb_linear *linear, const nb_dropout *dropout);
 void norm_linear(nb_stream *s, const nb_norm_linear *t);
-void swiglu_linear(nb_stream *s, const nb_swiglu_linear *t);
-void mlp(nb_stream *s, const nb_norm_linear *gate_up, const nb_swiglu_linear *down);
+void glu_linear(nb_stream *s, const nb_glu_linear *t);
+void mlp(nb_stream *s, const nb_norm_linear *gate_up, const nb_glu_linear *down);
 void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
                      const nb_linear *linear, const nb_dropout *dropout);
 void norm_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dn, nb_tensor dy,
                           const nb_norm_linear *t);
-void swiglu_linear_backward(nb_stream *s, nb_tensor dm, nb_tensor dy, const nb_swiglu_linear *t);
+void glu_linear_backward(nb_stream *s, nb_tensor dm, nb_tensor dy, const nb_glu_linear *t);
 
 /* head_loss.cu */
 void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const nb_weight *head,
-               nb_tensor labels, float scale);
+               nb_tensor labels, float scale, float cap);
 
 } // namespace nb

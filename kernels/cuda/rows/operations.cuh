@@ -12,27 +12,32 @@ void copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 void scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 
-/* scale.cu */
+/* elementwise.cu */
 void scale(nb_stream *s, nb_tensor x, float factor);
 void scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights);
+void add(nb_stream *s, nb_tensor y, nb_tensor x);
+
+/* zip.cu */
+void unzip_heads(nb_stream *s, nb_tensor x, int32_t head_size);
+void zip_heads(nb_stream *s, nb_tensor x, int32_t head_size);
 
 /* rms_norm.cu */
-void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, const nb_weight *w, float eps);
-void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, const nb_weight *w,
-                       float eps);
-/* The same, and y = rms_norm(x) unless y is absent. */
+void rms_norm(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_weight *w,
+              float eps);
+void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor residual,
+                       const nb_weight *w, float eps);
+/* The same, and y = the norm of x unless y is absent. */
 void rms_norm_both_ways(nb_stream *s, nb_tensor dx, nb_tensor y, nb_tensor dy, nb_tensor x,
-                        const nb_weight *w, float eps);
+                        nb_tensor residual, const nb_weight *w, float eps);
 
 /* rope.cu */
 void rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope);
 void rope_backward(nb_stream *s, nb_tensor gradient, nb_tensor x, const nb_rope *rope);
 
-/* swiglu.cu */
-void swiglu(nb_stream *s, nb_tensor y, nb_tensor gate_up);
-void swiglu_backward(nb_stream *s, nb_tensor gate_up, nb_tensor dy);
-/* The same, and y = swiglu(gate_up) unless y is absent. */
-void swiglu_both_ways(nb_stream *s, nb_tensor gate_up, nb_tensor y, nb_tensor dy);
+/* glu.cu */
+void glu(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation activation);
+void glu_backward(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy, nb_tensor gate,
+                  nb_tensor up, nb_activation activation);
 
 /* accumulate.cu */
 void accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor gradient, float limit);

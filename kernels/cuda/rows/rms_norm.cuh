@@ -21,6 +21,11 @@ __device__ __forceinline__ float scale_for(float squares, int64_t count, float e
     return squares > FLT_MAX ? NAN : rsqrtf(squares / static_cast<float>(count) + eps);
 }
 
+__device__ __forceinline__ float8 load_norm_weights(const nb_weight &w, int64_t first)
+{
+    return w.format ? load(w, first) : float8{{1, 1, 1, 1, 1, 1, 1, 1}};
+}
+
 __device__ __forceinline__ float8 normed(float8 xs, const float8 &ws, float scale)
 {
 #pragma unroll

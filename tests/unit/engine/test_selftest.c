@@ -11,46 +11,48 @@
 static nb_kernels sound;
 static bool has_faulted;
 
-static void slightly_off(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void slightly_off(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
-    sound.swiglu(s, y, gate_up);
+    sound.glu(s, y, gate, up, a);
     nb_row(y, y.rows - 1)[y.cols - 1] += 1e-3F;
 }
 
-static void skips_a_row(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void skips_a_row(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
-    sound.swiglu(s, nb_tensor_rows(y, 1, y.rows - 1), nb_tensor_rows(gate_up, 1, y.rows - 1));
+    sound.glu(s, nb_tensor_rows(y, 1, y.rows - 1), nb_tensor_rows(gate, 1, y.rows - 1),
+              nb_tensor_rows(up, 1, y.rows - 1), a);
 }
 
-static void gives_nan(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void gives_nan(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
-    sound.swiglu(s, y, gate_up);
+    sound.glu(s, y, gate, up, a);
     nb_row(y, 2)[3] = NAN;
 }
 
-static void overruns(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void overruns(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
-    sound.swiglu(s, y, gate_up);
+    sound.glu(s, y, gate, up, a);
     nb_row(y, 0)[y.cols] = 0;
 }
 
-static void spoils_its_input(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void spoils_its_input(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up,
+                             nb_activation a)
 {
-    sound.swiglu(s, y, gate_up);
-    nb_row(gate_up, 0)[0] = 0;
+    sound.glu(s, y, gate, up, a);
+    nb_row(gate, 0)[0] = 0;
 }
 
-static void varies(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void varies(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
     static int call_count;
-    sound.swiglu(s, y, gate_up);
+    sound.glu(s, y, gate, up, a);
     if (call_count++ % 2)
         nb_row(y, 0)[0] = nextafterf(nb_row(y, 0)[0], INFINITY);
 }
 
-static void faults(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void faults(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a)
 {
-    (void)s, (void)y, (void)gate_up;
+    (void)s, (void)y, (void)gate, (void)up, (void)a;
     has_faulted = true;
 }
 
@@ -61,16 +63,16 @@ static bool report_fault(nb_stream *s, nb_error *err)
 }
 
 static const struct {
-    void (*swiglu)(nb_stream *s, nb_tensor y, nb_tensor gate_up);
+    void (*glu)(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up, nb_activation a);
     const char *words;
 } defects[] = {
-    {slightly_off, "kernel swiglu gave y[18, 95]"},
-    {skips_a_row, "kernel swiglu gave y[0, 0]"},
-    {gives_nan, "kernel swiglu gave y[2, 3] = nan"},
-    {overruns, "kernel swiglu wrote outside its outputs, in or near y"},
-    {spoils_its_input, "kernel swiglu wrote outside its outputs, in or near x"},
-    {varies, "a second run differed from the first: kernel swiglu"},
-    {faults, "kernel swiglu: an illegal address"},
+    {slightly_off, "kernel glu gave y[18, 95]"},
+    {skips_a_row, "kernel glu gave y[0, 0]"},
+    {gives_nan, "kernel glu gave y[2, 3] = nan"},
+    {overruns, "kernel glu wrote outside its outputs, in or near y"},
+    {spoils_its_input, "kernel glu wrote outside its outputs, in or near x"},
+    {varies, "a second run differed from the first: kernel glu"},
+    {faults, "kernel glu: an illegal address"},
 };
 
 START_TEST(gpu_with_a_broken_kernel_does_not_train)
@@ -79,7 +81,7 @@ START_TEST(gpu_with_a_broken_kernel_does_not_train)
     tiny_model model = tiny_model_new("{}");
     nb_backend backend = fake_gpu_backend(1);
     sound = gpus.kernels;
-    gpus.kernels.swiglu = defects[_i].swiglu;
+    gpus.kernels.glu = defects[_i].glu;
     gpus.kernels.synchronize = report_fault;
     ASSERT_REFUSED(nb_node_open(&backend, &model.workload, &err), err, defects[_i].words);
     ck_assert_ptr_nonnull(strstr(err.message, "device 0 (cpu"));
@@ -107,9 +109,10 @@ static nb_device *open_with_index_as_threads(int index, int thread_count, nb_err
     return sound.device_open(0, index + 1, err);
 }
 
-static void wrong_on_device_1(nb_stream *s, nb_tensor y, nb_tensor gate_up)
+static void wrong_on_device_1(nb_stream *s, nb_tensor y, nb_tensor gate, nb_tensor up,
+                              nb_activation a)
 {
-    (s->device->thread_count == 2 ? skips_a_row : sound.swiglu)(s, y, gate_up);
+    (s->device->thread_count == 2 ? skips_a_row : sound.glu)(s, y, gate, up, a);
 }
 
 static void count_failures(void *context, const char *case_name, int device, double worst,
@@ -118,7 +121,7 @@ static void count_failures(void *context, const char *case_name, int device, dou
     (void)worst;
     int *counts = context;
     counts[device] += failure != NULL;
-    ck_assert(!failure || strstr(case_name, "swiglu") || strstr(case_name, "mlp"));
+    ck_assert(!failure || strstr(case_name, "glu") || strstr(case_name, "mlp"));
 }
 
 START_TEST(whole_check_goes_on_and_blames_only_the_broken_device)
@@ -128,7 +131,7 @@ START_TEST(whole_check_goes_on_and_blames_only_the_broken_device)
     nb_backend backend = fake_gpu_backend(2);
     sound = gpus.kernels;
     gpus.kernels.device_open = open_with_index_as_threads;
-    gpus.kernels.swiglu = wrong_on_device_1;
+    gpus.kernels.glu = wrong_on_device_1;
     ASSERT_REFUSED(nb_selftest_kernels(&backend, count_failures, failure_counts, &err), err,
                    "device 1");
     ck_assert_int_eq(failure_counts[0], 0);

@@ -221,7 +221,7 @@ START_TEST(nan_and_infinity_reach_the_gradient)
     const nb_case cases[] = {
         {"norm", nb_case_rms_norm, .tokens = 2, .width = 40, .format = NB_WEIGHT_F32},
         {"attention", nb_case_attention, .tokens = 3, NB_HEADS(2, 1, 8), .lengths = {3}},
-        {"swiglu", nb_case_swiglu, .tokens = 2, .width = 40},
+        {"glu", nb_case_glu, .tokens = 2, .width = 40},
         {"loss", nb_case_head_loss, .tokens = 2, .width = 8, .vocab_size = 2000,
          .format = NB_WEIGHT_BF16},
     };

@@ -180,12 +180,13 @@ START_TEST(linear_and_loss_of_a_row_ignore_the_other_rows)
     nb_tensor y = nb_rig_random(&rig, "y", ROWS, 70),
               losses = nb_rig_random(&rig, "losses", 1, ROWS);
     k->linear(rig.stream, y, u, x, absent, &linear, &no_dropout);
-    k->head_loss(rig.stream, losses, absent, x, &head, labels, 1);
+    k->head_loss(rig.stream, losses, absent, x, &head, labels, 1, 0);
 
     nb_tensor x_alone = nb_tensor_rows(x, ROW, 1), y_alone = nb_rig_random(&rig, "y alone", 1, 70);
     nb_tensor loss_alone = nb_rig_random(&rig, "loss alone", 1, 1);
     k->linear(rig.stream, y_alone, nb_tensor_rows(u, 0, 1), x_alone, absent, &linear, &no_dropout);
-    k->head_loss(rig.stream, loss_alone, absent, x_alone, &head, nb_tensor_cols(labels, ROW, 1), 1);
+    k->head_loss(rig.stream, loss_alone, absent, x_alone, &head, nb_tensor_cols(labels, ROW, 1), 1,
+                 0);
     assert_same_bits(&rig, y_alone, nb_tensor_rows(y, ROW, 1));
     assert_same_bits(&rig, loss_alone, nb_tensor_cols(losses, ROW, 1));
     nb_rig_close(&rig);
@@ -267,7 +268,7 @@ START_TEST(nan_and_infinity_reach_the_output_and_the_gradient)
         {"norm", nb_case_rms_norm, .tokens = 2, .width = 40, .format = NB_WEIGHT_F32},
         {"rope", nb_case_rope, .tokens = 2, NB_HEADS(2, 1, 8), .format = NB_WEIGHT_F32},
         {"attention", nb_case_attention, .tokens = 3, NB_HEADS(2, 1, 8), .lengths = {3}},
-        {"swiglu", nb_case_swiglu, .tokens = 2, .width = 40},
+        {"glu", nb_case_glu, .tokens = 2, .width = 40},
         {"loss", nb_case_head_loss, .tokens = 2, .width = 8, .vocab_size = 2000,
          .format = NB_WEIGHT_BF16},
     };
@@ -293,7 +294,7 @@ static float loss_of(nb_rig *rig, float *gradient, const float *logits, int64_t 
     nb_tensor loss = nb_rig_random(rig, "loss", 1, 1), dx = nb_rig_random(rig, "dx", 1, 1);
     rig->kernels->head_loss(rig->stream, loss, dx,
                             nb_rig_upload(rig, "x", NB_F32, 1, 1, &(float){1}), &head,
-                            nb_rig_indices(rig, "labels", 1, 1), 1);
+                            nb_rig_indices(rig, "labels", 1, 1), 1, 0);
     *gradient = element(rig, dx, 0, 0);
     return element(rig, loss, 0, 0);
 }
@@ -333,7 +334,8 @@ START_TEST(silu_is_accurate_in_its_tail_and_never_subnormal)
         nb_rig_set(&rig, x, 0, i, (float)i * 0.04F - 120);
         nb_rig_set(&rig, x, 0, COUNT + i, 1);
     }
-    rig.kernels->swiglu(rig.stream, y, x);
+    rig.kernels->glu(rig.stream, y, nb_tensor_cols(x, 0, COUNT), nb_tensor_cols(x, COUNT, COUNT),
+                     NB_SILU);
     for (int i = 0; i < COUNT; i++) {
         double gate = element(&rig, x, 0, i), exact = gate / (1 + exp(-gate));
         float actual = element(&rig, y, 0, i);

@@ -18,6 +18,7 @@ typedef struct {
 
 static const derivative derivatives[] = {
     {"x", "dx", {"norm", nb_case_rms_norm, .tokens = 3, .width = 9, .format = NB_WEIGHT_BF16}},
+    {"x", "dx", {"norm of heads", nb_case_rms_norm, .tokens = 2, .width = 7, .run_count = 3}},
     {"x", "dx", {"linear", SMALL_LINEAR, .unadapted_parts = 1}},
     {"x", "dx", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
     {"a", "da", {"linear with dropout", SMALL_LINEAR, .dropout = 0.4F}},
@@ -46,7 +47,17 @@ static const derivative derivatives[] = {
     {"x",
      "dx",
      {"delta rule", nb_case_delta_rule, .tokens = 7, .delta = {2, 3, 4, 2}, .lengths = {5, 2}}},
-    {"x", "dx", {"swiglu", nb_case_swiglu, .tokens = 2, .width = 9, .amplitude = 3}},
+    {"x", "dx", {"glu", nb_case_glu, .tokens = 2, .width = 9, .amplitude = 3}},
+    {"x",
+     "dx",
+     {"GELU", nb_case_glu, .tokens = 2, .width = 9, .amplitude = 3, .activation = NB_GELU_TANH}},
+    {"x",
+     "dx",
+     {"sigmoid", nb_case_glu, .tokens = 2, .width = 9, .amplitude = 3, .activation = NB_SIGMOID}},
+    {"x",
+     "dx",
+     {"loss with a cap", nb_case_head_loss, .tokens = 4, .width = 6, .vocab_size = 11,
+      .format = NB_WEIGHT_F16, .logit_cap = 0.7F}},
     {"x",
      "dx",
      {"loss", nb_case_head_loss, .tokens = 4, .width = 6, .vocab_size = 11,
@@ -64,7 +75,6 @@ static void apply_nudge(nb_rig *rig, const void *context)
     const nudge *n = context;
     nb_tensor input = tensor_named(rig, n->input);
     nb_rig_set(rig, input, n->row, n->col, element(rig, input, n->row, n->col) + n->step);
-    rig->kernels->zero(rig->stream, tensor_named(rig, "dx")); /* rms_norm_backward adds to it */
 }
 
 static nb_rig run_nudged(nb_case c, nudge n)

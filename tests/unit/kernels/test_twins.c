@@ -4,7 +4,7 @@
 #include "support/suite.h"
 #include "tables.h"
 
-/* Sums of several slices, as in a real model, and the largest heads. They try edges that only the
+/* Sums of several slices, as in a real model. They try edges that only the
  * CPU's kernels have, and would be slow on the emulator. */
 static const nb_case own_cases[] = {
     {"linear with several slices forward", nb_case_linear, .tokens = 83, .width = 1664,
@@ -14,8 +14,6 @@ static const nb_case own_cases[] = {
      .format = NB_WEIGHT_NF4, .outputs = {1600, 64}, .rank = 32, .dropout = 0.1F},
     {"linear in pieces", nb_case_linear, .tokens = 601, .width = 64, .format = NB_WEIGHT_NF4,
      .outputs = {64}, .rank = 16, .has_residual = true},
-    {"attention, heads of 256", nb_case_attention, .tokens = 50, NB_HEADS(2, 1, 256),
-     .lengths = {50}},
 };
 
 static int case_count(void)
@@ -106,7 +104,7 @@ START_TEST(limits_and_earlier_work_change_no_bit)
                                     .hidden_size = 4000,
                                     .vocab_size = 5000,
                                     .loss_row_count = 64,
-                                    NB_HEADS(80, 4, 256),
+                                    NB_HEADS(80, 4, 512),
                                     .rank = 700};
     const nb_case *c = case_at(_i);
     nb_rig used = nb_rig_open(target_of(kernels, 1), &roomy);

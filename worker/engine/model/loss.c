@@ -29,7 +29,7 @@ void nb_head_loss(const nb_pass *p, float gradient_scale)
         nb_tensor dx = p->training ? nb_tensor_rows(memory->d_targets, 0, count) : absent;
 
         op->gather_rows(p->stream, x, n, rows);
-        op->head_loss(p->stream, losses, dx, x, &p->weights->head, labels, gradient_scale);
+        op->head_loss(p->stream, losses, dx, x, &p->weights->head, labels, gradient_scale, 0);
         /* A row of dx is the gradient of that row's loss alone, so it can be weighted here. */
         if (p->is_weighted)
             op->scale_rows(p->stream, dx,

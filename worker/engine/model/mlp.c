@@ -41,7 +41,7 @@ static void plan(nb_half_memory *memory, const nb_workload *workload)
 typedef struct {
     tensors t;
     nb_norm_linear gate_up;
-    nb_swiglu_linear down;
+    nb_glu_linear down;
 } steps;
 
 static steps bind_steps(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x)
@@ -86,7 +86,7 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     nb_tensor dn = nb_pass_rows(p, p->memory->dn);
     nb_tensor d_gate_up = s.t.gate_up; /* from the next call on, which works in place */
 
-    nb_swiglu_linear_backward(p->kernels, p->stream, s.t.dm, dy, &s.down);
+    nb_glu_linear_backward(p->kernels, p->stream, s.t.dm, dy, &s.down);
     nb_norm_linear_backward(p->kernels, p->stream, dx, dn, d_gate_up, &s.gate_up);
 }
 
@@ -103,11 +103,11 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
 {
     nb_add_linear_case(cases, "the job's gate and up", layer, NB_GATE_UP)->source = NB_FROM_NORM;
     nb_add_case(cases,
-                (nb_case){"the job's swiglu", nb_case_swiglu, .tokens = NB_FEW_TOKENS,
+                (nb_case){"the job's glu", nb_case_glu, .tokens = NB_FEW_TOKENS,
                           .width = cases->workload->config.intermediate_size, .amplitude = 6});
 
     nb_case *down = nb_add_linear_case(cases, "the job's down", layer, NB_DOWN);
-    down->source = NB_FROM_SWIGLU;
+    down->source = NB_FROM_GLU;
     down->has_residual = true;
 
     nb_case *whole = nb_add_linear_case(cases, "the job's mlp", layer, NB_GATE_UP);

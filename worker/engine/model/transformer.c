@@ -45,7 +45,7 @@ void nb_transformer_forward(const nb_pass *p)
         b.mixer->forward(p, layer, b.h, b.x);
         b.feed->forward(p, layer, b.y, b.h);
     }
-    op->rms_norm(p->stream, n, output, &p->weights->final_norm, config->norm_eps);
+    op->rms_norm(p->stream, n, output, (nb_tensor){0}, &p->weights->final_norm, config->norm_eps);
     scale(p, n, config->head_input_scale);
 }
 
@@ -59,7 +59,7 @@ void nb_transformer_backward(const nb_pass *p, float gradient_limit)
 
     scale(p, dn, config->head_input_scale);
     op->zero(p->stream, d);
-    op->rms_norm_backward(p->stream, d, dn, output, &p->weights->final_norm, config->norm_eps);
+    op->rms_norm_backward(p->stream, d, dn, output, d, &p->weights->final_norm, config->norm_eps);
     /* The base is frozen, so the gradient need not flow below the lowest adapted layer. */
     bool is_adapted_below = true;
     for (int32_t layer = config->layer_count - 1; is_adapted_below; layer--) {

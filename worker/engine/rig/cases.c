@@ -70,10 +70,25 @@ void nb_case_scaling(nb_rig *rig, const nb_case *c)
     nb_tensor x = nb_rig_random(rig, "x", c->tokens, c->width);
     nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
     nb_tensor weights = nb_rig_floats(rig, "weights", 1, c->tokens, 3);
+    nb_tensor sum = nb_rig_random(rig, "sum", c->tokens, c->width);
+    nb_tensor addend = nb_rig_random(rig, "addend", c->tokens, c->width);
     NB_RIG_RUN(rig, scale, x, 12 / 0.22F);
     nb_rig_record(rig, "x", x, NB_ROUNDED_ONCE);
     NB_RIG_RUN(rig, scale_rows, y, weights);
     nb_rig_record(rig, "x", y, NB_ROUNDED_ONCE);
+    NB_RIG_RUN(rig, add, sum, addend);
+    nb_rig_record(rig, "y", sum, NB_EXACT);
+}
+
+void nb_case_zip(nb_rig *rig, const nb_case *c)
+{
+    nb_tensor zipped =
+        nb_rig_random(rig, "zipped", c->tokens, 2 * (int64_t)c->head_count * c->head_size);
+    nb_tensor unzipped = nb_rig_random(rig, "unzipped", c->tokens, zipped.cols);
+    NB_RIG_RUN(rig, unzip_heads, zipped, c->head_size);
+    nb_rig_record(rig, "x", zipped, NB_EXACT);
+    NB_RIG_RUN(rig, zip_heads, unzipped, c->head_size);
+    nb_rig_record(rig, "x", unzipped, NB_EXACT);
 }
 
 /* A kernel that works in place is given a copy, so that the original can still be read. */
@@ -83,23 +98,42 @@ static void start_as_copy(nb_rig *rig, nb_tensor y, nb_tensor x)
     nb_rig_record(rig, "y", y, NB_EXACT);
 }
 
+static int64_t row_width(const nb_case *c)
+{
+    return c->width * NB_MAX(c->run_count, 1);
+}
+
 void nb_case_rms_norm(nb_rig *rig, const nb_case *c)
 {
+    const float eps = 1e-5F;
     nb_weight w = nb_rig_weight(rig, c->format, 1, c->width);
-    nb_tensor x = main_input(rig, c, c->tokens, c->width);
-    nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
-    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, c->width);
-    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, c->width);
+    w.cols = c->width;
+    nb_tensor x = main_input(rig, c, c->tokens, row_width(c));
+    nb_tensor y = nb_rig_random(rig, "y", c->tokens, x.cols);
+    nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, x.cols);
+    nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, x.cols);
+    nb_tensor residual = nb_rig_random(rig, "residual", c->tokens, x.cols);
+    nb_tensor other_residual = nb_rig_random(rig, "other residual", c->tokens, x.cols);
     prepare(rig, c);
-    NB_RIG_RUN(rig, rms_norm, y, x, &w, 1e-5F);
-    nb_rig_record(rig, "y", y, NB_ROUNDED_ONCE);
-    NB_RIG_RUN(rig, rms_norm_backward, dx, dy, x, &w, 1e-5F);
-    nb_rig_record(rig, "dx", dx, NB_ROUNDED_ONCE);
+    const struct {
+        nb_tensor y, residual, dx, d_residual;
+    } calls[] = {{y, residual, dx, residual},
+                 {residual, residual, other_residual, other_residual},
+                 {y, absent, dx, absent}};
+    for (size_t i = 0; i < NB_COUNT(calls); i++) {
+        NB_RIG_RUN(rig, rms_norm, calls[i].y, x, calls[i].residual, &w, eps);
+        nb_rig_record(rig, "y", calls[i].y, NB_ROUNDED_ONCE);
+        NB_RIG_RUN(rig, rms_norm_backward, calls[i].dx, dy, x, calls[i].d_residual, &w, eps);
+        nb_rig_record(rig, "dx", calls[i].dx, NB_ROUNDED_ONCE);
+    }
 }
 
 static int64_t total_outputs(const nb_case *c)
 {
-    return c->outputs[0] + c->outputs[1] + c->outputs[2];
+    int64_t total = 0;
+    for (int p = 0; p < NB_MAX_LINEAR_PARTS; p++)
+        total += c->outputs[p];
+    return total;
 }
 
 static nb_linear make_linear(nb_rig *rig, const nb_case *c)
@@ -107,7 +141,8 @@ static nb_linear make_linear(nb_rig *rig, const nb_case *c)
     nb_linear linear = {.lora_scale = 0.3F, .spare_cols = c->spare_cols};
     for (int p = 0; p < NB_MAX_LINEAR_PARTS && c->outputs[p] > 0; p++) {
         nb_linear_part *part = &linear.parts[linear.part_count++];
-        part->weight = nb_rig_scaled_weight(rig, c->format, c->scales, c->outputs[p], c->width);
+        nb_weight_format format = c->bf16_parts >> p & 1 ? NB_WEIGHT_BF16 : c->format;
+        part->weight = nb_rig_scaled_weight(rig, format, c->scales, c->outputs[p], c->width);
         part->bias =
             nb_rig_weight(rig, c->has_bias ? NB_WEIGHT_BF16 : NB_WEIGHT_ABSENT, 1, c->outputs[p]);
         part->dropout_site = 7 + (uint32_t)p;
@@ -166,7 +201,7 @@ static linear_call make_linear_call(nb_rig *rig, const nb_case *c)
         NB_ASSERT(!c->has_residual);
         l.norm = nb_rig_weight(rig, NB_WEIGHT_BF16, 1, c->width);
         l.source = random_rows(rig, c, "source", c->width);
-    } else if (c->source == NB_FROM_SWIGLU) {
+    } else if (c->source == NB_FROM_GLU) {
         l.source = per_token(rig, c, nb_rig_scaled(rig, "source", c->tokens, 2 * c->width, 3));
     }
     return l;
@@ -177,9 +212,10 @@ static nb_norm_linear after_norm(const linear_call *l)
     return (nb_norm_linear){l->y, l->u, l->x, l->source, l->norm, 1e-5F, l->linear, l->dropout};
 }
 
-static nb_swiglu_linear after_swiglu(const linear_call *l)
+static nb_glu_linear after_glu(const linear_call *l, const nb_case *c)
 {
-    return (nb_swiglu_linear){l->y, l->u, l->x, l->source, l->residual, l->linear, l->dropout};
+    return (nb_glu_linear){l->y,        l->u,      l->x,       l->source,
+                           l->residual, l->linear, l->dropout, c->activation};
 }
 
 static void linear_forward(nb_rig *rig, const nb_case *c, const linear_call *l)
@@ -191,9 +227,9 @@ static void linear_forward(nb_rig *rig, const nb_case *c, const linear_call *l)
         if (nb_rig_watch(rig, "norm_linear"))
             nb_norm_linear_forward(rig->kernels, rig->stream, &run);
     } else {
-        const nb_swiglu_linear run = after_swiglu(l);
-        if (nb_rig_watch(rig, "swiglu_linear"))
-            nb_swiglu_linear_forward(rig->kernels, rig->stream, &run);
+        const nb_glu_linear run = after_glu(l, c);
+        if (nb_rig_watch(rig, "glu_linear"))
+            nb_glu_linear_forward(rig->kernels, rig->stream, &run);
     }
     for (int p = 0; l->u.data && p < l->linear.part_count; p++)
         record_rows(rig, c, "u", nb_tensor_cols(l->u, (int64_t)p * c->rank, c->rank),
@@ -215,9 +251,9 @@ static void go_back_to_source(nb_rig *rig, const nb_case *c, const linear_call *
             nb_norm_linear_backward(rig->kernels, rig->stream, gradient, dx, dy, &run);
         record_rows(rig, c, "dx", gradient, NB_ROUNDED_INSIDE);
     } else {
-        const nb_swiglu_linear run = after_swiglu(l);
-        if (nb_rig_watch(rig, "swiglu_linear_backward"))
-            nb_swiglu_linear_backward(rig->kernels, rig->stream, dx, dy, &run);
+        const nb_glu_linear run = after_glu(l, c);
+        if (nb_rig_watch(rig, "glu_linear_backward"))
+            nb_glu_linear_backward(rig->kernels, rig->stream, dx, dy, &run);
         record_rows(rig, c, "gate_up", l->source, NB_ROUNDED_INSIDE);
     }
     record_rows(rig, c, "the linear's x", l->x, NB_OPAQUE);
@@ -269,7 +305,7 @@ void nb_case_mlp(nb_rig *rig, const nb_case *c)
     down.source = gate_up.y;
     down.residual = gate_up.source;
     const nb_norm_linear first_run = after_norm(&gate_up);
-    const nb_swiglu_linear second_run = after_swiglu(&down);
+    const nb_glu_linear second_run = after_glu(&down, c);
     const nb_tensor undefined[] = {gate_up.x, gate_up.beside_x, down.x, down.beside_x};
     const nb_tensor outputs[] = {gate_up.y, gate_up.u, down.u, down.y};
     const char *const names[] = {"gate_up", "u_gate_up", "u_down", "y"};
@@ -279,7 +315,7 @@ void nb_case_mlp(nb_rig *rig, const nb_case *c)
             nb_mlp_forward(rig->kernels, rig->stream, &first_run, &second_run);
         } else {
             nb_norm_linear_forward(rig->kernels, rig->stream, &first_run);
-            nb_swiglu_linear_forward(rig->kernels, rig->stream, &second_run);
+            nb_glu_linear_forward(rig->kernels, rig->stream, &second_run);
         }
         for (size_t i = 0; i < NB_COUNT(undefined); i++)
             nb_rig_record(rig, "an input", undefined[i], NB_OPAQUE);
@@ -485,18 +521,27 @@ void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
     nb_rig_record(rig, "d_gates", d_gates, NB_ROUNDED_INSIDE);
 }
 
-void nb_case_swiglu(nb_rig *rig, const nb_case *c)
+void nb_case_glu(nb_rig *rig, const nb_case *c)
 {
     nb_tensor x = main_input(rig, c, c->tokens, 2 * c->width);
     nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
     nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, c->width);
     nb_tensor dx = nb_rig_random(rig, "dx", c->tokens, 2 * c->width);
     prepare(rig, c);
-    NB_RIG_RUN(rig, swiglu, y, x);
+    nb_tensor gate = nb_tensor_cols(x, 0, c->width), up = nb_tensor_cols(x, c->width, c->width);
+    nb_tensor d_gate = nb_tensor_cols(dx, 0, c->width);
+    nb_tensor d_up = nb_tensor_cols(dx, c->width, c->width);
+    NB_RIG_RUN(rig, glu, y, gate, up, c->activation);
     nb_rig_record(rig, "y", y, NB_ROUNDED_ONCE);
+
     start_as_copy(rig, dx, x);
-    NB_RIG_RUN(rig, swiglu_backward, dx, dy);
-    nb_rig_record(rig, "gate_up", dx, NB_ROUNDED_ONCE);
+    NB_RIG_RUN(rig, glu_backward, d_gate, d_up, dy, d_gate, d_up, c->activation);
+    nb_rig_record(rig, "d_gate", d_gate, NB_ROUNDED_ONCE);
+    nb_rig_record(rig, "d_up", d_up, NB_ROUNDED_ONCE);
+    start_as_copy(rig, d_up, dy);
+    NB_RIG_RUN(rig, glu_backward, d_gate, d_up, d_up, gate, up, c->activation);
+    nb_rig_record(rig, "d_gate", d_gate, NB_ROUNDED_ONCE);
+    nb_rig_record(rig, "d_up", d_up, NB_ROUNDED_ONCE);
 }
 
 void nb_case_head_loss(nb_rig *rig, const nb_case *c)
@@ -511,7 +556,7 @@ void nb_case_head_loss(nb_rig *rig, const nb_case *c)
         nb_rig_set(rig, dy, 0, t, scale);
     nb_tensor dx = c->skips_dx ? absent : random_rows(rig, c, "dx", c->width);
     prepare(rig, c);
-    NB_RIG_RUN(rig, head_loss, y, dx, x, &head, labels, scale);
+    NB_RIG_RUN(rig, head_loss, y, dx, x, &head, labels, scale, c->logit_cap);
     record_rows(rig, c, "losses", y,
                 c->format == NB_WEIGHT_BF16 ? NB_ROUNDED_ONCE : NB_ROUNDED_INSIDE);
     record_rows(rig, c, "dx", dx, NB_ROUNDED_INSIDE);
@@ -541,7 +586,7 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
     return (nb_kernel_limits){
         .token_count = token_count,
         .key_count = c->cached_count + longest_example(c),
-        .feature_count = NB_MAX(c->width, total_outputs(c)),
+        .feature_count = NB_MAX(row_width(c), total_outputs(c)),
         .hidden_size = c->width,
         .vocab_size = c->vocab_size,
         .loss_row_count = c->run == nb_case_head_loss ? token_count : 0,

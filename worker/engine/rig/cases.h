@@ -9,7 +9,7 @@ enum { NB_CASE_MAX_EXAMPLES = 36 };
 typedef struct nb_case nb_case;
 
 /* What a linear's input is made by, where both passes are to go through that too. */
-typedef enum { NB_FROM_NOWHERE, NB_FROM_NORM, NB_FROM_SWIGLU } nb_case_source;
+typedef enum { NB_FROM_NOWHERE, NB_FROM_NORM, NB_FROM_GLU } nb_case_source;
 
 /* An operation reads only the fields that bear on it. */
 struct nb_case {
@@ -23,7 +23,12 @@ struct nb_case {
     nb_rig_scales scales;
     float amplitude; /* of the main input; 0 for 1 */
 
+    int32_t run_count;        /* of a norm: the runs of `width` in a row; 0 for 1 */
+    nb_activation activation; /* of a GLU, alone or before a linear */
+    float logit_cap;
+
     int64_t outputs[NB_MAX_LINEAR_PARTS];
+    unsigned bf16_parts; /* a bit for each whose weight is in bf16, whatever the `format` */
     int32_t rank;
     unsigned unadapted_parts; /* a bit for each */
     float dropout;
@@ -56,6 +61,9 @@ struct nb_case {
 
 void nb_case_moves(nb_rig *rig, const nb_case *c);
 void nb_case_scaling(nb_rig *rig, const nb_case *c);
+/* Reads head_count and head_size. */
+void nb_case_zip(nb_rig *rig, const nb_case *c);
+/* With each kind of residual. An absent `format` gives weights of one. */
 void nb_case_rms_norm(nb_rig *rig, const nb_case *c);
 void nb_case_linear(nb_rig *rig, const nb_case *c);
 /* The fused MLP against its two runs on the same device. `outputs` are those of gate and up. */
@@ -64,7 +72,7 @@ void nb_case_rope(nb_rig *rig, const nb_case *c);
 void nb_case_attention(nb_rig *rig, const nb_case *c);
 void nb_case_convolve(nb_rig *rig, const nb_case *c);
 void nb_case_delta_rule(nb_rig *rig, const nb_case *c);
-void nb_case_swiglu(nb_rig *rig, const nb_case *c);
+void nb_case_glu(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
 void nb_case_accumulate(nb_rig *rig, const nb_case *c);
 

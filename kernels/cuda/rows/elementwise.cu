@@ -1,3 +1,4 @@
+/* Scaling and adding in place, a thread for each vector. */
 #include "kernels/cuda/primitives/threads.cuh"
 #include "kernels/cuda/rows/operations.cuh"
 
@@ -20,6 +21,16 @@ __global__ void scale_rows_kernel(vector_grid grid, nb_tensor x, const float *we
     store(at<bf16>(x, row, col), values);
 }
 
+__global__ void add_rows_kernel(vector_grid grid, nb_tensor y, nb_tensor x)
+{
+    int64_t row = grid.row(), col = grid.col();
+    if (col >= grid.cols)
+        return;
+    float8 sums = load(at<bf16>(y, row, col));
+    add_scaled(sums, 1, load(at<bf16>(x, row, col)));
+    store(at<bf16>(y, row, col), sums);
+}
+
 } // namespace
 
 void scale(nb_stream *s, nb_tensor x, float factor)
@@ -35,6 +46,13 @@ void scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights)
     if (require_vectors(s, "scale_rows", {x}))
         enqueue(s, "scale_rows", scale_rows_kernel, grid.geometry(), grid, x,
                 static_cast<const float *>(weights.data), 1.0F);
+}
+
+void add(nb_stream *s, nb_tensor y, nb_tensor x)
+{
+    vector_grid grid(y.rows, y.cols);
+    if (require_vectors(s, "add", {y, x}))
+        enqueue(s, "add", add_rows_kernel, grid.geometry(), grid, y, x);
 }
 
 } // namespace nb
