@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "engine/model/loss.h"
 #include "engine/model/transformer.h"
-#include "model/families/layers.h"
+#include "model/config_reader.h"
 
 /* Keeps its first failure. */
 typedef struct {
@@ -37,48 +37,48 @@ static nb_weight weight_of(bench *b, nb_weight_format format, int64_t rows, int6
     return w;
 }
 
+/* Layers of one kind share their weights. */
 static nb_model_weights *weights_of(bench *b, const nb_model_config *config, const dry_pass *sizes)
 {
     nb_model_weights *weights = nb_alloc(1, sizeof *weights);
     weights->head = weight_of(b, sizes->head_format, config->vocab_size, config->hidden_size);
     weights->embedding = weights->head;
     weights->final_norm = weight_of(b, NB_WEIGHT_BF16, 1, config->hidden_size);
-    const nb_layer_kind *kind = nb_kind_of(config, 0);
-    nb_layer_weights layer = {0};
-    for (nb_norm_id n = 0; n < NB_NORM_COUNT; n++)
-        layer.norms[n] = weight_of(b, NB_WEIGHT_BF16, 1, kind->norms[n].size);
-    for (const nb_module *m = kind->modules; m < kind->modules + kind->module_count; m++) {
-        layer.modules[m->id] = weight_of(b, NB_WEIGHT_NF4, m->outputs, m->inputs);
-        if (sizes->has_bias)
-            layer.biases[m->id] = weight_of(b, NB_WEIGHT_BF16, 1, m->outputs);
+    if (config->layer_input_size > 0)
+        weights->layer_input_table =
+            weight_of(b, NB_WEIGHT_BF16, sizes->token_count,
+                      (int64_t)config->layer_count * config->layer_input_size);
+    const nb_layer_weights *of_kind[NB_MAX_LAYER_KINDS] = {0};
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+        const nb_layer_weights **first = &of_kind[config->kind_of[layer]];
+        if (*first) {
+            weights->layers[layer] = **first;
+            continue;
+        }
+        *first = &weights->layers[layer];
+        weights->layers[layer].output_scale =
+            nb_kind_of(config, layer)->has_output_scale ? 0.5F : 1;
+        nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+        int count = nb_shard_slots(slots, config, nb_layer_stage(layer));
+        for (const nb_slot *slot = slots; slot < slots + count; slot++)
+            *nb_weight_of_slot(weights, config, slot) =
+                weight_of(b, nb_slot_may_be_quantized(slot) ? NB_WEIGHT_NF4 : NB_WEIGHT_BF16,
+                          slot->rows, slot->cols);
     }
-    for (int32_t i = 0; i < config->layer_count; i++)
-        weights->layers[i] = layer;
     return weights;
 }
 
-static nb_workload workload_of(const dry_pass *sizes)
+static bool parse_config(nb_model_config *config, const dry_pass *sizes, nb_error *err)
 {
-    nb_workload workload = {
-        .purpose = NB_TRAIN,
-        .limits = {sizes->token_count, sizes->example_length},
-        .config = {.vocab_size = sizes->vocab_size,
-                   .hidden_size = sizes->hidden_size,
-                   .intermediate_size = sizes->intermediate_size,
-                   .layer_count = sizes->layer_count,
-                   .head_count = sizes->head_count,
-                   .kv_head_count = 8,
-                   .head_size = 128,
-                   .norm_eps = 1e-6F,
-                   .softmax_scale = 0.1F,
-                   .embedding_scale = 1,
-                   .head_input_scale = 1,
-                   .rope_count = 1},
-        .lora = {.rank = sizes->rank, .alpha = 32, .dropout = sizes->dropout},
-    };
-    for (int32_t layer = 0; layer < sizes->layer_count; layer++)
-        nb_set_layer(&workload.config, layer, &(nb_layer_design){.has_qk_norm = true});
-    return workload;
+    char *qwen3 = nb_json_line(json_pack(
+        "{ss si si si si si si sb}", "model_type", "qwen3", "vocab_size", sizes->vocab_size,
+        "hidden_size", sizes->hidden_size, "intermediate_size", sizes->intermediate_size,
+        "num_hidden_layers", sizes->layer_count, "num_attention_heads", sizes->head_count,
+        "num_key_value_heads", 8, "attention_bias", sizes->has_bias));
+    const char *text = sizes->config ? sizes->config : qwen3;
+    bool ok = nb_model_config_parse(config, text, strlen(text), "the config", err);
+    free(qwen3);
+    return ok;
 }
 
 /* t[i] = (first + step * i) % bound */
@@ -100,6 +100,8 @@ static void write_inputs(bench *b, const nb_input_tensors *in, const nb_pass *pa
     write_indices(b, in->tokens, words - tokens, 1, words);
     write_indices(b, in->labels, words - 1, 0, words);
     write_indices(b, in->positions, 0, 1, pass->longest_example);
+    write_indices(b, in->rotation_rows, 0, 1, pass->longest_example);
+    write_indices(b, in->row_numbers, 0, 1, tokens);
     write_indices(b, in->target_rows, tokens - pass->target_count, 1, tokens);
     write_indices(b, starts, 0, pass->longest_example, tokens + 1);
 }
@@ -107,7 +109,8 @@ static void write_inputs(bench *b, const nb_input_tensors *in, const nb_pass *pa
 static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, const dry_pass *sizes)
 {
     nb_memory_plan_make(plan, bytes_of(b, plan->size_bytes), workload, b->kernels, NB_KEEP_ALL);
-    int32_t kept_count = sizes->keeps_decoded ? sizes->layer_count : 0;
+    int32_t layer_count = workload->config.layer_count;
+    int32_t kept_count = sizes->keeps_decoded ? layer_count : 0;
     size_t kept_bytes = nb_memory_plan_keep_decoded(NULL, NULL, workload, b->kernels, kept_count);
     nb_memory_plan_keep_decoded(plan, bytes_of(b, kept_bytes), workload, b->kernels, kept_count);
     nb_model_weights *weights = weights_of(b, &workload->config, sizes);
@@ -116,16 +119,17 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
                           .workload = workload,
                           .weights = weights,
                           .memory = plan,
+                          .embedding_rows = plan->inputs.tokens,
                           .training = true,
                           .token_count = sizes->token_count,
                           .example_count = sizes->token_count / sizes->example_length,
                           .longest_example = sizes->example_length,
                           .target_count = sizes->target_count};
     if (b->ok) {
-        for (int32_t layer = 0; layer < sizes->layer_count; layer++)
+        for (int32_t layer = 0; layer < layer_count; layer++)
             nb_transformer_prepare_base(&pass, layer);
         write_inputs(b, &plan->inputs, &pass);
-        for (int32_t layer = 0; layer < sizes->layer_count; layer++)
+        for (int32_t layer = 0; layer < layer_count; layer++)
             nb_transformer_prepare_adapter(&pass, layer);
         nb_transformer_forward(&pass);
         nb_head_loss(&pass, 1);
@@ -137,8 +141,11 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
 
 bool dry_pass_run(const nb_kernels *kernels, const dry_pass *sizes, nb_error *err)
 {
-    nb_workload workload = workload_of(sizes);
-    if (!nb_lora_set_targets(&workload.lora, &workload.config, NB_LIST("all-linear"), err))
+    nb_workload workload = {.purpose = NB_TRAIN,
+                            .limits = {sizes->token_count, sizes->example_length},
+                            .lora = {.rank = sizes->rank, .alpha = 32, .dropout = sizes->dropout}};
+    if (!parse_config(&workload.config, sizes, err) ||
+        !nb_lora_set_targets(&workload.lora, &workload.config, NB_LIST("all-linear"), err))
         return false;
     bench b = {.kernels = kernels, .device = kernels->device_open(0, 1, err), .err = err};
     if (!b.device)

@@ -13,6 +13,7 @@ typedef struct {
     double dropout;
     bool keeps_decoded;
     int32_t token_count, example_length, target_count;
+    const char *config; /* a config.json in place of that model, or NULL */
 } dry_pass;
 
 bool dry_pass_run(const nb_kernels *kernels, const dry_pass *sizes, nb_error *err);

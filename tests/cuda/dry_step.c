@@ -1,41 +1,35 @@
-/* dry-step TOKENS LAYERS bf16|fp8 kept|decoded: gives the emulated module one micro-batch of so
- * many layers of Qwen3-8B, a single example at rank 16, for tests/bench/gpu_estimate.py to count.
- */
+/* dry-step TOKENS CONFIG bf16|fp8 kept|decoded: gives the emulated module one micro-batch of the
+ * model whose config.json has this text, a single example at rank 16, for
+ * tests/bench/gpu_estimate.py to count. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "dry_pass.h"
 #include "engine/backend/cuda_loader.h"
 
-enum { MAX_TOKENS = 16384, MAX_LAYERS = 36 };
+enum { MAX_TOKENS = 16384 };
 
 int main(int argc, char **argv)
 {
     long token_count = argc == 5 ? strtol(argv[1], NULL, 10) : 0;
-    long layer_count = argc == 5 ? strtol(argv[2], NULL, 10) : 0;
-    if (token_count < 2 || token_count > MAX_TOKENS || layer_count < 1 ||
-        layer_count > MAX_LAYERS || !getenv("CUDA_EMULATOR_COUNTS")) {
+    if (token_count < 2 || token_count > MAX_TOKENS || !getenv("CUDA_EMULATOR_COUNTS")) {
         fprintf(stderr,
-                "usage: CUDA_EMULATOR_COUNTS=FILE dry-step TOKENS LAYERS bf16|fp8 kept|decoded, "
+                "usage: CUDA_EMULATOR_COUNTS=FILE dry-step TOKENS CONFIG bf16|fp8 kept|decoded, "
                 "with 2 to %d tokens\n",
                 MAX_TOKENS);
         return 2;
     }
-    const dry_pass qwen3_8b = {.layer_count = (int32_t)layer_count,
-                               .hidden_size = 4096,
-                               .intermediate_size = 12288,
-                               .head_count = 32,
-                               .vocab_size = 151936,
-                               .head_format = NB_WEIGHT_BF16,
-                               .rank = 16,
-                               .keeps_decoded = strcmp(argv[4], "kept") == 0,
-                               .token_count = (int32_t)token_count,
-                               .example_length = (int32_t)token_count,
-                               .target_count = (int32_t)token_count - 1};
+    const dry_pass step = {.config = argv[2],
+                           .head_format = NB_WEIGHT_BF16,
+                           .rank = 16,
+                           .keeps_decoded = strcmp(argv[4], "kept") == 0,
+                           .token_count = (int32_t)token_count,
+                           .example_length = (int32_t)token_count,
+                           .target_count = (int32_t)token_count - 1};
     nb_error err;
     const nb_cuda_module *module = nb_load_cuda_module(NB_EMULATED_MODULE, &err);
     bool is_fp8 = strcmp(argv[3], "fp8") == 0;
-    if (module && dry_pass_run(is_fp8 ? module->fp8_kernels : module->kernels, &qwen3_8b, &err))
+    if (module && dry_pass_run(is_fp8 ? module->fp8_kernels : module->kernels, &step, &err))
         return 0;
     fprintf(stderr, "%s\n", err.message);
     return 1;

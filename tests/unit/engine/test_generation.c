@@ -38,8 +38,8 @@ START_TEST(tokens_fed_through_the_cache_have_the_losses_of_a_whole_pass)
         nb_error err;
         float logits[TINY_VOCAB_SIZE];
         int32_t first = i ? piece_ends[i - 1] : 0, end = piece_ends[i];
-        ASSERT_OK(nb_node_predict(cached, logits, batch.tokens + first, first, end - first, &err),
-                  err);
+        nb_text_piece piece = {batch.tokens, end, first, end - first};
+        ASSERT_OK(nb_node_predict(cached, logits, &piece, &err), err);
         memset(batch.is_target, 0, LENGTH);
         batch.is_target[end] = 1;
         sums s = sum_on(whole, &model, &batch, 1);
@@ -82,7 +82,8 @@ START_TEST(long_prompt_is_continued_as_by_whole_passes)
     nb_node *node = open_for_generating(model, LENGTH);
     for (int32_t length = PROMPT_LENGTH; length < LENGTH; length++) {
         float logits[TINY_VOCAB_SIZE];
-        ASSERT_OK(nb_node_predict(node, logits, text.tokens, 0, length, &err), err);
+        nb_text_piece whole = {text.tokens, length, 0, length};
+        ASSERT_OK(nb_node_predict(node, logits, &whole, &err), err);
         ck_assert_int_eq(text.tokens[length], nb_sample(logits, TINY_VOCAB_SIZE, 0, NULL));
     }
     nb_node_free(node);

@@ -90,7 +90,7 @@ START_TEST(micro_batch_too_large_for_the_host_is_refused_at_joining)
     nb_error err;
     tiny_model model = tiny_model_new("{}");
     nb_backend backend = cpu_backend(NB_MAX_DEVICES);
-    model.workload.config.intermediate_size = 1 << 17;
+    model.workload.config.kinds[0].mlp_width = 1 << 17;
     model.workload.limits.token_count = NB_MAX_MICRO_BATCH_TOKENS;
     ASSERT_REFUSED(nb_node_open(&backend, &model.workload, &err), err, "on 262144 tokens");
     tiny_model_free(&model);

@@ -34,9 +34,15 @@ size_t nb_gpu_reserve_bytes(int device_count)
 
 /* -- The base -- */
 
+/* It stays on the host under every layout. */
+static size_t layer_input_table_bytes(const nb_workload *w)
+{
+    return nb_layer_input_table_bytes(&w->config, w->base_bytes.of_shard[NB_EMBEDDING_STAGE]);
+}
+
 static size_t embedding_bytes(const nb_workload *w)
 {
-    return w->base_bytes.of_shard[NB_EMBEDDING_STAGE];
+    return w->base_bytes.of_shard[NB_EMBEDDING_STAGE] - layer_input_table_bytes(w);
 }
 
 static size_t head_bytes(const nb_workload *w)
@@ -61,18 +67,22 @@ static size_t window_bytes(const nb_workload *w)
     return NB_WINDOW_LAYERS * largest_bytes;
 }
 
-/* One micro-batch's rows of the table, in whatever format the shard's size says that it has. */
-static size_t looked_up_bytes(const nb_workload *w)
+/* One micro-batch's rows of a table of this size. */
+static size_t looked_up_bytes(const nb_workload *w, size_t table_bytes)
 {
-    size_t row_bytes = embedding_bytes(w) / (size_t)w->config.vocab_size;
-    return (size_t)w->limits.token_count * row_bytes;
+    return (size_t)w->limits.token_count * (table_bytes / (size_t)w->config.vocab_size);
+}
+
+static size_t host_table_bytes(const nb_workload *w, nb_layout layout)
+{
+    return layer_input_table_bytes(w) + (layout.embeds_on_host ? embedding_bytes(w) : 0);
 }
 
 /* What a device allocates for the weights that it fetches. */
 static size_t transit_bytes(const nb_workload *w, nb_layout layout)
 {
     return (layout.placement == NB_PLACEMENT_REPLICATED ? 0 : window_bytes(w)) +
-           (layout.embeds_on_host ? looked_up_bytes(w) : 0);
+           looked_up_bytes(w, host_table_bytes(w, layout));
 }
 
 /* What is placed on a device for good. Every pass needs all of the head at once. */
@@ -87,12 +97,13 @@ static size_t resident_bytes(const nb_workload *w, nb_layout layout, int device_
 
 size_t nb_whole_base_bytes(const nb_workload *workload)
 {
-    return embedding_bytes(workload) + layer_share_bytes(workload, 1) + head_bytes(workload);
+    return workload->base_bytes.of_shard[NB_EMBEDDING_STAGE] + layer_share_bytes(workload, 1) +
+           head_bytes(workload);
 }
 
 size_t nb_base_bytes_on_host(const nb_workload *workload, nb_layout layout)
 {
-    return (layout.embeds_on_host ? embedding_bytes(workload) : 0) +
+    return host_table_bytes(workload, layout) +
            (layout.placement == NB_PLACEMENT_OFFLOAD ? layer_share_bytes(workload, 1) : 0);
 }
 
@@ -156,7 +167,7 @@ static bool plan_one(nb_memory_use *use, const nb_machine *m, const nb_workload 
                      nb_placement placement)
 {
     /* A tied table is the head, which the device needs anyway. */
-    bool host_saves = !w->config.tied_embeddings && looked_up_bytes(w) < embedding_bytes(w);
+    bool host_saves = !w->config.tied_embeddings && w->limits.token_count < w->config.vocab_size;
     const nb_layout layouts[] = {{placement, false}, {placement, true}};
     if (placement != NB_PLACEMENT_REPLICATED)
         return nb_plan_level(use, m, w, layouts[host_saves]);

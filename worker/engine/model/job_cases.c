@@ -9,6 +9,44 @@ nb_case *nb_add_case(nb_job_cases *cases, nb_case c)
     return &cases->items[cases->count++];
 }
 
+nb_case *nb_add_case_like(nb_job_cases *cases, const char *name,
+                          void (*run)(nb_rig *, const nb_case *), nb_case like)
+{
+    like.name = name;
+    like.run = run;
+    like.tokens = NB_FEW_TOKENS;
+    return nb_add_case(cases, like);
+}
+
+nb_case *nb_add_norm_case(nb_job_cases *cases, const char *name, int64_t width, int32_t size,
+                          nb_weight_format format)
+{
+    return nb_add_case_like(
+        cases, name, nb_case_rms_norm,
+        (nb_case){.width = size, .run_count = (int32_t)(width / size), .format = format});
+}
+
+nb_case *nb_add_glu_case(nb_job_cases *cases, const char *name, int64_t width,
+                         nb_activation activation)
+{
+    return nb_add_case_like(cases, name, nb_case_glu,
+                            (nb_case){.width = width, .amplitude = 6, .activation = activation});
+}
+
+void nb_pack_examples(nb_case *c)
+{
+    static const int32_t lengths[] = {1, 134, 15};
+    memcpy(c->lengths, lengths, sizeof lengths);
+    c->tokens = lengths[0] + lengths[1] + lengths[2];
+}
+
+nb_weight_format nb_norm_format(const nb_layer_kind *kind, nb_norm_id norm)
+{
+    if (!kind->norms[norm].name)
+        return NB_WEIGHT_ABSENT;
+    return kind->norms[norm].is_stored_less_one ? NB_WEIGHT_F32 : NB_WEIGHT_BF16;
+}
+
 /* The check runs before the shards are downloaded. So for a model that is stored as floats, the
  * format that the server packed it in is inferred from a shard's bytes for each weight. */
 static void set_format(nb_case *c, const nb_workload *workload)

@@ -8,7 +8,7 @@
 /* Small sizes for the sides of an operation that a case is not about. */
 enum { NB_FEW_TOKENS = NB_DISTINCT_TOKENS, NB_FEW_WORDS = 1003, NB_NARROW_WIDTH = 64 };
 
-enum { NB_MAX_JOB_CASES = 16 };
+enum { NB_MAX_JOB_CASES = 8 + 20 * NB_MAX_LAYER_KINDS };
 
 typedef struct {
     const nb_workload *workload;
@@ -19,6 +19,19 @@ typedef struct {
 
 /* Each returns the case in the list, for the caller to adjust. */
 nb_case *nb_add_case(nb_job_cases *cases, nb_case c);
+/* Over a few tokens, with the other sizes of `like`. */
+nb_case *nb_add_case_like(nb_job_cases *cases, const char *name,
+                          void (*run)(nb_rig *, const nb_case *), nb_case like);
+/* Of each `size` columns of the width. */
+nb_case *nb_add_norm_case(nb_job_cases *cases, const char *name, int64_t width, int32_t size,
+                          nb_weight_format format);
+nb_case *nb_add_glu_case(nb_job_cases *cases, const char *name, int64_t width,
+                         nb_activation activation);
 /* With the linear's widths, biases, weight format and adapter; without a source or a residual. */
 nb_case *nb_add_linear_case(nb_job_cases *cases, const char *name, int32_t layer,
                             nb_layer_linear linear);
+
+/* Gives the case three examples, of which one is longer than any kernel's tile or chunk. */
+void nb_pack_examples(nb_case *c);
+/* What the norm's weight is likely to be, or NB_WEIGHT_ABSENT if the layer lacks it. */
+nb_weight_format nb_norm_format(const nb_layer_kind *kind, nb_norm_id norm);

@@ -29,7 +29,8 @@ void nb_head_loss(const nb_pass *p, float gradient_scale)
         nb_tensor dx = p->training ? nb_tensor_rows(memory->d_targets, 0, count) : absent;
 
         op->gather_rows(p->stream, x, n, rows);
-        op->head_loss(p->stream, losses, dx, x, &p->weights->head, labels, gradient_scale, 0);
+        op->head_loss(p->stream, losses, dx, x, &p->weights->head, labels, gradient_scale,
+                      p->workload->config.logit_cap);
         /* A row of dx is the gradient of that row's loss alone, so it can be weighted here. */
         if (p->is_weighted)
             op->scale_rows(p->stream, dx,
@@ -56,7 +57,8 @@ void nb_head_add_cases(nb_job_cases *cases)
                           .vocab_size = NB_FEW_WORDS, .format = NB_WEIGHT_BF16, .amplitude = 0.2F});
     nb_add_case(cases, (nb_case){"the job's loss, over its vocabulary", nb_case_head_loss,
                                  .tokens = NB_FEW_TOKENS, .width = NB_NARROW_WIDTH,
-                                 .vocab_size = m->vocab_size, .format = NB_WEIGHT_BF16});
+                                 .vocab_size = m->vocab_size, .format = NB_WEIGHT_BF16,
+                                 .logit_cap = m->logit_cap});
     nb_add_case(cases, (nb_case){"the job's scaling", nb_case_scaling, .tokens = NB_FEW_TOKENS,
                                  .width = m->hidden_size});
 }

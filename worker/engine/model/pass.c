@@ -1,8 +1,14 @@
 #include "engine/model/pass.h"
 
-nb_half_memory nb_bind_memory(const nb_pass *p, const nb_half_memory *planned)
+void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor)
 {
-    nb_half_memory memory = *planned;
+    if (factor != 1)
+        p->kernels->scale(p->stream, x, factor);
+}
+
+nb_branch_memory nb_bind_memory(const nb_pass *p, int32_t layer, nb_branch_id branch)
+{
+    nb_branch_memory memory = p->memory->layers[layer].branches[branch].memory;
     memory.own.token_count = memory.overlaid.token_count = p->token_count;
     return memory;
 }
@@ -57,6 +63,19 @@ nb_dropout nb_bind_dropout(const nb_pass *p)
         return (nb_dropout){0};
     return (nb_dropout){
         .probability = (float)p->workload->lora.dropout,
-        .token_keys = nb_tensor_cols(p->memory->inputs.token_keys, 0, p->token_count),
+        .token_keys = nb_pass_values(p, p->memory->inputs.token_keys),
     };
+}
+
+nb_norm_linear nb_bind_norm_linear(const nb_pass *p, int32_t layer, nb_norm_id norm,
+                                   nb_layer_linear which, nb_tensor y, nb_tensor u, nb_tensor x)
+{
+    return (nb_norm_linear){.y = y,
+                            .u = u,
+                            .n = nb_pass_rows(p, p->memory->n),
+                            .x = x,
+                            .norm = p->weights->layers[layer].norms[norm],
+                            .eps = p->workload->config.norm_eps,
+                            .linear = nb_bind_linear(p, layer, which),
+                            .dropout = nb_bind_dropout(p)};
 }

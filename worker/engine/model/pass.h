@@ -25,8 +25,10 @@ typedef struct {
     const nb_pass_hooks *hooks; /* or NULL */
 
     /* The micro-batch, whose inputs are in memory->inputs. */
+    nb_tensor embedding_rows; /* one of those inputs: each token's row in weights->embedding */
     bool training;
-    bool is_weighted; /* when training: inputs.target_weights has this micro-batch's */
+    bool is_weighted;    /* when training: inputs.target_weights has this micro-batch's */
+    bool scales_queries; /* some of inputs.query_scales are not 1 */
     int32_t token_count;
     int32_t example_count;
     int32_t longest_example;
@@ -34,15 +36,32 @@ typedef struct {
     int32_t cached_count; /* when generating: the tokens before these */
 } nb_pass;
 
-/* The rows of a planned tensor that this micro-batch fills. */
+/* The rows of a planned tensor that this micro-batch fills. An absent one stays so. */
 static inline nb_tensor nb_pass_rows(const nb_pass *p, nb_tensor planned)
 {
-    return nb_tensor_rows(planned, 0, p->token_count);
+    return planned.data ? nb_tensor_rows(planned, 0, p->token_count) : planned;
 }
 
-/* A half that takes its tensors from this again finds them where it planned them, with this
+/* The part of a planned input that this micro-batch fills, with a value for each token. */
+static inline nb_tensor nb_pass_values(const nb_pass *p, nb_tensor planned)
+{
+    return nb_tensor_cols(planned, 0, p->token_count);
+}
+
+static inline nb_tensor nb_pass_example_starts(const nb_pass *p)
+{
+    return nb_tensor_cols(p->memory->inputs.example_starts, 0, p->example_count + 1);
+}
+
+/* In place: x *= factor. Most models' factors are 1, which costs nothing. */
+void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor);
+
+/* A branch that takes its tensors from this again finds them where it planned them, with this
  * micro-batch's rows. */
-nb_half_memory nb_bind_memory(const nb_pass *p, const nb_half_memory *planned);
+nb_branch_memory nb_bind_memory(const nb_pass *p, int32_t layer, nb_branch_id branch);
 /* With the layer's weights and adapter values, and when training the places for their gradient. */
 nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which);
 nb_dropout nb_bind_dropout(const nb_pass *p);
+/* y = linear(rms_norm(x)), with which most branches begin. */
+nb_norm_linear nb_bind_norm_linear(const nb_pass *p, int32_t layer, nb_norm_id norm,
+                                   nb_layer_linear which, nb_tensor y, nb_tensor u, nb_tensor x);

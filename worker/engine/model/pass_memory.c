@@ -1,22 +1,7 @@
 #include "engine/model/pass_memory.h"
 
-#include "engine/model/half.h"
-
-static nb_linear_sizes sizes_of(const nb_workload *workload, int32_t layer, nb_layer_linear linear)
-{
-    const nb_layer_kind *kind = nb_kind_of(&workload->config, layer);
-    nb_linear_sizes sizes = {0};
-    for (int i = 0; i < kind->module_count; i++) {
-        const nb_module *module = &kind->modules[i];
-        if (module->linear != linear)
-            continue;
-        sizes.input_count = module->inputs;
-        sizes.output_count += module->outputs;
-        sizes.adapted_count += nb_is_adapted(workload, layer, module->id);
-    }
-    sizes.rank = sizes.adapted_count > 0 ? workload->lora.rank : 0;
-    return sizes;
-}
+#include "engine/model/branch.h"
+#include "model/config/rope.h"
 
 static int64_t most_features(const nb_model_config *config)
 {
@@ -36,7 +21,7 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
 {
     const nb_model_config *config = &workload->config;
     int64_t token_count = workload->limits.token_count;
-    return (nb_kernel_limits){
+    nb_kernel_limits limits = {
         .token_count = token_count,
         .key_count = workload->limits.example_length,
         .feature_count = most_features(config),
@@ -44,11 +29,17 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
         .vocab_size = config->vocab_size,
         .loss_row_count =
             workload->purpose == NB_GENERATE ? 0 : NB_MIN(token_count, kernels->loss_chunk_rows),
-        .head_count = config->head_count,
-        .kv_head_count = config->kv_head_count,
-        .head_size = config->head_size,
         .rank = workload->lora.rank,
     };
+    for (const nb_layer_kind *kind = config->kinds; kind < config->kinds + config->kind_count;
+         kind++) {
+        limits.head_count = NB_MAX(limits.head_count, kind->attention.head_count);
+        limits.kv_head_count = NB_MAX(limits.kv_head_count, kind->attention.kv_head_count);
+        limits.head_size = NB_MAX(limits.head_size, kind->attention.head_size);
+        if (kind->mixer == NB_MIXER_GATED_DELTA)
+            limits.delta = kind->delta;
+    }
+    return limits;
 }
 
 static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
@@ -57,6 +48,9 @@ static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
     inputs.tokens = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.positions = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.example_starts = nb_take_matrix(a, NB_I32, 1, a->most_tokens + 1);
+    inputs.rotation_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
+    inputs.query_scales = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
+    inputs.row_numbers = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.target_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.labels = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.token_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
@@ -70,28 +64,46 @@ static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
 static nb_lifetime own_from(const nb_workload *workload, bool is_recomputed)
 {
     if (workload->purpose != NB_TRAIN)
-        return NB_CACHED;
+        return NB_LENT;
     return is_recomputed ? NB_KEPT : NB_RECOMPUTABLE;
+}
+
+static bool norms_output(const nb_model_config *config, int32_t layer, nb_branch_id branch)
+{
+    return nb_kind_of(config, layer)->norms[nb_output_norm_of(branch)].name != NULL;
+}
+
+static void take_layer(nb_planned_branch *planned, nb_branch_memory *m, const nb_workload *workload,
+                       int32_t layer, nb_memory_level level)
+{
+    const nb_model_config *config = &workload->config;
+    const nb_branches branches = nb_branches_of(config, layer);
+    for (int b = 0; b < branches.count; b++) {
+        m->own_from = own_from(workload, level >= NB_KEEP_LAYER_INPUTS);
+        nb_arena *recomputable = nb_arena_for(m, NB_RECOMPUTABLE);
+        nb_arena *of_x = b == NB_MIXER_BRANCH ? nb_arena_for(m, NB_KEPT) : recomputable;
+        /* Where layers have inputs of their own, linears read the stream with no norm between. */
+        planned[b].x = config->layer_input_size > 0
+                           ? nb_take_linear_operand(of_x, config->hidden_size)
+                           : nb_take_activation(of_x, config->hidden_size);
+        if (norms_output(config, layer, (nb_branch_id)b))
+            planned[b].unnormed = nb_take_activation(recomputable, config->hidden_size);
+
+        if (b == NB_FEED_BRANCH)
+            m->own_from = own_from(workload, level >= NB_RECOMPUTE_FEED);
+        planned[b].memory = *m;
+        branches.items[b]->plan(m, workload, layer);
+    }
 }
 
 /* Every layer starts at the beginning of `overlaid`. Returns the most that any takes of it. */
 static size_t take_layers(nb_memory_plan *plan, nb_arena *own, nb_arena overlaid,
                           const nb_workload *workload, nb_memory_level level)
 {
-    const nb_model_config *config = &workload->config;
     size_t overlaid_bytes = 0;
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        const nb_layer_kind *kind = nb_kind_of(config, layer);
-        nb_layer_memory *l = &plan->layers[layer];
-        nb_half_memory m = {*own, overlaid, own_from(workload, level >= NB_KEEP_LAYER_INPUTS)};
-        l->x = nb_take_activation(nb_arena_for(&m, NB_KEPT), config->hidden_size);
-        l->h = nb_take_activation(nb_arena_for(&m, NB_RECOMPUTABLE), config->hidden_size);
-        l->mixer = m;
-        nb_mixer_of(kind)->plan(&m, workload);
-
-        m.own_from = own_from(workload, level >= NB_RECOMPUTE_FEED);
-        l->feed = m;
-        nb_feed_of(kind)->plan(&m, workload);
+    for (int32_t layer = 0; layer < workload->config.layer_count; layer++) {
+        nb_branch_memory m = {.own = *own, .overlaid = overlaid};
+        take_layer(plan->layers[layer].branches, &m, workload, layer, level);
         *own = m.own;
         overlaid_bytes = NB_MAX(overlaid_bytes, m.overlaid.used_bytes);
     }
@@ -111,7 +123,7 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
     take_layers(plan, a, overlaid, workload, level);
 
     int64_t width = workload->config.hidden_size, loss_rows = plan->kernel_limits.loss_row_count;
-    plan->output = plan->layers[0].x; /* without training, that is every layer's x */
+    plan->output = nb_layer_input(plan, 0); /* without training, that is every layer's x */
     plan->n = nb_take_linear_operand(a, width);
     plan->targets = nb_take_rows(a, loss_rows, width);
     plan->losses = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
@@ -119,6 +131,8 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
         plan->output = nb_take_activation(a, width);
         plan->dn = nb_take_activation(a, width);
         plan->d_stream = nb_take_linear_operand(a, width);
+        if (norms_output(&workload->config, 0, NB_MIXER_BRANCH))
+            plan->d_unnormed = nb_take_linear_operand(a, width);
         plan->d_targets = nb_take_rows(a, loss_rows, width);
     }
     if (workload->purpose == NB_GENERATE)
@@ -162,7 +176,8 @@ static void take_prepared(nb_memory_plan *plan, nb_arena *a, const nb_workload *
 {
     for (int32_t layer = 0; layer < workload->config.layer_count; layer++) {
         for (nb_layer_linear linear = 0; linear < NB_LINEAR_COUNT; linear++) {
-            size_t size_bytes = preparation->prepared_bytes(sizes_of(workload, layer, linear));
+            size_t size_bytes =
+                preparation->prepared_bytes(nb_linear_sizes_of(workload, layer, linear));
             plan->layers[layer].prepared[linear] = nb_take_bytes(a, size_bytes);
         }
     }
@@ -189,8 +204,9 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
 
     plan->inputs = take_inputs(&a, workload->purpose);
     for (int i = 0; i < config->rope_count; i++)
-        plan->rotations[i] =
-            nb_take_matrix(&a, NB_F32, workload->limits.example_length, config->head_size);
+        plan->rotations[i] = nb_take_matrix(
+            &a, NB_F32, nb_rope_row_count(&config->ropes[i], workload->limits.example_length),
+            config->ropes[i].size);
     take_activations(plan, &a, workload, level);
     take_adapter(plan, &a, workload);
     if (kernels->preparation)
@@ -206,7 +222,8 @@ size_t nb_memory_plan_keep_decoded(nb_memory_plan *plan, void *block, const nb_w
         for (nb_layer_linear linear = 0; linear < NB_LINEAR_COUNT; linear++) {
             if (plan)
                 plan->layers[layer].decoded[linear] = (char *)block + used_bytes;
-            used_bytes += kernels->preparation->decoded_bytes(sizes_of(workload, layer, linear));
+            used_bytes +=
+                kernels->preparation->decoded_bytes(nb_linear_sizes_of(workload, layer, linear));
         }
     }
     return used_bytes;

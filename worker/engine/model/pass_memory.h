@@ -10,31 +10,44 @@
  * computed again by the very same calls, so every level gives the same bits. */
 typedef enum { NB_KEEP_ALL, NB_RECOMPUTE_FEED, NB_KEEP_LAYER_INPUTS } nb_memory_level;
 
-/* How long a half of a block needs a tensor, shortest first. */
+/* How long a branch of a layer needs a tensor, shortest first. */
 typedef enum {
     NB_SCRATCH,      /* within its forward pass, or within its backward pass */
     NB_RECOMPUTABLE, /* until its backward pass, unless the level has it computed again */
     NB_KEPT,         /* until its backward pass, at every level */
+    NB_LENT,         /* by the later layers too, so also without a backward pass */
     NB_CACHED,       /* from one pass to the next */
 } nb_lifetime;
 
-/* Where a half takes its tensors from. Those that must outlast the other layers' work get memory
+/* Where a branch takes its tensors from. Those that must outlast the other layers' work get memory
  * of their own. The rest overlay one region, which is sized for the largest kind of layer. */
 typedef struct {
     nb_arena own, overlaid;
     nb_lifetime own_from;
-} nb_half_memory;
+} nb_branch_memory;
 
-static inline nb_arena *nb_arena_for(nb_half_memory *memory, nb_lifetime lifetime)
+static inline nb_arena *nb_arena_for(nb_branch_memory *memory, nb_lifetime lifetime)
 {
     return lifetime >= memory->own_from ? &memory->own : &memory->overlaid;
 }
 
+typedef enum {
+    NB_MIXER_BRANCH,
+    NB_FEED_BRANCH,
+    NB_LAYER_INPUT_BRANCH,
+    NB_MAX_BRANCHES
+} nb_branch_id;
+
 typedef struct {
-    nb_tensor x, h;             /* [T, D]: the inputs of the mixer and of the feed-forward part */
-    nb_half_memory mixer, feed; /* as they were before each half took its tensors */
-    nb_tensor adapter;          /* [1, the layer's adapter values] */
-    nb_tensor sum;              /* int64, as many; within the plan's `sum` */
+    nb_tensor x;             /* [T, D], its input */
+    nb_tensor unnormed;      /* [T, D], its output if that has a norm; else absent */
+    nb_branch_memory memory; /* as it was before the branch took its tensors */
+} nb_planned_branch;
+
+typedef struct {
+    nb_planned_branch branches[NB_MAX_BRANCHES];
+    nb_tensor adapter; /* [1, the layer's adapter values] */
+    nb_tensor sum;     /* int64, as many; within the plan's `sum` */
     /* Each linear's memory, where the table has a preparation. */
     void *prepared[NB_LINEAR_COUNT], *decoded[NB_LINEAR_COUNT];
 } nb_layer_memory;
@@ -42,6 +55,9 @@ typedef struct {
 /* One row each, filled from the host before a pass. */
 typedef struct {
     nb_tensor tokens, positions, example_starts; /* int32 */
+    nb_tensor rotation_rows;                     /* int32: each token's, in a table of rotations */
+    nb_tensor query_scales;                      /* fp32 */
+    nb_tensor row_numbers;                       /* int32: 0, 1, 2 and on, filled once */
     nb_tensor target_rows, labels;               /* int32 */
     nb_tensor target_weights;                    /* fp32; only for training */
     nb_tensor token_keys;                        /* int64 */
@@ -54,11 +70,12 @@ typedef struct {
     int64_t spare_cols; /* after each tensor that is a linear's x or dy */
 
     nb_input_tensors inputs;
-    nb_tensor rotations[NB_MAX_ROPES]; /* fp32 [positions, d], for each of the config's ropes */
+    nb_tensor rotations[NB_MAX_ROPES]; /* fp32, for each of the config's ropes */
     nb_layer_memory layers[NB_MAX_LAYERS];
-    nb_tensor output;   /* [T, D], the last layer's */
-    nb_tensor n, dn;    /* [T, D], the latest norm's output and its gradient */
-    nb_tensor d_stream; /* [T, D], the gradient of the residual stream */
+    nb_tensor output;     /* [T, D], the last layer's */
+    nb_tensor n, dn;      /* [T, D], the latest norm's output and its gradient */
+    nb_tensor d_stream;   /* [T, D], the gradient of the residual stream */
+    nb_tensor d_unnormed; /* [T, D], that of a branch's output, if any has a norm */
 
     nb_tensor targets, d_targets; /* [loss chunk, D], the rows of n that predict a target */
     nb_tensor losses;             /* fp32 [1, T], one for each target */
@@ -70,6 +87,11 @@ typedef struct {
     nb_tensor sum;
     nb_tensor fault; /* int32 [1, 1] */
 } nb_memory_plan;
+
+static inline nb_tensor nb_layer_input(const nb_memory_plan *plan, int32_t layer)
+{
+    return plan->layers[layer].branches[NB_MIXER_BRANCH].x;
+}
 
 /* Lays the tensors out from `block`. With NULL, only sizes and limits are set: plan once to learn
  * how much to allocate, and again with the allocation. */

@@ -1,6 +1,7 @@
 /* What a device is prepared for. It decides all the memory that the device will ever need. */
 #pragma once
 
+#include "kernels/kernels.h"
 #include "model/adapter/adapter.h"
 #include "model/shards/shard.h"
 #include "tensor/micro_batch.h"
@@ -43,3 +44,7 @@ static inline bool nb_is_adapted(const nb_workload *workload, int32_t layer, nb_
 {
     return nb_find_parameter(&workload->parameters, nb_layer_stage(layer), module, NB_LORA_A);
 }
+
+/* Zeros if the layer lacks that linear. */
+nb_linear_sizes nb_linear_sizes_of(const nb_workload *workload, int32_t layer,
+                                   nb_layer_linear linear);

@@ -16,7 +16,8 @@ const nb_model_weights *nb_device_base_weights(const nb_device_base *base);
 
 /* -- Placing it -- */
 
-/* Borrows `placed`, this device's copy of the shard. */
+/* Borrows `placed`, this device's copy of the shard. A table of layer inputs is no part of that
+ * copy, and is borrowed from the shard. */
 bool nb_device_base_add_shard(nb_device_base *base, int32_t index, const nb_shard *shard,
                               const void *placed, nb_error *err);
 /* For the first shard, whose bytes it borrows. Each pass uploads just its own tokens' rows. */
@@ -32,10 +33,9 @@ bool nb_device_base_prepare(nb_device_base *base, nb_error *err);
 
 /* -- During a pass -- */
 
-/* Gets the tokens' embeddings to the device, and returns the indices[count] that pick them from the
- * table there. */
-const int32_t *nb_device_base_show_tokens(nb_device_base *base, const int32_t *tokens,
-                                          int32_t count);
+/* Gets the tokens' embeddings to the device, and returns the input that picks them from the table
+ * there. */
+nb_tensor nb_device_base_show_tokens(nb_device_base *base, const int32_t *tokens, int32_t count);
 /* The work that is enqueued next may read the layer's weights. `next` is likely to follow. */
 void nb_device_base_show_layer(nb_device_base *base, int32_t layer, int32_t next);
 /* Waits for the fetches. If one failed, whatever was computed is nonsense. */

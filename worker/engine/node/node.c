@@ -141,7 +141,10 @@ static bool replicate(nb_node *node, const nb_shard *shards, int32_t first, int3
 {
     for (int32_t s = first; s < first + count; s++) {
         const void *copies[NB_MAX_DEVICES];
-        if (!nb_link_share(node->link, copies, shards[s].data, shards[s].size_bytes, err))
+        size_t size_bytes = shards[s].size_bytes;
+        if (s == NB_EMBEDDING_STAGE)
+            size_bytes -= nb_layer_input_table_bytes(&node->workload.config, size_bytes);
+        if (!nb_link_share(node->link, copies, shards[s].data, size_bytes, err))
             return nb_fail_at(err, "placing the base on the devices");
         for (int i = 0; i < node->device_count; i++)
             if (!nb_device_base_add_shard(base_of(node, i), s, &shards[s], copies[i], err))
@@ -317,8 +320,7 @@ bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *er
     return is_whole(node, err);
 }
 
-bool nb_node_predict(nb_node *node, float *logits, const int32_t *tokens, int32_t first,
-                     int32_t count, nb_error *err)
+bool nb_node_predict(nb_node *node, float *logits, const nb_text_piece *piece, nb_error *err)
 {
-    return nb_replica_predict(node->members[0].replica, logits, tokens, first, count, err);
+    return nb_replica_predict(node->members[0].replica, logits, piece, err);
 }

@@ -55,7 +55,6 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
  * of such a run returns false, a device or the link has failed, and so will every later run. */
 bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err);
 
-/* When generating, on the first device: feeds the tokens from position `first` on, the earlier ones
- * being in the KV cache, and gives logits[vocab_size] for the next. */
-bool nb_node_predict(nb_node *node, float *logits, const int32_t *tokens, int32_t first,
-                     int32_t count, nb_error *err);
+/* When generating, on the first device: feeds a piece of the text, and gives logits[vocab_size] for
+ * the token after it. */
+bool nb_node_predict(nb_node *node, float *logits, const nb_text_piece *piece, nb_error *err);

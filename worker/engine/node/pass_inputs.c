@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "model/config/rope.h"
 
 /* Fills the first `count` elements of an input. */
 static void upload(const nb_pass *pass, nb_tensor input, const void *host, int32_t count)
@@ -12,29 +13,91 @@ static void upload(const nb_pass *pass, nb_tensor input, const void *host, int32
                           (size_t)count * nb_dtype_size(input.dtype));
 }
 
-void nb_upload_tokens(nb_pass *pass, const int32_t *tokens, const int32_t *example_lengths,
-                      int32_t example_count)
+static bool upload_rotations(const nb_pass *pass, int rope, nb_error *err)
+{
+    nb_tensor rotations = pass->memory->rotations[rope];
+    size_t count = (size_t)(rotations.rows * rotations.cols);
+    float *table = nb_try_alloc(count, sizeof *table, "the RoPE table", err);
+    if (!table)
+        return false;
+    nb_rope_table(table, &pass->workload->config.ropes[rope],
+                  pass->workload->limits.example_length);
+    pass->kernels->upload(pass->stream, rotations.data, table, count * sizeof *table);
+    free(table);
+    return true;
+}
+
+bool nb_upload_constants(const nb_pass *pass, nb_error *err)
+{
+    int32_t count = pass->workload->limits.token_count;
+    int32_t *numbers = nb_alloc((size_t)count, sizeof *numbers);
+    for (int32_t i = 0; i < count; i++)
+        numbers[i] = i;
+    upload(pass, pass->memory->inputs.row_numbers, numbers, count);
+    free(numbers);
+
+    for (int rope = 0; rope < pass->workload->config.rope_count; rope++)
+        if (!upload_rotations(pass, rope, err))
+            return false;
+    return true;
+}
+
+static void upload_query_scales(nb_pass *pass, const int32_t *positions)
+{
+    const nb_rope_config *rope = &pass->workload->config.ropes[0];
+    pass->scales_queries =
+        nb_query_scale(rope, pass->cached_count + pass->longest_example - 1) != 1;
+    if (!pass->scales_queries)
+        return;
+    float *scales = nb_alloc((size_t)pass->token_count, sizeof *scales);
+    for (int32_t t = 0; t < pass->token_count; t++)
+        scales[t] = nb_query_scale(rope, positions[t]);
+    upload(pass, pass->memory->inputs.query_scales, scales, pass->token_count);
+    free(scales);
+}
+
+/* An example has `counts` of its `lengths` tokens in this pass, from pass->cached_count on. Only a
+ * model with one RoPE has a first row other than 0. */
+static void upload_positions(nb_pass *pass, const int32_t *counts, const int32_t *lengths,
+                             int32_t example_count)
 {
     const nb_micro_batch_limits *limits = &pass->workload->limits;
     int32_t *positions = nb_alloc((size_t)limits->token_count, sizeof *positions);
+    int32_t *rows = nb_alloc((size_t)limits->token_count, sizeof *rows);
     int32_t *starts = nb_alloc((size_t)example_count + 1, sizeof *starts);
-    int32_t count = 0;
+    int32_t t = 0;
     for (int32_t example = 0; example < example_count; example++) {
-        int32_t length = example_lengths[example];
-        NB_ASSERT(count + length <= limits->token_count);
-        NB_ASSERT(pass->cached_count + length <= limits->example_length);
-        for (int32_t position = 0; position < length; position++)
-            positions[count++] = pass->cached_count + position;
-        starts[example + 1] = count;
-        pass->longest_example = NB_MAX(pass->longest_example, length);
+        NB_ASSERT(t + counts[example] <= limits->token_count);
+        NB_ASSERT(pass->cached_count + counts[example] <= lengths[example] &&
+                  lengths[example] <= limits->example_length);
+        int32_t first_row = nb_rope_first_row(&pass->workload->config.ropes[0], lengths[example]);
+        for (int32_t i = 0; i < counts[example]; i++, t++) {
+            positions[t] = pass->cached_count + i;
+            rows[t] = first_row + positions[t];
+        }
+        starts[example + 1] = t;
+        pass->longest_example = NB_MAX(pass->longest_example, counts[example]);
     }
-    pass->token_count = count;
+    pass->token_count = t;
     pass->example_count = example_count;
-    upload(pass, pass->memory->inputs.tokens, tokens, count);
-    upload(pass, pass->memory->inputs.positions, positions, count);
+    upload(pass, pass->memory->inputs.positions, positions, t);
+    upload(pass, pass->memory->inputs.rotation_rows, rows, t);
     upload(pass, pass->memory->inputs.example_starts, starts, example_count + 1);
+    upload_query_scales(pass, positions);
     free(positions);
+    free(rows);
     free(starts);
+}
+
+void nb_upload_positions(nb_pass *pass, const nb_micro_batch *batch)
+{
+    upload_positions(pass, batch->example_lengths, batch->example_lengths, batch->example_count);
+}
+
+void nb_upload_piece_positions(nb_pass *pass, const nb_text_piece *piece)
+{
+    pass->cached_count = piece->first;
+    upload_positions(pass, &piece->count, &piece->length, 1);
 }
 
 /* A target is predicted by the row before it. */

@@ -3,10 +3,14 @@
 #pragma once
 
 #include "engine/model/pass.h"
+#include "engine/node/step.h"
 
-/* Tokens, positions and the examples' bounds. Positions start at pass->cached_count. */
-void nb_upload_tokens(nb_pass *pass, const int32_t *tokens, const int32_t *example_lengths,
-                      int32_t example_count);
+/* Those that are the same for every pass: the tables of rotations, and the row numbers. */
+bool nb_upload_constants(const nb_pass *pass, nb_error *err);
+
+/* The examples' bounds, and all that follows from a token's position. */
+void nb_upload_positions(nb_pass *pass, const nb_micro_batch *batch);
+void nb_upload_piece_positions(nb_pass *pass, const nb_text_piece *piece);
 /* The targets' rows and labels, and when training their weights. */
 void nb_upload_targets(nb_pass *pass, const nb_micro_batch *batch);
 /* A token's key follows from the seed, the step, its example and its place there, so that its mask

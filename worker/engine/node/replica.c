@@ -1,5 +1,6 @@
 #include "engine/node/replica.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +10,6 @@
 #include "engine/node/device_adapter.h"
 #include "engine/node/pacer.h"
 #include "engine/node/pass_inputs.h"
-#include "model/config/rope.h"
 #include "tensor/fixed_point.h"
 
 struct nb_replica {
@@ -120,23 +120,6 @@ static bool open_streams(nb_replica *r, nb_error *err)
     return r->pacer != NULL;
 }
 
-static bool upload_rotations(nb_replica *r, nb_error *err)
-{
-    const nb_model_config *config = &r->pass.workload->config;
-    int64_t position_count = r->pass.workload->limits.example_length;
-    size_t count = (size_t)(position_count * config->head_size);
-    float *table = nb_try_alloc(count, sizeof *table, "the RoPE table", err);
-    if (!table)
-        return false;
-    for (int i = 0; i < config->rope_count; i++) {
-        nb_rope_table(table, &config->ropes[i], (int32_t)position_count);
-        r->kernels->upload(r->pass.stream, r->memory.rotations[i].data, table,
-                           count * sizeof *table);
-    }
-    free(table);
-    return synchronize(r, err);
-}
-
 nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
                             const nb_workload *workload, const nb_memory_use *use, nb_error *err)
 {
@@ -154,7 +137,8 @@ nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
                         .memory = &r->memory,
                         .hooks = &r->hooks};
     r->losses = nb_alloc((size_t)workload->limits.token_count, sizeof *r->losses);
-    if (allocate(r, use, err) && open_streams(r, err) && upload_rotations(r, err))
+    if (allocate(r, use, err) && open_streams(r, err) && nb_upload_constants(&r->pass, err) &&
+        synchronize(r, err))
         return r;
     nb_replica_free(r);
     return NULL;
@@ -232,9 +216,9 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     const nb_step *step = replica->step;
     nb_pass pass = replica->pass;
     pass.training = nb_has_gradient(pass.workload, step);
-    const int32_t *tokens =
+    pass.embedding_rows =
         nb_device_base_show_tokens(replica->base, batch->tokens, batch->token_count);
-    nb_upload_tokens(&pass, tokens, batch->example_lengths, batch->example_count);
+    nb_upload_positions(&pass, batch);
     nb_upload_targets(&pass, batch);
     if (pass.training)
         nb_upload_dropout_keys(&pass, batch, step->number);
@@ -267,14 +251,20 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     return true;
 }
 
-bool nb_replica_predict(nb_replica *replica, float *logits, const int32_t *tokens, int32_t first,
-                        int32_t count, nb_error *err)
+bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
+                        nb_error *err)
 {
+    const nb_model_config *config = &replica->pass.workload->config;
     nb_pass pass = replica->pass;
-    pass.cached_count = first;
-    nb_upload_tokens(&pass, nb_device_base_show_tokens(replica->base, tokens, count), &count, 1);
+    pass.embedding_rows =
+        nb_device_base_show_tokens(replica->base, piece->text + piece->first, piece->count);
+    nb_upload_piece_positions(&pass, piece);
     nb_transformer_forward(&pass);
     nb_head_next_logits(&pass);
-    download(replica, logits, replica->memory.logits, replica->memory.logits.cols);
-    return synchronize(replica, err);
+    download(replica, logits, replica->memory.logits, config->vocab_size);
+    if (!synchronize(replica, err))
+        return false;
+    for (int32_t i = 0; config->logit_cap > 0 && i < config->vocab_size; i++)
+        logits[i] = config->logit_cap * tanhf(logits[i] / config->logit_cap);
+    return true;
 }

@@ -50,7 +50,7 @@ typedef struct {
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
                     nb_error *err);
 
-/* When generating: feeds the tokens from position `first` on, the earlier ones being in the KV
- * cache, and gives logits[vocab_size] for the next. */
-bool nb_replica_predict(nb_replica *replica, float *logits, const int32_t *tokens, int32_t first,
-                        int32_t count, nb_error *err);
+/* When generating: feeds a piece of the text, and gives logits[vocab_size] for the token
+ * after it. */
+bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
+                        nb_error *err);

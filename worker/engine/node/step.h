@@ -19,3 +19,10 @@ static inline bool nb_has_gradient(const nb_workload *workload, const nb_step *s
 {
     return workload->purpose == NB_TRAIN && step->work == NB_WORK_GRADIENT;
 }
+
+/* For generating: some tokens of a text whose earlier ones the device has seen. */
+typedef struct {
+    const int32_t *text;
+    int32_t length; /* of the whole text so far, which under LongRoPE decides its angles */
+    int32_t first, count;
+} nb_text_piece;

@@ -1,37 +1,53 @@
 #include "engine/sampling/generator.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "engine/node/node.h"
 #include "engine/sampling/sampler.h"
+#include "model/config/rope.h"
 
 /* A long prompt is fed in pieces, so that only the KV cache grows with it. */
 enum { PROMPT_PIECE_TOKENS = 512 };
 
-static bool feed_prompt(nb_node *node, float *logits, const nb_generation *g, nb_error *err)
+static int32_t piece_tokens(const nb_generation *g)
 {
-    for (int32_t first = 0; first < g->prompt_length; first += PROMPT_PIECE_TOKENS) {
-        int32_t count = NB_MIN(g->prompt_length - first, PROMPT_PIECE_TOKENS);
-        if (!nb_node_predict(node, logits, g->prompt + first, first, count, err))
+    return NB_MIN(g->prompt_length, PROMPT_PIECE_TOKENS);
+}
+
+/* Feeds the text from piece.first to its end. */
+static bool feed(nb_node *node, float *logits, nb_text_piece piece, const nb_generation *g,
+                 nb_error *err)
+{
+    for (; piece.first < piece.length; piece.first += piece.count) {
+        piece.count = NB_MIN(piece.length - piece.first, piece_tokens(g));
+        if (!nb_node_predict(node, logits, &piece, err))
             return false;
     }
     return true;
 }
 
-static bool continue_text(nb_node *node, float *logits, const nb_generation *g, nb_token_sink *sink,
-                          void *context, nb_error *err)
+/* `text` begins with the prompt, and has room for the rest. */
+static bool continue_text(nb_node *node, float *logits, int32_t *text, const nb_generation *g,
+                          nb_token_sink *sink, void *context, nb_error *err)
 {
+    const nb_rope_config *rope = &g->config->ropes[0];
     nb_random random = nb_random_start(g->seed, NB_RANDOM_SAMPLING, 0);
-    for (int32_t made = 0;; made++) {
+    nb_text_piece unseen = {.text = text, .length = g->prompt_length};
+    while (feed(node, logits, unseen, g, err)) {
         int32_t token = nb_sample(logits, g->config->vocab_size, g->temperature, &random);
         if (token < 0)
             return nb_fail(err, "the logits are not finite; check the model and the adapter");
-        if (!sink(context, token) || made + 1 == g->max_new_tokens)
+        int32_t length = unseen.length;
+        if (!sink(context, token) || length + 1 == g->prompt_length + g->max_new_tokens)
             return true;
-        if (!nb_node_predict(node, logits, &token, g->prompt_length + made, 1, err))
-            return false;
+        text[unseen.length++] = token;
+        /* A text that outgrows LongRoPE's short angles is read again with the long ones. */
+        unseen.first =
+            nb_rope_first_row(rope, length) == nb_rope_first_row(rope, length + 1) ? length : 0;
     }
+    return false;
 }
 
 bool nb_generate(const nb_backend *backend, const nb_generation *generation, nb_token_sink *sink,
@@ -43,7 +59,7 @@ bool nb_generate(const nb_backend *backend, const nb_generation *generation, nb_
         .config = *generation->config,
         .lora = adapter ? adapter->lora : (nb_lora){0},
         .parameters = adapter ? adapter->parameters : (nb_parameters){0},
-        .limits = {.token_count = NB_MIN(generation->prompt_length, PROMPT_PIECE_TOKENS),
+        .limits = {.token_count = piece_tokens(generation),
                    .example_length = generation->prompt_length + generation->max_new_tokens},
         .base_bytes = nb_base_bytes(generation->config, generation->shards),
         .base_is_loaded = true,
@@ -55,12 +71,14 @@ bool nb_generate(const nb_backend *backend, const nb_generation *generation, nb_
         used.device_count = 1;
 
     float *logits = nb_alloc((size_t)workload.config.vocab_size, sizeof *logits);
+    int32_t *text = nb_alloc((size_t)workload.limits.example_length, sizeof *text);
+    memcpy(text, generation->prompt, (size_t)generation->prompt_length * sizeof *text);
     nb_node *node = nb_node_open(&used, &workload, err);
     bool ok = node && nb_node_place_base(node, generation->shards, err) &&
               (!adapter || nb_node_set_adapter(node, adapter->values, err)) &&
-              feed_prompt(node, logits, generation, err) &&
-              continue_text(node, logits, generation, sink, context, err);
+              continue_text(node, logits, text, generation, sink, context, err);
     nb_node_free(node);
+    free(text);
     free(logits);
     return ok;
 }

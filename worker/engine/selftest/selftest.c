@@ -1,9 +1,12 @@
 #include "engine/selftest/selftest.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
+#include "base/memory.h"
 #include "engine/backend/link.h"
-#include "engine/model/half.h"
+#include "engine/model/layer.h"
 #include "engine/model/loss.h"
 #include "engine/model/transformer.h"
 #include "kernels/cpu/cpu.h"
@@ -204,45 +207,53 @@ static bool check_at_full_size(const nb_backend *backend, const nb_workload *wor
     return ok;
 }
 
-/* Empties the list. */
-static bool check_cases(const nb_backend *backend, nb_job_cases *cases, nb_error *err)
+/* Kinds of layer often differ in one branch alone, and at a model's widths these cases are slow. */
+static bool repeats_a_product(const nb_job_cases *cases, const nb_case *c)
 {
-    const nb_case *first = cases->items, *end = first + cases->count;
-    cases->count = 0;
-    for (const nb_case *c = first; c < end; c++)
-        if (!check_at_width(backend, c, err))
-            return false;
-    for (const nb_case *c = first; backend->cuda && c < end; c++) {
-        bool has_products = c->run == nb_case_linear || (c->run == nb_case_head_loss &&
-                                                         cases->workload->purpose != NB_GENERATE);
-        if (has_products && !check_at_full_size(backend, cases->workload, *c, err))
-            return false;
+    if (c->run != nb_case_linear && c->run != nb_case_mlp)
+        return false;
+    for (const nb_case *earlier = cases->items; earlier < c; earlier++)
+        if (strcmp(earlier->name, c->name) == 0 && earlier->width == c->width &&
+            memcmp(earlier->outputs, c->outputs, sizeof c->outputs) == 0 &&
+            earlier->unadapted_parts == c->unadapted_parts)
+            return true;
+    return false;
+}
+
+static bool check_case(const nb_backend *backend, const nb_workload *workload, const nb_case *c,
+                       nb_error *err)
+{
+    bool has_products = c->run == nb_case_linear ||
+                        (c->run == nb_case_head_loss && workload->purpose != NB_GENERATE);
+    return check_at_width(backend, c, err) &&
+           (!backend->cuda || !has_products || check_at_full_size(backend, workload, *c, err));
+}
+
+static void add_job_cases(nb_job_cases *cases)
+{
+    const nb_model_config *config = &cases->workload->config;
+    nb_transformer_add_cases(cases);
+    /* The last layer of each kind stands for all of that kind. */
+    bool is_added[NB_MAX_LAYER_KINDS] = {0};
+    for (int32_t layer = config->layer_count - 1; layer >= 0; layer--) {
+        if (!is_added[config->kind_of[layer]])
+            nb_layer_add_cases(cases, layer);
+        is_added[config->kind_of[layer]] = true;
     }
-    return true;
+    nb_head_add_cases(cases);
 }
 
 bool nb_selftest_workload(const nb_backend *backend, const nb_workload *workload, nb_error *err)
 {
-    const nb_model_config *config = &workload->config;
-    nb_job_cases cases = {.workload = workload, .kernels = backend->kernels};
-    nb_transformer_add_cases(&cases);
-    if (!check_cases(backend, &cases, err))
-        return false;
-
-    /* The last layer of each kind stands for all of that kind. */
-    bool is_checked[NB_MAX_LAYER_KINDS] = {0};
-    for (int32_t layer = config->layer_count - 1; layer >= 0; layer--) {
-        if (is_checked[config->kind_of[layer]])
-            continue;
-        is_checked[config->kind_of[layer]] = true;
-        nb_mixer_of(nb_kind_of(config, layer))->add_cases(&cases, layer);
-        nb_feed_of(nb_kind_of(config, layer))->add_cases(&cases, layer);
-        if (!check_cases(backend, &cases, err))
-            return false;
-    }
-
-    nb_head_add_cases(&cases);
-    return check_cases(backend, &cases, err);
+    nb_job_cases *cases = nb_alloc(1, sizeof *cases);
+    cases->workload = workload;
+    cases->kernels = backend->kernels;
+    add_job_cases(cases);
+    bool ok = true;
+    for (const nb_case *c = cases->items; ok && c < cases->items + cases->count; c++)
+        ok = repeats_a_product(cases, c) || check_case(backend, workload, c, err);
+    free(cases);
+    return ok;
 }
 
 /* -- Between devices -- */

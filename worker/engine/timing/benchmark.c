@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "engine/model/half.h"
+#include "engine/model/layer.h"
 #include "engine/node/node.h"
 
 /* Hands out one micro-batch again and again, until either limit is reached. */
@@ -68,11 +68,8 @@ double nb_flops_per_token(const nb_model_config *config, int64_t adapter_values,
 {
     double head_values = (double)config->vocab_size * config->hidden_size;
     double flops = 2 * (2 * head_values + 3 * (double)adapter_values);
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        const nb_layer_kind *kind = nb_kind_of(config, layer);
-        flops += nb_mixer_of(kind)->flops_per_token(config, layer, length) +
-                 nb_feed_of(kind)->flops_per_token(config, layer, length);
-    }
+    for (int32_t layer = 0; layer < config->layer_count; layer++)
+        flops += nb_layer_flops_per_token(config, layer, length);
     return flops;
 }
 

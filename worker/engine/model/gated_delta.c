@@ -1,0 +1,203 @@
+/* The gated delta rule, as a layer's mixer. Where attention looks back at every token, it carries a
+ * state of a fixed size from one token to the next:
+ *
+ *     qkv, z, b, a = In(rms_norm(x))
+ *     o            = delta_rule(convolve(qkv), b, a)
+ *     f(x)         = Out(silu(z) * rms_norm(o))          with a norm for each head
+ *
+ * Letters are those of kernels.h, and C is the width of qkv. */
+#include "engine/model/branch.h"
+#include "kernels/fusions.h"
+
+static const nb_tensor absent;
+
+/* -- Tensors -- */
+
+typedef struct {
+    nb_tensor in, d_in;      /* [T, C + H dv + 2 H] */
+    nb_tensor qkv, dqkv;     /* [T, C], after the convolution, which is cheap to repeat */
+    nb_tensor o;             /* [T, H dv] */
+    nb_tensor normed, gated; /* the same, and cheap to repeat */
+    nb_tensor d_gated;
+    nb_tensor u_in, u_out; /* each linear's LoRA bottleneck */
+
+    /* For generating. */
+    nb_tensor state;  /* fp32 [H dk, dv] */
+    nb_tensor recent; /* [W - 1, C], the convolution's last inputs */
+    nb_tensor joined; /* [W - 1 + T, C], those and then this pass's */
+} tensors;
+
+static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workload, int32_t layer)
+{
+    const nb_layer_kind *kind = nb_kind_of(&workload->config, layer);
+    const nb_delta_heads heads = kind->delta;
+    nb_arena *scratch = nb_arena_for(memory, NB_SCRATCH), *cached = nb_arena_for(memory, NB_CACHED);
+    nb_arena *recomputable = nb_arena_for(memory, NB_RECOMPUTABLE);
+    int64_t in = nb_linear_sizes_of(workload, layer, NB_QKV).output_count;
+    int64_t qkv = nb_delta_qkv_width(heads), v = nb_delta_value_width(heads);
+    int64_t rank = workload->lora.rank, recent_count = kind->convolution_taps - 1;
+    tensors t = {0};
+    t.in = nb_take_activation(recomputable, in);
+    t.qkv = nb_take_activation(scratch, qkv);
+    t.o = nb_take_activation(recomputable, v);
+    t.normed = nb_take_activation(scratch, v);
+    t.gated = nb_take_linear_operand(scratch, v);
+    t.u_in = nb_take_activation(recomputable, 4 * rank);
+    t.u_out = nb_take_activation(recomputable, rank);
+    if (workload->purpose == NB_TRAIN) {
+        t.d_in = nb_take_linear_operand(scratch, in);
+        t.dqkv = nb_take_activation(scratch, qkv);
+        t.d_gated = nb_take_activation(scratch, v);
+    }
+    if (workload->purpose == NB_GENERATE) {
+        t.state = nb_take_matrix(cached, NB_F32, (int64_t)heads.value_head_count * heads.key_size,
+                                 heads.value_size);
+        t.recent = nb_take_rows(cached, recent_count, qkv);
+        t.joined = nb_take_rows(scratch, recent_count + workload->limits.token_count, qkv);
+    }
+    return t;
+}
+
+static void plan(nb_branch_memory *memory, const nb_workload *workload, int32_t layer)
+{
+    take_tensors(memory, workload, layer);
+}
+
+/* The columns of `in` or of its gradient. */
+typedef struct {
+    nb_tensor qkv, z, gates;
+} columns;
+
+static columns columns_of(nb_tensor in, nb_delta_heads heads)
+{
+    int64_t qkv = nb_delta_qkv_width(heads), z = nb_delta_value_width(heads);
+    return (columns){nb_tensor_cols(in, 0, qkv), nb_tensor_cols(in, qkv, z),
+                     nb_tensor_cols(in, qkv + z, in.cols - qkv - z)};
+}
+
+/* -- The formula, for one layer and one micro-batch -- */
+
+typedef struct {
+    tensors t;
+    columns c; /* of t.in */
+    nb_norm_linear in;
+    nb_convolution convolution;
+    nb_delta_rule rule;
+    const nb_weight *norm;
+    nb_linear out;
+    nb_dropout dropout;
+} steps;
+
+static steps bind_steps(const nb_pass *p, int32_t layer, nb_tensor x)
+{
+    const nb_delta_heads heads = nb_kind_of(&p->workload->config, layer)->delta;
+    const nb_layer_weights *weights = &p->weights->layers[layer];
+    nb_branch_memory memory = nb_bind_memory(p, layer, NB_MIXER_BRANCH);
+    const tensors t = take_tensors(&memory, p->workload, layer);
+    return (steps){
+        .t = t,
+        .c = columns_of(t.in, heads),
+        .in = nb_bind_norm_linear(p, layer, NB_MIXER_NORM, NB_QKV, t.in, t.u_in, x),
+        .convolution = {.taps = weights->constants[NB_CONVOLUTION_TAPS],
+                        .positions = nb_pass_values(p, p->memory->inputs.positions)},
+        .rule = {.heads = heads,
+                 .decay_logs = weights->constants[NB_DECAY_LOGS],
+                 .step_biases = weights->constants[NB_STEP_BIASES],
+                 .example_starts = nb_pass_example_starts(p),
+                 .longest_example = p->longest_example,
+                 .state = t.state,
+                 .resumes = p->cached_count > 0},
+        .norm = &weights->norms[NB_DELTA_NORM],
+        .out = nb_bind_linear(p, layer, NB_O),
+        .dropout = nb_bind_dropout(p),
+    };
+}
+
+/* Returns this pass's inputs of the convolution after the recent ones, and keeps the last. */
+static nb_tensor join_recent(const nb_pass *p, const steps *s)
+{
+    const nb_kernels *op = p->kernels;
+    int64_t old_count = NB_MIN(p->cached_count, s->t.recent.rows);
+    nb_tensor joined = nb_tensor_rows(s->t.joined, 0, old_count + p->token_count);
+    int64_t new_count = NB_MIN(joined.rows, s->t.recent.rows);
+    if (old_count > 0)
+        op->copy(p->stream, nb_tensor_rows(joined, 0, old_count),
+                 nb_tensor_rows(s->t.recent, 0, old_count));
+    op->copy(p->stream, nb_tensor_rows(joined, old_count, p->token_count), s->c.qkv);
+    op->copy(p->stream, nb_tensor_rows(s->t.recent, 0, new_count),
+             nb_tensor_rows(joined, joined.rows - new_count, new_count));
+    return joined;
+}
+
+static void gate_output(const nb_pass *p, const steps *s)
+{
+    p->kernels->rms_norm(p->stream, s->t.normed, s->t.o, absent, s->norm, s->in.eps);
+    p->kernels->glu(p->stream, s->t.gated, s->c.z, s->t.normed, NB_SILU);
+}
+
+static void forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, nb_tensor residual)
+{
+    const nb_kernels *op = p->kernels;
+    const steps s = bind_steps(p, layer, x);
+
+    nb_norm_linear_forward(op, p->stream, &s.in);
+    op->convolve(p->stream, s.t.qkv, s.t.recent.data ? join_recent(p, &s) : s.c.qkv,
+                 &s.convolution);
+    op->delta_rule(p->stream, s.t.o, s.t.qkv, s.c.gates, &s.rule);
+    gate_output(p, &s);
+    op->linear(p->stream, y, s.t.u_out, s.t.gated, residual, &s.out, &s.dropout);
+}
+
+static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy, nb_tensor x)
+{
+    const nb_kernels *op = p->kernels;
+    const steps s = bind_steps(p, layer, x);
+    const columns d = columns_of(s.t.d_in, s.rule.heads);
+    nb_tensor d_normed = s.t.d_gated, d_o = s.t.normed; /* each once that has been read */
+
+    gate_output(p, &s);
+    op->linear_backward(p->stream, s.t.d_gated, dy, s.t.gated, s.t.u_out, &s.out, &s.dropout);
+    op->glu_backward(p->stream, d.z, d_normed, s.t.d_gated, s.c.z, s.t.normed, NB_SILU);
+    op->rms_norm_backward(p->stream, d_o, d_normed, s.t.o, absent, s.norm, s.in.eps);
+
+    op->convolve(p->stream, s.t.qkv, s.c.qkv, &s.convolution);
+    op->delta_rule_backward(p->stream, s.t.dqkv, d.gates, d_o, s.t.qkv, s.c.gates, &s.rule);
+    op->convolve_backward(p->stream, d.qkv, s.t.dqkv, s.c.qkv, &s.convolution);
+    nb_norm_linear_backward(op, p->stream, dx, nb_pass_rows(p, p->memory->dn), s.t.d_in, &s.in);
+}
+
+/* -- Its cost, and its self-check -- */
+
+/* A token reads each state twice and writes it once. The backward pass does twice that. */
+static double other_flops_per_token(const nb_layer_kind *kind, double length)
+{
+    (void)length;
+    return 2.0 * 9 * kind->delta.key_size * nb_delta_value_width(kind->delta);
+}
+
+static void add_cases(nb_job_cases *cases, int32_t layer)
+{
+    const nb_layer_kind *kind = nb_kind_of(&cases->workload->config, layer);
+    int64_t value_width = nb_delta_value_width(kind->delta);
+
+    nb_add_linear_case(cases, "the job's qkv, z, b and a", layer, NB_QKV)->source = NB_FROM_NORM;
+    nb_pack_examples(nb_add_case(cases, (nb_case){"the job's convolution", nb_case_convolve,
+                                                  .width = nb_delta_qkv_width(kind->delta),
+                                                  .format = NB_WEIGHT_BF16,
+                                                  .tap_count = kind->convolution_taps}));
+    nb_pack_examples(nb_add_case(
+        cases, (nb_case){"the job's delta rule", nb_case_delta_rule, .delta = kind->delta}));
+    nb_add_norm_case(cases, "the job's norm of o", value_width, kind->delta.value_size,
+                     nb_norm_format(kind, NB_DELTA_NORM));
+    nb_add_glu_case(cases, "the job's gate by z", value_width, NB_SILU);
+    nb_add_linear_case(cases, "the job's out", layer, NB_O)->has_residual = true;
+}
+
+const nb_branch nb_gated_delta_branch = {
+    .plan = plan,
+    .forward = forward,
+    .recompute = forward,
+    .backward = backward,
+    .other_flops_per_token = other_flops_per_token,
+    .add_cases = add_cases,
+};
