@@ -11,6 +11,7 @@
 #include <stdbool.h>
 
 #include "kernels/gate.h"
+#include "kernels/kernels.h"
 #include "tensor/tensor.h"
 #include "tensor/weight.h"
 
@@ -21,7 +22,12 @@ enum {
     NB_MAX_TERMS = 8,
     NB_MAX_BLOCK_WORDS = 1024, /* of the depth, over all terms */
     NB_QUERY_COLUMNS = 64,     /* queries that attention handles at once */
+    NB_CHUNK_TOKENS = 32,      /* tokens that the delta rule handles at once */
 };
+
+/* The delta rule takes a decay or a beta below e to this power, about 2^-32, as zero. It would
+ * vanish in any sum, and products of several would be subnormal and slow. */
+#define NB_LEAST_LOG_WEIGHT (-22.0F)
 
 /* How a product is cut up for the registers and caches. Only slice_words and step_depth bear on its
  * bits. */
@@ -90,6 +96,30 @@ typedef struct {
     const int32_t *oldest, *newest;
     bool all_seen;
 } nb_scores;
+
+/* The sum over j of weights[j] * rows[j], column by column. Weights are read in pairs of whole
+ * vectors. */
+typedef struct {
+    const float *weights[NB_MAX_CONVOLUTION_TAPS];
+    const void *rows[NB_MAX_CONVOLUTION_TAPS];
+} nb_taps;
+
+/* How the n tokens of a chunk of the delta rule weigh each other and the state, in one value head.
+ * What has 2 n rows has one for each key, and then one for each query. A row's unit is what makes
+ * its key or query a unit vector, and for a query also 1 / sqrt(dk). */
+typedef struct {
+    float betas[NB_CHUNK_TOKENS], log_decays[NB_CHUNK_TOKENS];
+    /* The unit times the decay from before the chunk to the token. A key's is negated. */
+    float reads[2 * NB_CHUNK_TOKENS];
+    /* The key's unit times the decay from the token to the chunk's end. */
+    float writes[NB_CHUNK_TOKENS];
+    /* Both units times the decay from key j to the row's token. A key sees the keys before it and a
+     * query its own too, and the rest is zero. */
+    float factors[2 * NB_CHUNK_TOKENS][NB_CHUNK_TOKENS];
+    float scores[2 * NB_CHUNK_TOKENS][NB_CHUNK_TOKENS]; /* those times the dot products */
+    float inverse[NB_CHUNK_TOKENS][NB_CHUNK_TOKENS];    /* of diag(1 / betas) + the keys' scores */
+    float decay;                                        /* over the whole chunk */
+} nb_chunk_weights;
 
 typedef struct {
     nb_dtype dtype; /* of activations, and of the operands of products */
@@ -165,6 +195,31 @@ typedef struct {
     /* Turns scores into probabilities p, and their gradient dp into scale * p * (dp - mean_dp). */
     void (*softmax_backward)(const nb_scores *scores, float *dp, const float *log_sums,
                              const float *mean_dp);
+
+    /* -- The convolution, for `count` columns of one token -- */
+
+    /* y = silu(the taps' sum), for y and rows of `dtype`. */
+    void (*convolve)(void *y, const nb_taps *taps, int64_t count, nb_dtype dtype);
+    /* d_sum = the gradient of that sum, given dy of `dtype`. */
+    void (*convolve_backward)(float *d_sum, const void *dy, const nb_taps *taps, int64_t count,
+                              nb_dtype dtype);
+    /* y = the taps' sum, for y of `dtype` and rows of floats. */
+    void (*sum_taps)(void *y, const nb_taps *taps, int64_t count, nb_dtype dtype);
+
+    /* -- The delta rule. NB_MAX_LANES divides n, and a [2 n, n] has the stride of `scores`. -- */
+
+    /* y = addend + scale * x, or zero where that is below 2^-63. The addend may be NULL. */
+    void (*add_scaled)(float *y, const float *addend, const float *x, float scale, int64_t count);
+    /* Fills in writes, factors, scores and inverse, given the betas and log_decays, the units[2 n],
+     * and dots[2 n, n] of each key and query with each key. */
+    void (*weigh_chunk)(nb_chunk_weights *w, const float *dots, const float *units, int64_t n);
+    /* Adds to the gradients of its dots and log_decays, given those of the logarithms of writes,
+     * and d_scores[2 n, n], in which the keys' rows are negated. */
+    void (*weigh_chunk_backward)(float *d_dots, float *d_log_decays, const float *d_scores,
+                                 const float *d_log_writes, const nb_chunk_weights *w, int64_t n);
+    /* One token, in place on an fp32 state, for q and k that have their units. It spoils v. */
+    void (*delta_step)(float *o, float *v, nb_tensor state, const float *q, const float *k,
+                       float decay, float beta);
 } nb_routines;
 
 /* Each is defined only where the processor family has it. The first four are indexed by dtype, and

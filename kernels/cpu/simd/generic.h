@@ -2,6 +2,8 @@
  * has defined LANES, TILE_ROWS, TILE_VECTORS, SLICE_WORDS and BLOCK_COLS. */
 #pragma once
 
+#include "kernels/cpu/simd/convolve.h"
+#include "kernels/cpu/simd/delta.h"
 #include "kernels/cpu/simd/pack.h"
 #include "kernels/cpu/simd/pairs.h"
 #include "kernels/cpu/simd/rows.h"
@@ -15,7 +17,10 @@
     .glu = glu, .glu_backward = glu_backward, .accumulate = accumulate, .max = row_max,          \
     .exponentiate = exponentiate, .soft_cap = soft_cap,                                          \
     .exponentiate_capped = exponentiate_capped, .softmax_step = softmax_step,                    \
-    .softmax_backward = softmax_backward
+    .softmax_backward = softmax_backward, .convolve = convolve,                                  \
+    .convolve_backward = convolve_backward, .sum_taps = sum_taps, .add_scaled = add_scaled,      \
+    .weigh_chunk = weigh_chunk, .weigh_chunk_backward = weigh_chunk_backward,                    \
+    .delta_step = delta_step
 
 /* The fields of an nb_routines initializer. */
 #define FP32_ROUTINES                                                                  \
