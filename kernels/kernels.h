@@ -119,8 +119,6 @@ typedef struct {
     float softmax_scale; /* positive */
 } nb_attention;
 
-enum { NB_MAX_CONVOLUTION_TAPS = 4 };
-
 /* A causal convolution of each of C columns alone. It starts afresh at each example. */
 typedef struct {
     nb_weight taps;      /* [C, W], not quantized. The last weighs a token itself */

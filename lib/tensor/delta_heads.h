@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+enum { NB_MAX_CONVOLUTION_TAPS = 4 }; /* of the convolution before the rule */
+
 typedef struct {
     int32_t key_head_count, key_size;     /* K and dk, of q and of k */
     int32_t value_head_count, value_size; /* H and dv */

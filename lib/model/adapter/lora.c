@@ -66,6 +66,24 @@ static bool add_by_name(nb_module_set *set, const nb_model_config *config, const
     return found;
 }
 
+/* The module that the model has in the place of one that it lacks, or NULL. */
+static const char *find_fused_module(const nb_module_set *all, const nb_model_config *config,
+                                     const char *name)
+{
+    static const struct {
+        nb_module_id part, whole;
+    } fusions[] = {{NB_Q_PROJ, NB_QKV_PROJ},
+                   {NB_K_PROJ, NB_QKV_PROJ},
+                   {NB_V_PROJ, NB_QKV_PROJ},
+                   {NB_GATE_PROJ, NB_GATE_UP_PROJ},
+                   {NB_UP_PROJ, NB_GATE_UP_PROJ}};
+    for (size_t i = 0; i < NB_COUNT(fusions); i++)
+        if (strcmp(name, nb_module_name(fusions[i].part)) == 0 &&
+            count_layers_with(all, config, fusions[i].whole) > 0)
+            return nb_module_name(fusions[i].whole);
+    return NULL;
+}
+
 static bool add_option(nb_module_set *set, const nb_model_config *config, const char *name,
                        nb_error *err)
 {
@@ -76,6 +94,11 @@ static bool add_option(nb_module_set *set, const nb_model_config *config, const 
     }
     if (add_by_name(set, config, name))
         return true;
+    const char *whole = find_fused_module(&all, config, name);
+    if (whole)
+        return nb_fail(
+            err, "a %s model has %s only as part of %s, which is adapted whole; name %s instead",
+            config->family, name, whole, whole);
     char *valid = module_names(&all, config);
     nb_fail(err, "\"%.64s\" is not a module that can be adapted; use all-linear or any of %s", name,
             valid);

@@ -5,19 +5,20 @@
 
 #include "base/memory.h"
 
-nb_tensor_name nb_parameter_name(int32_t layer, nb_module_id module, nb_parameter_role role)
+nb_tensor_name nb_parameter_name(const char *prefix, int32_t layer, nb_module_id module,
+                                 nb_parameter_role role)
 {
     static const char *const suffixes[NB_PARAMETER_ROLE_COUNT] = {
         [NB_LORA_A] = "lora_A.weight", [NB_LORA_B] = "lora_B.weight"};
-    return nb_spell_name("base_model.model.%s.%s", nb_module_path(layer, module).text,
-                         suffixes[role]);
+    nb_tensor_name path = nb_prefixed_name(prefix, nb_module_path(layer, module).text);
+    return nb_spell_name(NB_PEFT_PREFIX "%s.%s", path.text, suffixes[role]);
 }
 
-static void append(nb_parameters *table, int32_t layer, nb_module_id module, nb_parameter_role role,
-                   int64_t rows, int64_t cols)
+static void append(nb_parameters *table, const char *prefix, int32_t layer, nb_module_id module,
+                   nb_parameter_role role, int64_t rows, int64_t cols)
 {
     table->items[table->count++] = (nb_parameter){
-        .name = nb_parameter_name(layer, module, role),
+        .name = nb_parameter_name(prefix, layer, module, role),
         .stage = nb_layer_stage(layer),
         .module = module,
         .role = role,
@@ -30,6 +31,7 @@ static void append(nb_parameters *table, int32_t layer, nb_module_id module, nb_
 
 nb_parameters nb_parameters_new(const nb_lora *lora, const nb_model_config *config)
 {
+    const char *prefix = nb_module_prefix(&config->layout);
     size_t most_count = (size_t)config->layer_count * NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT;
     nb_parameters table = {.items = nb_alloc(most_count, sizeof *table.items)};
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
@@ -38,8 +40,8 @@ nb_parameters nb_parameters_new(const nb_lora *lora, const nb_model_config *conf
                 continue;
             const nb_module *module = nb_find_module(nb_kind_of(config, layer), id);
             NB_ASSERT(module);
-            append(&table, layer, id, NB_LORA_A, lora->rank, module->inputs);
-            append(&table, layer, id, NB_LORA_B, module->outputs, lora->rank);
+            append(&table, prefix, layer, id, NB_LORA_A, lora->rank, module->inputs);
+            append(&table, prefix, layer, id, NB_LORA_B, module->outputs, lora->rank);
         }
     }
     return table;

@@ -10,7 +10,7 @@
 typedef enum { NB_LORA_A, NB_LORA_B, NB_PARAMETER_ROLE_COUNT } nb_parameter_role;
 
 typedef struct {
-    nb_tensor_name name; /* in PEFT's files */
+    nb_tensor_name name; /* in PEFT's files, for the class that the checkpoint names */
     int32_t stage;
     nb_module_id module;
     nb_parameter_role role;
@@ -27,8 +27,12 @@ typedef struct {
 nb_parameters nb_parameters_new(const nb_lora *lora, const nb_model_config *config);
 void nb_parameters_free(nb_parameters *table); /* accepts a zeroed struct */
 
-/* "base_model.model.model.layers.3.mlp.up_proj.lora_A.weight" */
-nb_tensor_name nb_parameter_name(int32_t layer, nb_module_id module, nb_parameter_role role);
+/* What PEFT puts before a module's path. */
+#define NB_PEFT_PREFIX "base_model.model."
+
+/* "base_model.model.model.layers.3.mlp.up_proj.lora_A.weight", for the text prefix "model.". */
+nb_tensor_name nb_parameter_name(const char *prefix, int32_t layer, nb_module_id module,
+                                 nb_parameter_role role);
 /* NULL if it is not trained. */
 const nb_parameter *nb_find_parameter(const nb_parameters *table, int32_t stage,
                                       nb_module_id module, nb_parameter_role role);

@@ -13,8 +13,11 @@
 #include "model/config/fields.h"
 #include "model/formats/floats.h"
 #include "model/formats/tensor_files.h"
+#include "model/shards/slots.h"
 
 #define MAX_ALPHA 1e9
+
+enum { PIECE_VALUES = 4096 };
 
 static bool check_variants_unused(const json_t *root, nb_error *err)
 {
@@ -79,35 +82,91 @@ json_t *nb_peft_read_config(const char *folder, nb_error *err)
     return root;
 }
 
-static bool read_options(nb_lora *lora, const char *folder, const nb_model_config *config,
-                         nb_error *err)
-{
-    json_t *root = nb_peft_read_config(folder, err);
-    bool ok =
-        root &&
-        ((parse_options(lora, root, err) && nb_peft_targets(&lora->targets, root, config, err)) ||
-         nb_fail_at(err, "%s/" NB_PEFT_CONFIG_FILE, folder));
-    json_decref(root);
-    return ok;
-}
+/* An adapter's file of tensors. */
+typedef struct {
+    char *path;
+    nb_tensor_files *tensors;
+    const char *prefix; /* of the text model, in the class that the adapter was made on */
+} weights_file;
 
-static nb_tensor_files *open_weights(const char *path, const char *folder, nb_error *err)
+/* Whatever the result, the file must be closed. */
+static bool open_file(weights_file *file, const char *folder, nb_error *err)
 {
-    char *pickle = nb_format("%s/adapter_model.bin", folder);
-    bool only_pickle = !nb_path_exists(path) && nb_path_exists(pickle);
-    free(pickle);
-    if (!only_pickle)
-        return nb_tensor_files_open_file(path, err);
-    nb_fail(err,
+    file->path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, folder);
+    if (!nb_path_exists(file->path) && nb_folder_holds(folder, "adapter_model.bin"))
+        return nb_fail(
+            err,
             "%s has only adapter_model.bin; save it as safetensors with PEFT's save_pretrained",
             folder);
-    return NULL;
+    file->tensors = nb_tensor_files_open_file(file->path, err);
+    if (!file->tensors)
+        return false;
+    file->prefix = nb_find_text_prefix(file->tensors, NB_PEFT_PREFIX, nb_text_prefixes[0]);
+    return true;
+}
+
+static void close_file(weights_file *file)
+{
+    nb_tensor_files_free(file->tensors);
+    free(file->path);
+}
+
+static const nb_stored_tensor *take(const weights_file *file, int32_t layer, nb_module_id id,
+                                    nb_parameter_role role)
+{
+    return nb_tensor_files_take(file->tensors,
+                                nb_parameter_name(file->prefix, layer, id, role).text);
+}
+
+static bool check_untrained(const nb_stored_tensor *b, nb_error *err)
+{
+    nb_weight_format format;
+    if (!nb_float_format_of(&format, b, err))
+        return false;
+    float values[PIECE_VALUES];
+    int64_t value_count = (int64_t)(b->size_bytes / nb_float_size(format));
+    for (int64_t first = 0; first < value_count; first += PIECE_VALUES) {
+        int64_t count = NB_MIN(PIECE_VALUES, value_count - first);
+        if (!nb_read_finite(values, b, format, first, count, err))
+            return false;
+        if (nb_largest_magnitude(values, count) > 0)
+            return nb_fail(
+                err,
+                "%s has trained values in %.200s, which the text model does not use; use "
+                "an adapter that was trained on text alone",
+                b->file->path, b->name);
+    }
+    return true;
+}
+
+/* Training on text leaves B at zero in a tower, so such a pair changes nothing. */
+static bool check_leftovers(const weights_file *file, const nb_model_config *config, nb_error *err)
+{
+    const size_t start = strlen(NB_PEFT_PREFIX);
+    const nb_stored_tensor *tensor;
+    while ((tensor = nb_tensor_files_take_leftover(file->tensors))) {
+        const char *name = tensor->name;
+        bool is_a = strstr(name, ".lora_A.weight"), is_b = strstr(name, ".lora_B.weight");
+        if (!(is_a || is_b) || strncmp(name, NB_PEFT_PREFIX, start) != 0 ||
+            !nb_is_passed_over(config, file->prefix, name + start))
+            return nb_fail(
+                err,
+                "%s holds %.200s, which is no LoRA matrix of this model; use an adapter for "
+                "its %d layers, with names like %s",
+                file->path, name, config->layer_count,
+                nb_parameter_name(nb_module_prefix(&config->layout), 0,
+                                  nb_kind_of(config, 0)->modules[0].id, NB_LORA_A)
+                    .text);
+        if (is_b && !check_untrained(tensor, err))
+            return false;
+    }
+    return true;
 }
 
 /* Leaves the targets that have tensors. PEFT starts the others at zero, and ignores a tensor that
  * has no target. */
-static bool find_targets(nb_lora *lora, const nb_model_config *config, nb_tensor_files *weights,
-                         const char *path, nb_error *err)
+static bool find_targets(nb_lora *lora, const nb_model_config *config, const weights_file *file,
+                         nb_error *err)
 {
     int taken_count = 0, ignored_count = 0;
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
@@ -116,37 +175,35 @@ static bool find_targets(nb_lora *lora, const nb_model_config *config, nb_tensor
             nb_module_id id = kind->modules[i].id;
             bool is_stored = false, is_target = lora->targets.has[layer][id];
             for (nb_parameter_role role = 0; role < NB_PARAMETER_ROLE_COUNT; role++)
-                if (nb_tensor_files_take(weights, nb_parameter_name(layer, id, role).text))
+                if (take(file, layer, id, role))
                     is_stored = true;
             lora->targets.has[layer][id] = is_stored && is_target;
             taken_count += is_stored && is_target;
             ignored_count += is_stored && !is_target;
         }
     }
-    const nb_stored_tensor *stray = nb_tensor_files_take_leftover(weights);
-    if (stray)
-        return nb_fail(err,
-                       "%s holds %.200s, which is no LoRA matrix of this model; use an adapter for "
-                       "its %d layers, with names like %s",
-                       path, stray->name, config->layer_count,
-                       nb_parameter_name(0, nb_kind_of(config, 0)->modules[0].id, NB_LORA_A).text);
+    if (!check_leftovers(file, config, err))
+        return false;
     if (taken_count == 0)
-        return nb_fail(err, "%s holds no tensors%s; save the adapter again", path,
+        return nb_fail(err, "%s holds no tensors%s; save the adapter again", file->path,
                        ignored_count > 0 ? " of its target_modules" : "");
     if (ignored_count > 0)
         nb_log("as in PEFT, the modules that " NB_PEFT_CONFIG_FILE
                " does not target are left out: %d in %s",
-               ignored_count, path);
+               ignored_count, file->path);
     return true;
 }
 
-static bool read_matrix(float *values, const nb_parameter *matrix, nb_tensor_files *weights,
-                        const char *path, nb_error *err)
+static bool read_matrix(float *values, const nb_parameter *matrix, const weights_file *file,
+                        nb_error *err)
 {
-    const nb_stored_tensor *tensor = nb_tensor_files_take(weights, matrix->name.text);
+    const char *path = file->path;
+    nb_tensor_name name = nb_parameter_name(file->prefix, nb_stage_layer(matrix->stage),
+                                            matrix->module, matrix->role);
+    const nb_stored_tensor *tensor = nb_tensor_files_take(file->tensors, name.text);
     nb_weight_format format;
     if (!tensor)
-        return nb_fail(err, "%s lacks %s; save the adapter again", path, matrix->name.text);
+        return nb_fail(err, "%s lacks %s; save the adapter again", path, name.text);
     if (!nb_float_format_of(&format, tensor, err))
         return false;
     nb_shape shape = nb_matrix_shape(matrix->rows, matrix->cols);
@@ -154,7 +211,7 @@ static bool read_matrix(float *values, const nb_parameter *matrix, nb_tensor_fil
         return nb_fail(err,
                        "%s holds %s as %s, but this model and the adapter's r need %s; check that "
                        "the adapter was trained on this model",
-                       path, matrix->name.text, nb_shape_format(&tensor->shape).text,
+                       path, name.text, nb_shape_format(&tensor->shape).text,
                        nb_shape_format(&shape).text);
 
     void *raw = nb_try_alloc(tensor->size_bytes, 1, "reading the adapter", err);
@@ -162,42 +219,47 @@ static bool read_matrix(float *values, const nb_parameter *matrix, nb_tensor_fil
     int64_t count = matrix->rows * matrix->cols;
     if (ok && !nb_widen_finite(values + matrix->offset, raw, format, count))
         ok = nb_fail(err, "%s has an infinite or NaN value in %s; use an earlier checkpoint", path,
-                     matrix->name.text);
+                     name.text);
     free(raw);
     return ok;
 }
 
-static bool read_matrices(nb_adapter *adapter, nb_tensor_files *weights, const char *path,
-                          nb_error *err)
+static nb_adapter *read_adapter(const nb_lora *lora, const nb_model_config *config,
+                                const weights_file *file, nb_error *err)
 {
-    for (int32_t i = 0; i < adapter->parameters.count; i++)
-        if (!read_matrix(adapter->values, &adapter->parameters.items[i], weights, path, err))
-            return false;
-    return true;
+    nb_adapter *adapter = nb_adapter_zeroed(lora, config, err);
+    for (int32_t i = 0; adapter && i < adapter->parameters.count; i++) {
+        if (!read_matrix(adapter->values, &adapter->parameters.items[i], file, err)) {
+            nb_adapter_free(adapter);
+            return NULL;
+        }
+    }
+    return adapter;
+}
+
+static bool fail_in_options(const char *folder, nb_error *err)
+{
+    return nb_fail_at(err, "%s/" NB_PEFT_CONFIG_FILE, folder);
 }
 
 nb_adapter *nb_peft_read(const char *folder, const nb_model_config *config, nb_error *err)
 {
     nb_lora lora;
-    if (!read_options(&lora, folder, config, err))
-        return NULL;
-    char *path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, folder);
-    nb_tensor_files *weights = open_weights(path, folder, err);
-    nb_adapter *adapter = NULL;
-    if (weights && find_targets(&lora, config, weights, path, err))
-        adapter = nb_adapter_zeroed(&lora, config, err);
-    if (adapter && !read_matrices(adapter, weights, path, err)) {
-        nb_adapter_free(adapter);
-        adapter = NULL;
-    }
-    nb_tensor_files_free(weights);
-    free(path);
+    weights_file file = {0};
+    json_t *options = nb_peft_read_config(folder, err);
+    bool ok = options && (parse_options(&lora, options, err) || fail_in_options(folder, err)) &&
+              open_file(&file, folder, err) &&
+              (nb_peft_targets(&lora.targets, options, config, file.prefix, err) ||
+               fail_in_options(folder, err)) &&
+              find_targets(&lora, config, &file, err);
+    nb_adapter *adapter = ok ? read_adapter(&lora, config, &file, err) : NULL;
+    close_file(&file);
+    json_decref(options);
     return adapter;
 }
 
 static bool add_values(nb_hasher *hasher, const nb_stored_tensor *tensor, nb_error *err)
 {
-    enum { PIECE_VALUES = 4096 };
     float values[PIECE_VALUES];
     nb_weight_format format;
     if (!nb_float_format_of(&format, tensor, err))
@@ -214,23 +276,22 @@ static bool add_values(nb_hasher *hasher, const nb_stored_tensor *tensor, nb_err
 
 bool nb_peft_hash(nb_hash *hash, const char *folder, nb_error *err)
 {
-    char *path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, folder);
-    nb_tensor_files *weights = open_weights(path, folder, err);
+    weights_file file = {0};
     nb_hasher *hasher = nb_hasher_new();
-    bool ok = weights != NULL;
+    bool ok = open_file(&file, folder, err);
     for (int32_t layer = 0; layer < NB_MAX_LAYERS; layer++) {
         for (nb_module_id m = 0; m < NB_MODULE_COUNT; m++) {
+            if (m == NB_PER_LAYER_MODEL_PROJECTION && layer > 0)
+                continue;
             for (nb_parameter_role role = 0; ok && role < NB_PARAMETER_ROLE_COUNT; role++) {
-                const nb_stored_tensor *tensor =
-                    nb_tensor_files_take(weights, nb_parameter_name(layer, m, role).text);
+                const nb_stored_tensor *tensor = take(&file, layer, m, role);
                 ok = !tensor || add_values(hasher, tensor, err);
             }
         }
     }
     *hash = nb_hasher_result(hasher);
     nb_hasher_free(hasher);
-    nb_tensor_files_free(weights);
-    free(path);
+    close_file(&file);
     return ok;
 }
 
@@ -289,7 +350,7 @@ static bool write_options(const char *folder, const nb_lora *lora, const nb_mode
     json_object_set_new(root, "lora_alpha", format_alpha(lora->alpha));
     json_object_set_new(root, "use_rslora", json_boolean(lora->use_rslora));
     json_object_set_new(root, "lora_dropout", json_real(lora->dropout));
-    json_object_set_new(root, "target_modules", nb_lora_list_targets(lora, config));
+    json_object_set_new(root, "target_modules", nb_peft_format_targets(lora, config));
 
     char *path = nb_format("%s/" NB_PEFT_CONFIG_FILE, folder);
     bool ok = write_members(path, root, err);

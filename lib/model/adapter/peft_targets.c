@@ -5,6 +5,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/buffer.h"
+
 /* A list of names, or a pattern for a whole path. */
 typedef struct {
     const json_t *names;
@@ -52,17 +54,24 @@ static naming find(const module_choice *choice, const char *path)
     return found;
 }
 
-static bool transforms(const json_t *layers, int32_t layer)
+static bool transforms(const json_t *layers, int32_t layer, nb_module_id id)
 {
-    bool found = json_is_integer(layers) ? json_integer_value(layers) == layer
-                                         : json_array_size(layers) == 0;
+    if (!json_is_integer(layers) && json_array_size(layers) == 0)
+        return true;
+    bool found = json_is_integer(layers) && json_integer_value(layers) == layer;
     for (size_t i = 0; i < json_array_size(layers); i++)
         found |= json_integer_value(json_array_get(layers, i)) == layer;
-    return found;
+    return found && id != NB_PER_LAYER_MODEL_PROJECTION; /* to PEFT, that is in no layer */
+}
+
+static naming name_under(const module_choice *choice, const char *prefix, int32_t layer,
+                         nb_module_id id)
+{
+    return find(choice, nb_prefixed_name(prefix, nb_module_path(layer, id).text).text);
 }
 
 bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_model_config *config,
-                     nb_error *err)
+                     const char *prefix, nb_error *err)
 {
     json_t *usual = json_pack("[ss]", "q_proj", "v_proj");
     const json_t *named = nb_json_get(options, "target_modules");
@@ -71,19 +80,46 @@ bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_mod
     bool ok =
         read_choice(&wanted, named ? named : usual, "target_modules", err) &&
         read_choice(&excluded, nb_json_get(options, "exclude_modules"), "exclude_modules", err);
+    /* PEFT renames the tensors that it loads, but not the targets. So either name may be meant. */
+    const char *own_prefix = nb_module_prefix(&config->layout);
     *targets = (nb_module_set){0};
     for (int32_t layer = 0; ok && layer < config->layer_count; layer++) {
         const nb_layer_kind *kind = nb_kind_of(config, layer);
         for (int i = 0; i < kind->module_count; i++) {
             nb_module_id id = kind->modules[i].id;
-            nb_tensor_name path = nb_module_path(layer, id);
-            naming found = find(&excluded, path.text) ? UNNAMED : find(&wanted, path.text);
+            naming found = NB_MAX(name_under(&wanted, prefix, layer, id),
+                                  name_under(&wanted, own_prefix, layer, id));
+            if (name_under(&excluded, prefix, layer, id) ||
+                name_under(&excluded, own_prefix, layer, id))
+                continue;
             targets->has[layer][id] =
-                found == NAMED_IN_FULL || (found == NAMED_BY_END && transforms(layers, layer));
+                found == NAMED_IN_FULL || (found == NAMED_BY_END && transforms(layers, layer, id));
         }
     }
     pcre2_code_free(wanted.pattern);
     pcre2_code_free(excluded.pattern);
     json_decref(usual);
     return ok;
+}
+
+/* A plain name would match a tower's q_proj too, so a multimodal model gets a pattern. It also
+ * matches in the text-only class, whose paths lack language_model. */
+json_t *nb_peft_format_targets(const nb_lora *lora, const nb_model_config *config)
+{
+    json_t *list = nb_lora_list_targets(lora, config);
+    if (!config->layout.is_multimodal)
+        return list;
+    nb_buffer text = {0};
+    nb_buffer_append_text(&text, "model\\.(language_model\\.)?(layers\\.\\d+\\.(\\w+\\.)?)?(");
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const char *entry = json_string_value(json_array_get(list, i)), *dot = strchr(entry, '.');
+        nb_buffer_append_text(&text, i > 0 ? "|" : "");
+        for (const char *c = dot ? dot + 1 : entry; *c; c++) /* of a path, what follows "model." */
+            nb_buffer_append_text(&text, *c == '.' ? "\\." : (char[]){*c, '\0'});
+    }
+    nb_buffer_append_text(&text, ")");
+    json_t *pattern = json_string(text.data);
+    nb_buffer_free(&text);
+    json_decref(list);
+    return pattern;
 }

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "base/error.h"
-#include "model/config/layer.h"
+#include "model/config/layout.h"
 #include "tensor/weight.h"
 
 enum {
     NB_MAX_LAYER_KINDS = 8,
     NB_MAX_ROPES = 2,
+    NB_MAX_HEAD_SIZE = 512,
     NB_MAX_END_TOKENS = 16,
     NB_MAX_POSITIONS = 1 << 30,
 };
@@ -18,6 +19,8 @@ typedef enum {
     NB_ROPE_LINEAR,
     NB_ROPE_LLAMA3,
     NB_ROPE_YARN,
+    NB_ROPE_LONG,
+    NB_ROPE_PROPORTIONAL,
     NB_ROPE_NONE
 } nb_rope_kind;
 
@@ -26,12 +29,15 @@ typedef struct {
     int32_t size; /* how many of a head's values turn: the columns of its table */
     double theta;
     double factor;
-    double original_positions;                /* llama3 and yarn */
+    double original_positions;                /* llama3, yarn and longrope */
     double low_freq_factor, high_freq_factor; /* llama3 */
     double beta_fast, beta_slow;              /* yarn */
     bool truncate;                            /* yarn */
-    double amplitude;                         /* scales cosines and sines; 1 except for yarn */
+    double amplitude;                         /* scales cosines and sines: yarn and longrope */
     double query_growth;                      /* see nb_query_scale */
+    int32_t turning_pair_count;               /* proportional: the other pairs stand still */
+    /* longrope: what divides each pair's frequency, in a short example and in a long one */
+    float short_factors[NB_MAX_HEAD_SIZE / 2], long_factors[NB_MAX_HEAD_SIZE / 2];
 } nb_rope_config;
 
 /* How config.json says that the weights are stored. It foretells sizes; a loader goes by each
@@ -42,13 +48,17 @@ typedef struct {
     bool is_double_quantized;       /* NF4 */
     nb_fp8_block block;             /* FP8; a size of 0 spans the weight */
     bool packs_head;                /* lm_head is quantized too */
-    nb_module_set skipped;          /* not quantized */
+    /* The text model is untied, but the class around it would tie. So a head is to be expected, and
+     * if none is stored, it is a copy of the embedding. */
+    bool may_lack_head;
+    nb_module_set skipped; /* not quantized */
 } nb_stored_formats;
 
 /* Plain data: copy it freely. */
 typedef struct {
     const char *family;     /* static: config.json's model_type, such as "llama" */
     const char *class_name; /* static: that of transformers, such as "LlamaForCausalLM" */
+    nb_checkpoint_layout layout;
     int32_t vocab_size, hidden_size, intermediate_size, layer_count;
     int32_t head_count, kv_head_count, head_size;
     int32_t max_positions;
@@ -58,7 +68,8 @@ typedef struct {
     float head_input_scale; /* multiplies the final norm's output, and so the logits */
     float logit_cap;        /* logits are cap tanh(logits / cap); 0 for no cap */
     bool tied_embeddings;
-    nb_activation activation; /* of the MLPs, and of the gate on a layer's own input */
+    bool stores_norms_less_one; /* see nb_norm; the final norm goes by this */
+    nb_activation activation;   /* of the MLPs, and of the gate on a layer's own input */
     /* P, or 0. Each layer then has an input of this width for each token. Together they are
      * (rms_norm(LayerInputs(x) / sqrt(D)) + sqrt(P) table[token]) / sqrt(2), for the first layer's
      * x, with a norm for each layer's part. */
@@ -66,8 +77,8 @@ typedef struct {
 
     nb_layer_kind kinds[NB_MAX_LAYER_KINDS];
     int kind_count;
-    uint8_t kind_of[NB_MAX_LAYERS];     /* indices into kinds */
-    nb_rope_config ropes[NB_MAX_ROPES]; /* the first is config.json's; a family may add more */
+    uint8_t kind_of[NB_MAX_LAYERS]; /* indices into kinds */
+    nb_rope_config ropes[NB_MAX_ROPES];
     int rope_count;
 
     int32_t end_tokens[NB_MAX_END_TOKENS]; /* eos_token_id */

@@ -21,6 +21,12 @@ bool nb_field_integer(int32_t *value, const json_t *object, const char *key, int
     return true;
 }
 
+bool nb_field_size(int32_t *value, const json_t *object, const char *key, int32_t max,
+                   nb_error *err)
+{
+    return nb_field_require(object, key, err) && nb_field_integer(value, object, key, 1, max, err);
+}
+
 bool nb_field_number(double *value, const json_t *object, const char *key, double min, double max,
                      nb_error *err)
 {
@@ -32,6 +38,13 @@ bool nb_field_number(double *value, const json_t *object, const char *key, doubl
         return nb_fail(err, "%s must be a number from %g to %g", key, min, max);
     *value = number;
     return true;
+}
+
+bool nb_field_require_zero(const json_t *object, const char *key, nb_error *err)
+{
+    double rate = 0;
+    return nb_field_number(&rate, object, key, 0, 1, err) &&
+           (rate == 0 || nb_fail(err, "%s %g is not supported; set it to 0", key, rate));
 }
 
 bool nb_field_flag(bool *value, const json_t *object, const char *key, nb_error *err)

@@ -10,6 +10,11 @@
 bool nb_field_require(const json_t *object, const char *key, nb_error *err);
 bool nb_field_integer(int32_t *value, const json_t *object, const char *key, int32_t min,
                       int32_t max, nb_error *err);
+/* Required, and from 1 to max. */
+bool nb_field_size(int32_t *value, const json_t *object, const char *key, int32_t max,
+                   nb_error *err);
+/* For a rate of dropout that nibble does not apply. */
+bool nb_field_require_zero(const json_t *object, const char *key, nb_error *err);
 bool nb_field_number(double *value, const json_t *object, const char *key, double min, double max,
                      nb_error *err);
 bool nb_field_flag(bool *value, const json_t *object, const char *key, nb_error *err);

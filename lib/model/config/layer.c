@@ -7,11 +7,39 @@
 static const struct {
     const char *parent, *name;
 } module_names[NB_MODULE_COUNT] = {
-    [NB_Q_PROJ] = {"self_attn", "q_proj"}, [NB_K_PROJ] = {"self_attn", "k_proj"},
-    [NB_V_PROJ] = {"self_attn", "v_proj"}, [NB_O_PROJ] = {"self_attn", "o_proj"},
-    [NB_GATE_PROJ] = {"mlp", "gate_proj"}, [NB_UP_PROJ] = {"mlp", "up_proj"},
-    [NB_DOWN_PROJ] = {"mlp", "down_proj"},
+    [NB_Q_PROJ] = {"self_attn.", "q_proj"},
+    [NB_K_PROJ] = {"self_attn.", "k_proj"},
+    [NB_V_PROJ] = {"self_attn.", "v_proj"},
+    [NB_O_PROJ] = {"self_attn.", "o_proj"},
+    [NB_GATE_PROJ] = {"mlp.", "gate_proj"},
+    [NB_UP_PROJ] = {"mlp.", "up_proj"},
+    [NB_DOWN_PROJ] = {"mlp.", "down_proj"},
+    [NB_QKV_PROJ] = {"self_attn.", "qkv_proj"},
+    [NB_GATE_UP_PROJ] = {"mlp.", "gate_up_proj"},
+    [NB_IN_PROJ_QKV] = {"linear_attn.", "in_proj_qkv"},
+    [NB_IN_PROJ_Z] = {"linear_attn.", "in_proj_z"},
+    [NB_IN_PROJ_B] = {"linear_attn.", "in_proj_b"},
+    [NB_IN_PROJ_A] = {"linear_attn.", "in_proj_a"},
+    [NB_OUT_PROJ] = {"linear_attn.", "out_proj"},
+    [NB_PER_LAYER_INPUT_GATE] = {"", "per_layer_input_gate"},
+    [NB_PER_LAYER_PROJECTION] = {"", "per_layer_projection"},
+    [NB_PER_LAYER_MODEL_PROJECTION] = {"", "per_layer_model_projection"},
 };
+
+nb_constant nb_find_constant(const nb_layer_kind *kind, nb_constant_id id)
+{
+    int32_t head_count = kind->delta.value_head_count;
+    const nb_constant constants[NB_CONSTANT_COUNT] = {
+        [NB_CONVOLUTION_TAPS] = {"linear_attn.conv1d.weight", nb_delta_qkv_width(kind->delta),
+                                 kind->convolution_taps},
+        [NB_DECAY_LOGS] = {"linear_attn.A_log", 1, head_count},
+        [NB_STEP_BIASES] = {"linear_attn.dt_bias", 1, head_count},
+        [NB_OUTPUT_SCALE] = {"layer_scalar", 1, 1},
+    };
+    bool is_present =
+        id == NB_OUTPUT_SCALE ? kind->has_output_scale : kind->mixer == NB_MIXER_GATED_DELTA;
+    return is_present ? constants[id] : (nb_constant){0};
+}
 
 const nb_module *nb_find_module(const nb_layer_kind *kind, nb_module_id id)
 {
@@ -68,5 +96,14 @@ nb_tensor_name nb_layer_path(int32_t layer)
 nb_tensor_name nb_module_path(int32_t layer, nb_module_id id)
 {
     const char *name = nb_module_name(id);
-    return nb_spell_name("%s.%s.%s", nb_layer_path(layer).text, module_names[id].parent, name);
+    if (id == NB_PER_LAYER_MODEL_PROJECTION)
+        return nb_spell_name("model.%s", name);
+    return nb_spell_name("%s.%s%s", nb_layer_path(layer).text, module_names[id].parent, name);
+}
+
+nb_tensor_name nb_norm_path(int32_t layer, const nb_layer_kind *kind, nb_norm_id id)
+{
+    if (id == NB_LAYER_INPUTS_NORM)
+        return nb_spell_name("model.%s", kind->norms[id].name);
+    return nb_spell_name("%s.%s", nb_layer_path(layer).text, kind->norms[id].name);
 }

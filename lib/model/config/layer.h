@@ -76,7 +76,7 @@ typedef enum {
 } nb_norm_id;
 
 typedef struct {
-    const char *name; /* static, within the layer; NULL if the layer lacks this norm */
+    const char *name; /* static; NULL if the layer lacks this norm. See nb_norm_path */
     int32_t size;
     /* A checkpoint stores each weight less one. Its shard holds 1 + w, in fp32 as transformers
      * adds them, so no kernel knows of this. */
@@ -121,6 +121,12 @@ typedef struct {
     int module_count;
 } nb_layer_kind;
 
+typedef struct {
+    const char *name; /* static: the tensor's, within the layer; NULL if the layer lacks it */
+    int32_t rows, cols;
+} nb_constant;
+
+nb_constant nb_find_constant(const nb_layer_kind *kind, nb_constant_id id);
 /* NULL if the layer has no such module. */
 const nb_module *nb_find_module(const nb_layer_kind *kind, nb_module_id id);
 /* Of all its modules' weights, without the biases. */
@@ -136,7 +142,7 @@ typedef struct {
 
 bool nb_module_sets_equal(const nb_module_set *a, const nb_module_set *b);
 
-/* -- Names, as transformers gives them -- */
+/* -- Names, as the text-only classes of transformers give them -- */
 
 typedef struct {
     char text[NB_TENSOR_NAME_BYTES];
@@ -148,3 +154,4 @@ nb_tensor_name nb_spell_name(const char *format, ...) NB_PRINTF(1);
 const char *nb_module_name(nb_module_id id);                   /* "q_proj" */
 nb_tensor_name nb_layer_path(int32_t layer);                   /* "model.layers.3" */
 nb_tensor_name nb_module_path(int32_t layer, nb_module_id id); /* "model.layers.3.mlp.up_proj" */
+nb_tensor_name nb_norm_path(int32_t layer, const nb_layer_kind *kind, nb_norm_id id);

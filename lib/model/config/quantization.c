@@ -2,8 +2,10 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "model/config/fields.h"
 
 #define REMEDY "; use the 16-bit model, or one in bitsandbytes' NF4 or in FP8"
@@ -42,8 +44,32 @@ static bool covers(const module_filter *filter, const char *path)
                        filter->limits) >= 0;
 }
 
-static void add_modules(named_modules *set, int32_t layer_count, module_filter *filter,
-                        const char *name)
+/* One way to spell a module's path, and its place in a named_modules. */
+typedef struct {
+    nb_tensor_name path;
+    bool *is_named;
+} spelling;
+
+/* Lists are written against whichever class was quantized, so each prefix counts. The caller frees
+ * the result, which ends with a zeroed item. */
+static spelling *spell_modules(named_modules *set, const nb_model_config *c)
+{
+    size_t most_count = NB_PREFIX_COUNT * ((size_t)c->layer_count * NB_MODULE_COUNT + 1);
+    spelling *all = nb_alloc(most_count + 1, sizeof *all), *next = all;
+    for (int p = 0; p < (c->layout.other_parts ? NB_PREFIX_COUNT : 1); p++) {
+        const char *prefix = nb_text_prefixes[p];
+        *next++ = (spelling){nb_prefixed_name(prefix, "lm_head"), &set->head};
+        for (int32_t layer = 0; layer < c->layer_count; layer++) {
+            const nb_layer_kind *kind = nb_kind_of(c, layer);
+            for (const nb_module *m = kind->modules; m < kind->modules + kind->module_count; m++)
+                *next++ = (spelling){nb_prefixed_name(prefix, nb_module_path(layer, m->id).text),
+                                     &set->modules.has[layer][m->id]};
+        }
+    }
+    return all;
+}
+
+static void add_modules(const spelling *spellings, module_filter *filter, const char *name)
 {
     enum { MAX_PATTERN_LENGTH = 256 };
     filter->name = name + (strncmp(name, "re:", 3) == 0 ? 3 : 0);
@@ -54,14 +80,12 @@ static void add_modules(named_modules *set, int32_t layer_count, module_filter *
                           ? pcre2_compile((PCRE2_SPTR)filter->name, PCRE2_ZERO_TERMINATED,
                                           PCRE2_ANCHORED, &problem, &place, NULL)
                           : NULL;
-    set->head |= covers(filter, "lm_head");
-    for (int32_t layer = 0; layer < layer_count; layer++)
-        for (nb_module_id m = 0; m < NB_MODULE_COUNT; m++)
-            set->modules.has[layer][m] |= covers(filter, nb_module_path(layer, m).text);
+    for (const spelling *s = spellings; s->is_named; s++)
+        *s->is_named |= covers(filter, s->path.text);
     pcre2_code_free(filter->pattern);
 }
 
-static bool parse_modules(named_modules *set, int32_t layer_count, const json_t *names,
+static bool parse_modules(named_modules *set, const nb_model_config *c, const json_t *names,
                           const char *key, nb_error *err)
 {
     enum { MAX_MATCH_STEPS = 2000 };
@@ -76,8 +100,10 @@ static bool parse_modules(named_modules *set, int32_t layer_count, const json_t 
                             .limits = pcre2_match_context_create(NULL)};
     NB_ASSERT(filter.match && filter.limits);
     pcre2_set_match_limit(filter.limits, MAX_MATCH_STEPS);
+    spelling *spellings = spell_modules(set, c);
     for (size_t i = 0; i < json_array_size(names); i++)
-        add_modules(set, layer_count, &filter, json_string_value(json_array_get(names, i)));
+        add_modules(spellings, &filter, json_string_value(json_array_get(names, i)));
+    free(spellings);
     pcre2_match_context_free(filter.limits);
     pcre2_match_data_free(filter.match);
     return true;
@@ -89,7 +115,7 @@ static bool parse_skipped(nb_model_config *c, const json_t *object, const char *
     named_modules skipped;
     if (!names)
         return true;
-    if (!parse_modules(&skipped, c->layer_count, names, key, err))
+    if (!parse_modules(&skipped, c, names, key, err))
         return false;
     /* A list replaces the usual exception for the head. */
     c->stored.packs_head = !c->tied_embeddings && !skipped.head;
@@ -127,12 +153,13 @@ static bool skip_untargeted(nb_model_config *c, json_t *groups, nb_error *err)
     if (!names)
         return true;
     named_modules targets;
-    bool ok = parse_modules(&targets, c->layer_count, names, "targets", err);
+    bool ok = parse_modules(&targets, c, names, "targets", err);
     json_decref(names);
     c->stored.packs_head &= targets.head;
     for (int32_t layer = 0; layer < c->layer_count; layer++)
         for (nb_module_id m = 0; m < NB_MODULE_COUNT; m++)
-            c->stored.skipped.has[layer][m] |= !targets.modules.has[layer][m];
+            if (nb_find_module(nb_kind_of(c, layer), m) && !targets.modules.has[layer][m])
+                c->stored.skipped.has[layer][m] = true;
     return ok;
 }
 

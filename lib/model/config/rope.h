@@ -4,9 +4,21 @@
 #include "base/json.h"
 #include "model/config/config.h"
 
-/* Reads a whole config.json. `theta` holds where that gives none. */
-bool nb_rope_parse(nb_rope_config *rope, const json_t *root, double theta, int32_t max_positions,
-                   nb_error *err);
+/* Whether a family's attention honours partial_rotary_factor. */
+typedef enum { NB_WHOLE_HEADS, NB_PART_OF_HEADS } nb_rope_reach;
+
+typedef struct {
+    int32_t head_size, max_positions;
+    nb_rope_reach reach;
+} nb_rope_use;
+
+/* Lends a config's rope_scaling, as transformers 4 calls it, or else its rope_parameters. */
+json_t *nb_rope_settings(const json_t *root);
+/* Reads the RoPE of a model that has one. */
+bool nb_rope_parse(nb_rope_config *rope, const json_t *root, nb_rope_use use, nb_error *err);
+/* Reads the settings that a config has for one type of layer. */
+bool nb_rope_parse_of_type(nb_rope_config *rope, const json_t *root, json_t *settings,
+                           nb_rope_use use, nb_error *err);
 
 /* The rows of a table for examples of up to this length. */
 int64_t nb_rope_row_count(const nb_rope_config *rope, int32_t longest_example);

@@ -34,8 +34,7 @@ const char *nb_torch_dtype(nb_weight_format format)
 void nb_dense_declare(nb_weight_files *files, const nb_slot *slot, nb_weight_format format)
 {
     const char *dtype = format == NB_WEIGHT_F32 ? "F32" : format == NB_WEIGHT_F16 ? "F16" : "BF16";
-    nb_weight_files_declare(files,
-                            &(nb_tensor_to_write){slot->name, dtype, nb_slot_shape(slot), NULL}, 1);
+    nb_weight_files_declare(files, &(nb_tensor_to_write){slot->name, dtype, slot->shape, NULL}, 1);
 }
 
 /* To nearest even, for a value that rounds to a finite one. */

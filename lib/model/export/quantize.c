@@ -25,11 +25,6 @@ typedef struct {
     char state[STATE_BYTES];
 } nf4_parts;
 
-static nb_shape vector_shape(int64_t size)
-{
-    return (nb_shape){1, {size}};
-}
-
 static void format_state(char state[STATE_BYTES], const nb_weight *w, nb_weight_format float_format)
 {
     json_t *object =
@@ -51,11 +46,11 @@ static void list_parts(nf4_parts *parts, const nb_slot *slot, const nb_weight *w
     int64_t block_count = NB_CEIL_DIV(value_count, NB_NF4_BLOCK_VALUES);
     int64_t group_count = NB_CEIL_DIV(block_count, NB_NF4_GROUP_BLOCKS);
     const nb_tensor_to_write suffixed[PART_COUNT] = {
-        {".quant_map", "F32", vector_shape(NB_COUNT(nb_nf4_levels)), nb_nf4_levels},
-        {".nested_quant_map", "F32", vector_shape(NB_NF4_SCALE_LEVEL_COUNT), w->scale_levels},
-        {".nested_absmax", "F32", vector_shape(group_count), w->group_scales},
-        {".quant_state.bitsandbytes__nf4", "U8", vector_shape(STATE_BYTES), parts->state},
-        {".absmax", "U8", vector_shape(block_count), w->scale_codes},
+        {".quant_map", "F32", nb_vector_shape(NB_COUNT(nb_nf4_levels)), nb_nf4_levels},
+        {".nested_quant_map", "F32", nb_vector_shape(NB_NF4_SCALE_LEVEL_COUNT), w->scale_levels},
+        {".nested_absmax", "F32", nb_vector_shape(group_count), w->group_scales},
+        {".quant_state.bitsandbytes__nf4", "U8", nb_vector_shape(STATE_BYTES), parts->state},
+        {".absmax", "U8", nb_vector_shape(block_count), w->scale_codes},
         {"", "U8", nb_matrix_shape(NB_CEIL_DIV(value_count, 2), 1), w->values}};
     for (int i = 0; i < PART_COUNT; i++) {
         snprintf(parts->names[i], sizeof parts->names[i], "%s%s", slot->name, suffixed[i].name);

@@ -16,7 +16,8 @@ static bool read_factor(double *factor, const json_t *root, const char *key, nb_
     return nb_field_number(factor, root, key, 1e-4, 1e4, err);
 }
 
-static bool describe_layers(nb_model_config *config, const json_t *root, nb_error *err)
+static bool describe_layers(nb_model_config *config, nb_layer_design layer, json_t *root,
+                            nb_error *err)
 {
     double embedding, residual, attention, logits;
     if (!read_factor(&embedding, root, "embedding_multiplier", err) ||
@@ -28,14 +29,12 @@ static bool describe_layers(nb_model_config *config, const json_t *root, nb_erro
     config->norm_eps = (float)(config->norm_eps / (residual * residual));
     config->softmax_scale = (float)attention;
     config->head_input_scale = (float)(1 / logits);
-    return nb_llama.describe_layers(config, root, err);
+    return nb_llama.describe_layers(config, layer, root, err);
 }
 
 const nb_family nb_granite = {
     .name = "granite",
     .class_name = "GraniteForCausalLM",
-    .max_positions = 2048,
-    .rope_theta = 10000,
-    .end_token = 2,
+    .defaults = NB_JSON({"max_position_embeddings" : 2048, "eos_token_id" : 2}),
     .describe_layers = describe_layers,
 };

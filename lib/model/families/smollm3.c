@@ -21,30 +21,30 @@ static bool read_ropes(int32_t *ropes, int32_t layer_count, const json_t *root, 
     return true;
 }
 
-static bool describe_layers(nb_model_config *config, const json_t *root, nb_error *err)
+static bool describe_layers(nb_model_config *config, nb_layer_design layer, json_t *root,
+                            nb_error *err)
 {
-    nb_layer_design layer = {.mixer = NB_MIXER_ATTENTION, .feed = NB_FEED_GATED_MLP};
     const int32_t layer_count = config->layer_count;
     int32_t ropes[NB_MAX_LAYERS], windows[NB_MAX_LAYERS], window = 0;
     bool slides = false;
-    if (!nb_field_flag(&layer.has_qkv_bias, root, "attention_bias", err) ||
+    if (!nb_read_rope(config, &layer, NB_WHOLE_HEADS, root, err) ||
+        !nb_read_attention_bias(&layer, root, err) ||
         !nb_field_flag(&layer.has_mlp_bias, root, "mlp_bias", err) ||
         !nb_field_flag(&slides, root, "use_sliding_window", err) ||
         (slides && !nb_read_window(&window, root, err)) ||
         !read_ropes(ropes, layer_count, root, err))
         return false;
-    layer.has_o_bias = layer.has_qkv_bias;
     for (int32_t i = 0; i < layer_count; i++)
         windows[i] = ropes[i] == WITHOUT_ROPE ? window : 0;
-    if (!nb_read_layer_types(windows, layer_count, root, window, err))
+    if (!nb_read_windows(windows, layer_count, root, window, err))
         return false;
 
     config->ropes[WITHOUT_ROPE] =
-        (nb_rope_config){.kind = NB_ROPE_NONE, .size = config->head_size, .amplitude = 1};
+        (nb_rope_config){.kind = NB_ROPE_NONE, .size = layer.attention.head_size, .amplitude = 1};
     config->rope_count = 2;
     for (int32_t i = 0; i < layer_count; i++) {
-        layer.rope = ropes[i];
-        layer.window = windows[i];
+        layer.attention.rope = ropes[i];
+        layer.attention.window = windows[i];
         nb_set_layer(config, i, &layer);
     }
     return true;
@@ -53,10 +53,12 @@ static bool describe_layers(nb_model_config *config, const json_t *root, nb_erro
 const nb_family nb_smollm3 = {
     .name = "smollm3",
     .class_name = "SmolLM3ForCausalLM",
-    .kv_head_count = 4,
-    .max_positions = 32768,
-    .rope_theta = 2000000,
-    .end_token = 128001,
-    .tied_embeddings = true,
+    .defaults = NB_JSON({
+        "num_key_value_heads" : 4,
+        "max_position_embeddings" : 32768,
+        "rope_theta" : 2e6,
+        "eos_token_id" : 128001,
+        "tie_word_embeddings" : true
+    }),
     .describe_layers = describe_layers,
 };

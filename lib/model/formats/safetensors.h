@@ -19,6 +19,11 @@ typedef struct {
     char text[24 * NB_MAX_DIMS];
 } nb_shape_text;
 
+static inline nb_shape nb_vector_shape(int64_t size)
+{
+    return (nb_shape){1, {size}};
+}
+
 static inline nb_shape nb_matrix_shape(int64_t rows, int64_t cols)
 {
     return (nb_shape){2, {rows, cols}};

@@ -162,6 +162,11 @@ const nb_safetensors *nb_tensor_files_at(const nb_tensor_files *checkpoint, size
     return index < checkpoint->file_count ? checkpoint->files[index] : NULL;
 }
 
+const nb_stored_tensor *nb_tensor_files_tensor_at(const nb_tensor_files *checkpoint, size_t index)
+{
+    return index < checkpoint->entry_count ? checkpoint->entries[index].tensor : NULL;
+}
+
 const nb_stored_tensor *nb_tensor_files_take(nb_tensor_files *checkpoint, const char *name)
 {
     entry *found = bsearch(&(entry){.name = name}, checkpoint->entries, checkpoint->entry_count,

@@ -17,6 +17,9 @@ void nb_tensor_files_free(nb_tensor_files *checkpoint); /* accepts NULL */
 /* Lends the open files in turn, and gives NULL past the last. */
 const nb_safetensors *nb_tensor_files_at(const nb_tensor_files *checkpoint, size_t index);
 
+/* Lends the tensors in the order of their names, and gives NULL past the last. */
+const nb_stored_tensor *nb_tensor_files_tensor_at(const nb_tensor_files *checkpoint, size_t index);
+
 /* Marks a tensor as understood and lends it, or returns NULL if there is none of that name. */
 const nb_stored_tensor *nb_tensor_files_take(nb_tensor_files *checkpoint, const char *name);
 /* Takes the first tensor that nobody has taken, or returns NULL. */

@@ -33,11 +33,16 @@ typedef struct {
     float values[PIECE_VALUES];
 } digester;
 
+static weight_group group_of(nb_slot_role role)
+{
+    if (role == NB_ROLE_EMBEDDING || role == NB_ROLE_LAYER_INPUT_TABLE)
+        return EMBEDDING;
+    return role == NB_ROLE_LINEAR || role == NB_ROLE_HEAD ? LINEAR : VECTORS;
+}
+
 static void add_to_sketch(digester *d, nb_slot_role role, int64_t count)
 {
-    weight_group group = role == NB_ROLE_EMBEDDING                      ? EMBEDDING
-                         : role == NB_ROLE_NORM || role == NB_ROLE_BIAS ? VECTORS
-                                                                        : LINEAR;
+    weight_group group = group_of(role);
     for (int64_t first = 0; first < count; first += SKETCH_SUMS) {
         uint64_t signs = nb_mix(0, d->sampled_count++);
         for (int64_t i = 0; i < NB_MIN(SKETCH_SUMS, count - first); i++)
@@ -80,8 +85,9 @@ static bool add_weight(digester *d, const nb_weight_plan *plan, nb_error *err)
     int64_t value_count = (int64_t)plan->slot.rows * plan->slot.cols;
     int64_t piece_count = NB_CEIL_DIV(value_count, PIECE_VALUES);
     int64_t stride = NB_CEIL_DIV(piece_count, SAMPLED_PIECES);
-    for (int64_t piece = 0; ok && piece < piece_count;
-         piece += plan->slot.role == NB_ROLE_LINEAR ? stride : 1) {
+    bool is_sampled =
+        plan->slot.role == NB_ROLE_LINEAR || plan->slot.role == NB_ROLE_LAYER_INPUT_TABLE;
+    for (int64_t piece = 0; ok && piece < piece_count; piece += is_sampled ? stride : 1) {
         int64_t first = piece * PIECE_VALUES, count = NB_MIN(PIECE_VALUES, value_count - first);
         ok = read_values(d->values, &reader, first, count, err);
         nb_hasher_add(d->hasher, d->values, (size_t)count * sizeof *d->values);

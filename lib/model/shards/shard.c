@@ -54,22 +54,53 @@ static bool check_record(const nb_weight_record *record, const nb_slot *slot, nb
 
 size_t nb_layer_input_table_bytes(const nb_model_config *config, size_t shard_bytes)
 {
-    (void)config, (void)shard_bytes;
-    return 0;
+    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+    if (nb_shard_slots(slots, config, NB_EMBEDDING_STAGE) == 1)
+        return 0;
+    nb_weight_record records[2];
+    nb_weight_offsets offsets[2];
+    for (int i = 0; i < 2; i++)
+        records[i] = (nb_weight_record){
+            .format = NB_WEIGHT_BF16, .rows = slots[i].rows, .cols = slots[i].cols};
+    if (nb_shard_lay_out(offsets, records, 2) < shard_bytes)
+        records[0].format = records[1].format = NB_WEIGHT_F32;
+    size_t end = nb_shard_lay_out(offsets, records, 2);
+    return NB_MIN(end - offsets[1].values, shard_bytes);
 }
 
 nb_weight *nb_weight_of_slot(nb_model_weights *weights, const nb_model_config *config,
                              const nb_slot *slot)
 {
     if (slot->stage == NB_EMBEDDING_STAGE)
-        return &weights->embedding;
+        return slot->role == NB_ROLE_EMBEDDING ? &weights->embedding : &weights->layer_input_table;
     if (slot->stage == nb_head_stage(config))
         return slot->role == NB_ROLE_HEAD ? &weights->head : &weights->final_norm;
     nb_layer_weights *layer = &weights->layers[nb_stage_layer(slot->stage)];
     if (slot->role == NB_ROLE_NORM)
         return &layer->norms[slot->norm];
+    if (slot->role == NB_ROLE_CONSTANT)
+        return &layer->constants[slot->constant];
     return slot->role == NB_ROLE_BIAS ? &layer->biases[slot->module]
                                       : &layer->modules[slot->module];
+}
+
+static bool view_weight(nb_model_weights *weights, const nb_model_config *config,
+                        const nb_slot *slot, const nb_weight_record *record,
+                        const nb_weight_offsets *at, const nb_shard *shard, const void *placed,
+                        nb_error *err)
+{
+    nb_weight on_host = nb_weight_record_view(record, at, shard->data, shard->data);
+    *nb_weight_of_slot(weights, config, slot) =
+        slot->role == NB_ROLE_LAYER_INPUT_TABLE
+            ? on_host
+            : nb_weight_record_view(record, at, shard->data, placed);
+    float scale = on_host.scale_offset;
+    if (slot->role == NB_ROLE_CONSTANT && slot->constant == NB_OUTPUT_SCALE) {
+        nb_weight_decode(&scale, &on_host, 0, 1);
+        weights->layers[nb_stage_layer(slot->stage)].output_scale = scale;
+    }
+    return isfinite(scale) ||
+           nb_fail(err, "a shard gives %s a scale that is not finite" REMEDY, slot->name);
 }
 
 bool nb_shard_view(nb_model_weights *weights, const nb_model_config *config, int32_t index,
@@ -92,6 +123,9 @@ bool nb_shard_view(nb_model_weights *weights, const nb_model_config *config, int
     for (int i = 0; i < count; i++)
         if (!check_record(&records[i], &slots[i], err))
             return false;
+    if (slots[count - 1].role == NB_ROLE_LAYER_INPUT_TABLE &&
+        records[count - 1].format != records[0].format)
+        return nb_fail(err, "shard %d holds its two embeddings in different formats" REMEDY, index);
     nb_weight_offsets offsets[NB_MAX_SHARD_WEIGHTS];
     size_t size_bytes = nb_shard_lay_out(offsets, records, count);
     if (shard->size_bytes != size_bytes)
@@ -100,13 +134,9 @@ bool nb_shard_view(nb_model_weights *weights, const nb_model_config *config, int
 
     if (index != NB_EMBEDDING_STAGE && index != nb_head_stage(config))
         weights->layers[nb_stage_layer(index)] = (nb_layer_weights){.output_scale = 1};
-    for (int i = 0; i < count; i++) {
-        nb_weight *weight = nb_weight_of_slot(weights, config, &slots[i]);
-        *weight = nb_weight_record_view(&records[i], &offsets[i], shard->data, placed);
-        if (!isfinite(weight->scale_offset))
-            return nb_fail(err, "a shard gives %s a scale that is not finite" REMEDY,
-                           slots[i].name);
-    }
+    for (int i = 0; i < count; i++)
+        if (!view_weight(weights, config, &slots[i], &records[i], &offsets[i], shard, placed, err))
+            return false;
     if (shares_head)
         weights->head = weights->embedding;
     return true;

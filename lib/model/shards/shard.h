@@ -51,7 +51,9 @@ typedef struct {
     nb_weight head; /* the embedding again if the two are tied */
 } nb_model_weights;
 
-/* How many bytes at the end of the embedding's shard are layer_input_table's. */
+/* How many bytes at the end of the embedding's shard are layer_input_table's, with its padding; 0
+ * if there is none. What is left is a multiple of NB_SHARD_ALIGNMENT. The table's values are as
+ * wide as the embedding's, so the shard's size tells whether that is 16 bits or 32. */
 size_t nb_layer_input_table_bytes(const nb_model_config *config, size_t shard_bytes);
 
 nb_weight *nb_weight_of_slot(nb_model_weights *weights, const nb_model_config *config,

@@ -4,11 +4,13 @@
 #include "model/config/config.h"
 #include "model/formats/safetensors.h"
 
-enum { NB_MAX_SHARD_WEIGHTS = NB_NORM_COUNT + 2 * NB_MODULE_COUNT };
+enum { NB_MAX_SHARD_WEIGHTS = NB_NORM_COUNT + NB_CONSTANT_COUNT + 2 * NB_MODULE_COUNT };
 
 typedef enum {
     NB_ROLE_EMBEDDING,
+    NB_ROLE_LAYER_INPUT_TABLE,
     NB_ROLE_NORM,
+    NB_ROLE_CONSTANT,
     NB_ROLE_LINEAR,
     NB_ROLE_BIAS,
     NB_ROLE_HEAD
@@ -16,20 +18,16 @@ typedef enum {
 
 /* A weight that a config calls for. */
 typedef struct {
-    char name[NB_TENSOR_NAME_BYTES]; /* in a transformers checkpoint */
+    char name[NB_TENSOR_NAME_BYTES]; /* in a text-only checkpoint; see layout.h */
     nb_slot_role role;
     int32_t stage;
     nb_module_id module; /* of a linear weight or a bias */
     nb_norm_id norm;     /* of a layer's norm */
-    uint32_t rows, cols;
+    nb_constant_id constant;
+    bool is_stored_less_one; /* see nb_norm */
+    nb_shape shape;          /* in a checkpoint */
+    uint32_t rows, cols;     /* in a shard, where every weight is a matrix */
 } nb_slot;
-
-/* As a checkpoint stores it: a vector has one dimension there. */
-static inline nb_shape nb_slot_shape(const nb_slot *slot)
-{
-    bool is_vector = slot->role == NB_ROLE_NORM || slot->role == NB_ROLE_BIAS;
-    return is_vector ? (nb_shape){1, {slot->cols}} : nb_matrix_shape(slot->rows, slot->cols);
-}
 
 static inline bool nb_slot_may_be_quantized(const nb_slot *slot)
 {
@@ -40,3 +38,7 @@ static inline bool nb_slot_may_be_quantized(const nb_slot *slot)
  * comes last; a tied model's shard may leave it out. */
 int nb_shard_slots(nb_slot slots[NB_MAX_SHARD_WEIGHTS], const nb_model_config *config,
                    int32_t stage);
+
+/* Whether a checkpoint may hold this tensor though training does not use it: it is of another part
+ * of the model, or of the k or v that older checkpoints store for a layer that borrows them. */
+bool nb_is_passed_over(const nb_model_config *config, const char *prefix, const char *stored_name);

@@ -137,7 +137,7 @@ tensor_list model_tensors(const nb_model_config *config, const char *dtype)
         int count = nb_shard_slots(slots, config, index);
         for (const nb_slot *slot = slots; slot < slots + count; slot++)
             if (slot->role != NB_ROLE_HEAD || !config->tied_embeddings)
-                set_tensor(&list, slot->name, dtype, nb_slot_shape(slot));
+                set_tensor(&list, slot->name, dtype, slot->shape);
     }
     return list;
 }
@@ -198,10 +198,9 @@ nb_packed_model *pack_recorded_matrix(nb_weight *weight, const json_t *recorded,
     ck_assert(json_unpack((json_t *)recorded, "{s:s, s:i, s:i, s:i}", "dtype", &dtype, "rows",
                           &rows, "cols", &cols, "zero_count", &zero_count) == 0);
     nb_model_config config = tiny_config("{'num_hidden_layers': 1}");
-    config.intermediate_size = rows;
+    nb_layer_design design = {.attention = nb_kind_of(&config, 0)->attention, .mlp_width = rows};
     config.hidden_size = cols;
-    for (int32_t layer = 0; layer < config.layer_count; layer++)
-        nb_set_layer(&config, layer, &(nb_layer_design){0});
+    nb_set_layer(&config, 0, &design);
     tensor_list tensors = model_tensors(&config, dtype);
     void *values = set_tensor(&tensors, "model.layers.0.mlp.up_proj.weight", dtype,
                               nb_matrix_shape(rows, cols));

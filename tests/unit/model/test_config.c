@@ -30,7 +30,7 @@ static void assert_tensors(const nb_model_config *config, const json_t *expected
         int count = nb_shard_slots(slots, config, shards[s]);
         for (int i = 0; i < count; i++, total++) {
             const json_t *dims = json_object_get(expected, slots[i].name);
-            nb_shape shape = nb_slot_shape(&slots[i]);
+            nb_shape shape = slots[i].shape;
             ck_assert_msg(json_array_size(dims) == (size_t)shape.dim_count, "%s", slots[i].name);
             for (int d = 0; d < shape.dim_count; d++)
                 ck_assert_int_eq(shape.dims[d], integer_at(dims, (size_t)d));
@@ -106,10 +106,9 @@ static void assert_refusal(const refusal *expected)
 
 static const refusal rope_refusals[] = {
     {"{'rope_scaling': {'type': 'dynamic', 'factor': 2}}", "rope_type dynamic"},
-    {"{'rope_parameters': {'rope_type': 'longrope'}}", "rope_type longrope"},
+    {"{'rope_parameters': {'rope_type': 'longrope'}}", "short_factor must list 4"},
     {"{'rope_parameters': {'full_attention': {'rope_theta': 5}}}", "full_attention layers"},
-    {"{'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale': 1}}", "mscale is"},
-    {"{'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale_all_dim': 1}}", "mscale_all_dim"},
+    {"{'rope_scaling': {'type': 'yarn', 'factor': 2, 'mscale': -1}}", "mscale must be"},
     {"{'partial_rotary_factor': 0.5}", "partial_rotary_factor"},
     {"{'rope_parameters': {'partial_rotary_factor': 0.5}}", "partial_rotary_factor"},
     {"{'rope_interleaved': true}", "rope_interleaved"},

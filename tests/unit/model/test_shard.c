@@ -60,7 +60,7 @@ START_TEST(arrays_are_aligned_in_the_placed_copy_and_padding_is_zero)
     erase(header, sizeof *header + RECORD_COUNT * sizeof *records);
     erase(weights.layers[0].norms[NB_MIXER_NORM].values, sizeof(uint16_t[18]));
     erase(weights.layers[0].norms[NB_FEED_NORM].values, sizeof(uint16_t[18]));
-    for (nb_module_id m = 0; m < NB_MODULE_COUNT; m++) {
+    for (nb_module_id m = 0; m <= NB_DOWN_PROJ; m++) {
         const nb_weight *w = &weights.layers[0].modules[m];
         erase(w->values, w->rows * w->cols / 2);
         erase(w->scale_codes, NB_CEIL_DIV(w->rows * w->cols, 64));
@@ -153,7 +153,7 @@ START_TEST(no_flipped_bit_leads_a_view_outside_the_shard)
         bytes[bit / 8] ^= (uint8_t)(1 << bit % 8);
         bool accepted = view(&copy, FIRST_LAYER, &err);
         ck_assert(!accepted || bit >= 8 * sizeof *header);
-        for (nb_module_id m = 0; accepted && m < NB_MODULE_COUNT; m++) {
+        for (nb_module_id m = 0; accepted && m <= NB_DOWN_PROJ; m++) {
             const nb_weight *w = &weights.layers[0].modules[m];
             ck_assert_int_eq(w->format, NB_WEIGHT_NF4);
             ck_assert_int_eq(w->rows, nb_find_module(nb_kind_of(&config, 0), m)->outputs);

@@ -32,6 +32,8 @@ static void add_config(nb_hasher *hasher, const nb_model_config *config)
             add_text(hasher, slots[i].name);
             add_number(hasher, slots[i].rows);
             add_number(hasher, slots[i].cols);
+            if (slots[i].is_stored_less_one)
+                add_text(hasher, "less one");
         }
     }
 }

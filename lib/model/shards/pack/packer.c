@@ -43,15 +43,19 @@ static int64_t value_count_of(const nb_weight_plan *plan)
     return (int64_t)plan->slot.rows * plan->slot.cols;
 }
 
-/* Like a model before training: norms of 1, and other values with a deviation of 0.02. */
+/* Like a model before training: norms and scales of 1, and other values with a deviation of 0.02.
+ */
 static void draw_piece(uint16_t *bf16, const nb_slot *slot, int64_t first, int64_t count)
 {
+    bool is_one = slot->role == NB_ROLE_NORM ||
+                  (slot->role == NB_ROLE_CONSTANT && slot->constant == NB_OUTPUT_SCALE);
+    float stored_one = slot->is_stored_less_one ? 0 : 1;
     uint64_t stream;
     nb_hash name = nb_hash_of(slot->name, strlen(slot->name));
     memcpy(&stream, name.bytes, sizeof stream);
     nb_random random = nb_random_start((uint64_t)first, NB_RANDOM_SYNTHETIC, stream);
     for (int64_t i = 0; i < count; i++) {
-        float value = slot->role == NB_ROLE_NORM ? 1 : (nb_random_unit(&random) - 0.5F) * 0.07F;
+        float value = is_one ? stored_one : (nb_random_unit(&random) - 0.5F) * 0.07F;
         bf16[i] = (uint16_t)(nb_float_bits(value) >> 16);
     }
 }
@@ -77,6 +81,16 @@ static bool copy_piece(const weight_job *job, piece_scratch *scratch, int64_t fi
 {
     void *out = job->out + (size_t)first * nb_float_size(job->plan->source_format);
     return read_piece(out, scratch->values, job->plan, first, end - first, err);
+}
+
+static bool add_one_to_piece(const weight_job *job, piece_scratch *scratch, int64_t first,
+                             int64_t end, nb_error *err)
+{
+    if (!read_piece(scratch->raw, scratch->values, job->plan, first, end - first, err))
+        return false;
+    for (int64_t i = first; i < end; i++)
+        ((float *)job->out)[i] = 1 + scratch->values[i - first];
+    return true;
 }
 
 static bool pack_nf4_piece(const weight_job *job, piece_scratch *scratch, int64_t first,
@@ -151,6 +165,8 @@ static bool pack_floats(uint8_t *out, float *scales, const nb_weight_plan *plan,
                       .pack = plan->record.format == NB_WEIGHT_NF4 ? pack_nf4_piece : copy_piece,
                       .task_values = PIECE_VALUES,
                       .err = err};
+    if (plan->slot.is_stored_less_one)
+        job.pack = add_one_to_piece;
     if (plan->record.format == NB_WEIGHT_FP8) {
         job.pack = pack_fp8_band;
         job.task_values = (int64_t)plan->record.block.rows * plan->record.cols;

@@ -49,7 +49,7 @@ static bool plan_floats(nb_weight_plan *weight, const nb_model_config *config, n
     const nb_stored_tensor *tensor = weight->tensor;
     if (!nb_float_format_of(&weight->source_format, tensor, err))
         return false;
-    nb_shape shape = nb_slot_shape(&weight->slot);
+    nb_shape shape = weight->slot.shape;
     if (!nb_shape_equal(&tensor->shape, &shape))
         return nb_fail(err, "%s holds %s as %s, but config.json needs %s" MISMATCH_REMEDY,
                        tensor->file->path, tensor->name, nb_shape_format(&tensor->shape).text,
@@ -58,23 +58,39 @@ static bool plan_floats(nb_weight_plan *weight, const nb_model_config *config, n
     return true;
 }
 
-static bool plan_weight(nb_weight_plan *weight, nb_tensor_files *checkpoint, const char *folder,
+static bool plan_weight(nb_weight_plan *weight, const nb_model_plan *plan, const char *folder,
                         const nb_model_config *config, nb_quant quant, nb_error *err)
 {
     if (!weight->tensor)
-        return nb_fail(err, "the weights in %s lack %s" MISMATCH_REMEDY, folder, weight->slot.name);
-    return nb_plan_prequantized(weight, checkpoint, config, err) &&
+        return nb_fail(err, "the weights in %s lack %s" MISMATCH_REMEDY, folder,
+                       nb_prefixed_name(plan->prefix, weight->slot.name).text);
+    return nb_plan_prequantized(weight, plan->checkpoint, config, err) &&
            (nb_is_quantized(weight->source_format) || plan_floats(weight, config, quant, err));
 }
 
-static bool check_no_leftovers(nb_tensor_files *checkpoint, const nb_model_config *config,
-                               nb_error *err)
+/* The shard's size must tell where the table starts. */
+static bool check_embeddings_alike(const nb_shard_plan *shard, nb_error *err)
+{
+    const nb_weight_plan *first = shard->weights, *last = first + shard->weight_count - 1;
+    return first->source_format == last->source_format ||
+           nb_fail(err, "%s is %s, but %s is %s; save the model in one type", first->tensor->name,
+                   first->tensor->dtype, last->tensor->name, last->tensor->dtype);
+}
+
+static bool take_leftovers(nb_model_plan *plan, const nb_model_config *config, nb_error *err)
 {
     const nb_stored_tensor *tensor;
-    while ((tensor = nb_tensor_files_take_leftover(checkpoint))) {
+    while ((tensor = nb_tensor_files_take_leftover(plan->checkpoint))) {
+        if (config->stored.linear_format == NB_WEIGHT_FP8 && nb_scales_activations(tensor->name))
+            continue;
+        if (nb_is_passed_over(config, plan->prefix, tensor->name)) {
+            plan->others =
+                nb_realloc(plan->others, plan->other_count + 1, sizeof(nb_stored_tensor *));
+            plan->others[plan->other_count++] = tensor;
+            continue;
+        }
         /* Old checkpoints store this buffer, which transformers computes afresh too. */
-        if (!strstr(tensor->name, ".rotary_emb.inv_freq") &&
-            !(config->stored.linear_format == NB_WEIGHT_FP8 && nb_scales_activations(tensor->name)))
+        if (!strstr(tensor->name, ".rotary_emb.inv_freq"))
             return nb_fail(err, "%s holds %.200s, which has no place in this model" MISMATCH_REMEDY,
                            tensor->file->path, tensor->name);
     }
@@ -130,35 +146,32 @@ static bool tie_head(nb_shard_plan *last, const nb_weight_plan *embedding, nb_er
     return true;
 }
 
-/* A model that was saved without its head's class, as LlamaModel, has no prefix. */
-static const nb_stored_tensor *take_tensor(nb_tensor_files *checkpoint, const char *name)
+static const nb_stored_tensor *take_tensor(const nb_model_plan *plan, const nb_slot *slot)
 {
-    static const char prefix[] = "model.";
-    const nb_stored_tensor *tensor = nb_tensor_files_take(checkpoint, name);
-    if (tensor || strncmp(name, prefix, strlen(prefix)) != 0)
-        return tensor;
-    return nb_tensor_files_take(checkpoint, name + strlen(prefix));
+    return nb_tensor_files_take(plan->checkpoint, nb_prefixed_name(plan->prefix, slot->name).text);
 }
 
 static bool assign_tensors(nb_model_plan *plan, const char *folder, const nb_model_config *config,
                            nb_quant quant, nb_error *err)
 {
     nb_shard_plan *first = plan->shards, *last = first + plan->shard_count - 1;
+    plan->prefix = nb_find_text_prefix(plan->checkpoint, "", nb_module_prefix(&config->layout));
     for (nb_shard_plan *shard = first; shard <= last; shard++)
         for (int i = 0; i < shard->weight_count; i++)
-            shard->weights[i].tensor = take_tensor(plan->checkpoint, shard->weights[i].slot.name);
+            shard->weights[i].tensor = take_tensor(plan, &shard->weights[i].slot);
 
     nb_weight_plan *embedding = &first->weights[0], *head = &last->weights[last->weight_count - 1];
-    if (config->tied_embeddings) { /* the shared tensor may be stored under either name */
+    /* A shared tensor may be stored under either name. */
+    if (config->tied_embeddings || config->stored.may_lack_head) {
         embedding->tensor = embedding->tensor ? embedding->tensor : head->tensor;
         head->tensor = head->tensor ? head->tensor : embedding->tensor;
     }
 
     for (nb_shard_plan *shard = first; shard <= last; shard++)
         for (int i = 0; i < shard->weight_count; i++)
-            if (!plan_weight(&shard->weights[i], plan->checkpoint, folder, config, quant, err))
+            if (!plan_weight(&shard->weights[i], plan, folder, config, quant, err))
                 return false;
-    return check_no_leftovers(plan->checkpoint, config, err) &&
+    return check_embeddings_alike(first, err) && take_leftovers(plan, config, err) &&
            check_quantized_as_stated(plan, folder, config, err) &&
            (!config->tied_embeddings || tie_head(last, embedding, err));
 }
@@ -186,7 +199,8 @@ nb_model_plan *nb_model_plan_random(const nb_model_config *config, nb_quant quan
             weight->source_format = NB_WEIGHT_BF16;
             weight->record = nb_expected_record(&weight->slot, config, quant);
             if (!nb_is_quantized(weight->record.format))
-                weight->record.format = NB_WEIGHT_BF16;
+                weight->record =
+                    nb_floats_record(&weight->slot, NB_WEIGHT_BF16, config, NB_QUANT_NONE);
         }
     }
     measure(plan);
@@ -198,6 +212,7 @@ void nb_model_plan_free(nb_model_plan *plan)
     if (!plan)
         return;
     nb_tensor_files_free(plan->checkpoint);
+    free(plan->others);
     free(plan->shards);
     free(plan);
 }

@@ -35,6 +35,10 @@ typedef struct {
     int32_t shard_count;
     nb_shard_plan *shards;
     nb_tensor_files *checkpoint;
+    const char *prefix; /* static: of the text model's tensors */
+    /* The tensors that training passes over, in the order of their names. */
+    const nb_stored_tensor **others;
+    size_t other_count;
 } nb_model_plan;
 
 nb_model_plan *nb_model_plan_open(const char *folder, const nb_model_config *config, nb_quant quant,

@@ -198,7 +198,7 @@ static bool plan_fp8(stored_weight stored, nb_fp8_block block, nb_error *err)
 {
     nb_weight_plan *weight = stored.weight;
     const nb_stored_tensor *codes = weight->tensor;
-    nb_shape shape = nb_slot_shape(&weight->slot);
+    nb_shape shape = weight->slot.shape;
     if (!nb_shape_equal(&codes->shape, &shape))
         return nb_fail(err,
                        "%s holds %s as %s, but config.json needs %s; check that the two belong to "

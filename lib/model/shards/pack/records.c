@@ -30,6 +30,8 @@ nb_weight_record nb_nf4_record(const nb_slot *slot, bool is_double_quantized)
 nb_weight_record nb_floats_record(const nb_slot *slot, nb_weight_format stored,
                                   const nb_model_config *config, nb_quant quant)
 {
+    if (slot->is_stored_less_one)
+        return record_for(slot, NB_WEIGHT_F32);
     /* What a prequantized model leaves in 16 bits, it leaves so on purpose. */
     if (slot->role != NB_ROLE_LINEAR || quant == NB_QUANT_NONE ||
         nb_is_quantized(config->stored.linear_format))

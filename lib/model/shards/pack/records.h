@@ -4,8 +4,8 @@
 #include "model/shards/shard.h"
 #include "model/shards/shard_format.h"
 
-/* What becomes of the layers' modules, unless the model is prequantized. Embeddings, norms,
- * biases and the head stay as stored. */
+/* What becomes of the layers' modules, unless the model is prequantized. All other weights
+ * stay as stored, but for norms that are stored less one. */
 typedef enum { NB_QUANT_NF4, NB_QUANT_NONE, NB_QUANT_FP8 } nb_quant;
 #define NB_QUANT_NAMES "nf4|none|fp8"
 
