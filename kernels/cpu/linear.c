@@ -5,23 +5,31 @@
 #include "kernels/cpu/product.h"
 #include "kernels/dropout.h"
 
-/* Two matrices of r by T for each part, and then two of r by the sum of O. */
-static int64_t scratch_floats(int64_t rank, int64_t token_count, int64_t output_count)
+/* Of r by T, for each part. In fp32, u and du serve as operands where they lie. */
+static int64_t hidden_matrix_count(const nb_routines *routines)
 {
-    return 2 * rank *
-           (NB_MAX_LINEAR_PARTS * nb_scratch_stride(token_count) + nb_scratch_stride(output_count));
+    return routines->dtype == NB_F32 ? 1 : 2;
 }
 
-nb_scratch_need nb_linear_need(const nb_kernel_limits *limits)
+/* Those matrices, and then two of r by the sum of O. */
+static int64_t scratch_floats(const nb_routines *routines, int64_t rank, int64_t token_count,
+                              int64_t output_count)
 {
-    return (nb_scratch_need){
-        .shared = scratch_floats(limits->rank, limits->token_count, limits->feature_count)};
+    return rank *
+           (NB_MAX_LINEAR_PARTS * hidden_matrix_count(routines) * nb_scratch_stride(token_count) +
+            2 * nb_scratch_stride(output_count));
+}
+
+nb_scratch_need nb_linear_need(const nb_routines *routines, const nb_kernel_limits *limits)
+{
+    return (nb_scratch_need){.shared = scratch_floats(routines, limits->rank, limits->token_count,
+                                                      limits->feature_count)};
 }
 
 /* One adapted part's share of it, all fp32. */
 typedef struct {
     nb_tensor hidden_t;     /* [r, T]: u^T or du^T */
-    nb_tensor hidden;       /* [T, r]: u, or its words */
+    nb_tensor hidden;       /* [T, r]: u, or its words. In fp32, in the place of the last */
     nb_tensor du_words;     /* [r, T], in the place of the last */
     nb_tensor b_gradient_t; /* [r, O] */
     nb_tensor b_words;      /* [O, r] */
@@ -33,13 +41,15 @@ static part_scratch scratch_of(const nb_stream *s, const nb_linear *linear, int 
     int64_t r = linear->parts[p].a.rows, width = linear->parts[p].weight.rows, col = 0;
     for (int before = 0; before < p; before++)
         col += linear->parts[before].weight.rows;
-    float *all = nb_shared_scratch(s, scratch_floats(r, y.rows, y.cols));
+    float *all = nb_shared_scratch(s, scratch_floats(nb_routines_of(s), r, y.rows, y.cols));
     int64_t stride = nb_scratch_stride(y.rows), wide_stride = nb_scratch_stride(y.cols);
-    float *own = all + 2 * r * stride * p, *wide = all + 2 * r * stride * NB_MAX_LINEAR_PARTS;
+    int64_t own_floats = hidden_matrix_count(nb_routines_of(s)) * r * stride;
+    float *own = all + own_floats * p, *last = own + own_floats - r * stride;
+    float *wide = all + own_floats * NB_MAX_LINEAR_PARTS;
     return (part_scratch){
         .hidden_t = {own, NB_F32, r, y.rows, stride},
-        .hidden = nb_matrix(own + r * stride, NB_F32, y.rows, r),
-        .du_words = {own + r * stride, NB_F32, r, y.rows, stride},
+        .hidden = nb_matrix(last, NB_F32, y.rows, r),
+        .du_words = {last, NB_F32, r, y.rows, stride},
         .b_gradient_t = {wide + col, NB_F32, r, width, wide_stride},
         .b_words = nb_matrix(wide + r * (wide_stride + col), NB_F32, width, r),
     };
@@ -74,9 +84,9 @@ static nb_tensor part_of_u(nb_tensor u, const nb_linear *linear, int p)
     return nb_tensor_cols(u, p * rank, rank);
 }
 
-/* u^T = A dropout(x)^T, and u from it, both left in scratch. */
-static void project_down(const nb_stream *s, nb_tensor y, nb_tensor x, const nb_linear *linear,
-                         const nb_dropout *dropout)
+/* u^T = A dropout(x)^T, and from it u, which in bf16 waits in scratch to be rounded. */
+static void project_down(const nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x,
+                         const nb_linear *linear, const nb_dropout *dropout)
 {
     nb_product products[NB_MAX_LINEAR_PARTS];
     int count = 0;
@@ -87,15 +97,19 @@ static void project_down(const nb_stream *s, nb_tensor y, nb_tensor x, const nb_
         nb_right input = {.values = x, .mask = mask_of(dropout, part), .transposed = true};
         part_scratch scratch = scratch_of(s, linear, p, y);
         products[count] = skinny_product(scratch.hidden_t, 1, nb_left_of(part->a), input);
-        products[count++].out_transposed = scratch.hidden;
+        products[count++].out_transposed =
+            u.dtype == NB_F32 ? part_of_u(u, linear, p) : scratch.hidden;
     }
     nb_multiply(s, products, count);
 }
 
-/* Stores u from `hidden`, which it then turns into lora_scale u, in the same dtype. */
+/* Finishes u, and leaves lora_scale u in `hidden`, in the same dtype. */
 static nb_tensor keep_and_scale(nb_stream *s, nb_tensor u, nb_tensor hidden, float lora_scale)
 {
-    nb_cpu_copy(s, u, hidden);
+    if (u.dtype == NB_F32)
+        nb_cpu_copy(s, hidden, u);
+    else
+        nb_cpu_copy(s, u, hidden);
     nb_routines_of(s)->scale(hidden.data, hidden.data, lora_scale, hidden.rows * hidden.cols);
     return nb_narrow_in_place(nb_routines_of(s), hidden);
 }
@@ -103,7 +117,7 @@ static nb_tensor keep_and_scale(nb_stream *s, nb_tensor u, nb_tensor hidden, flo
 void nb_cpu_linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
                    const nb_linear *linear, const nb_dropout *dropout)
 {
-    project_down(s, y, x, linear, dropout);
+    project_down(s, y, u, x, linear, dropout);
 
     /* y = residual + bias + x W^T + (lora_scale u) B^T */
     nb_product products[NB_MAX_LINEAR_PARTS];

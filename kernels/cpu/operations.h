@@ -25,7 +25,7 @@ void nb_cpu_accumulate(nb_stream *s, nb_tensor sum, nb_tensor fault, nb_tensor g
                        float limit);
 
 /* linear.c */
-nb_scratch_need nb_linear_need(const nb_kernel_limits *limits);
+nb_scratch_need nb_linear_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
                    const nb_linear *linear, const nb_dropout *dropout);
 void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
