@@ -178,7 +178,8 @@ typedef struct {
 typedef struct {
     void (*norm_linear)(nb_stream *s, const nb_norm_linear *t);
     void (*glu_linear)(nb_stream *s, const nb_glu_linear *t);
-    /* To the bits of those two, one after the other. down->gate_up is gate_up->y. */
+    /* To the bits of those two, one after the other. down->gate_up is gate_up->y, whose linear has
+     * a part for each half, or one for both. */
     void (*mlp)(nb_stream *s, const nb_norm_linear *gate_up, const nb_glu_linear *down);
     void (*rope_attention)(nb_stream *s, const nb_rope_attention *t);
 

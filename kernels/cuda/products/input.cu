@@ -131,7 +131,7 @@ __device__ __forceinline__ void reduce_rows(Combine combine, float (&values)[2])
 
 struct given_x {
     static constexpr bool IS_MADE = false, IS_CHEAP = true;
-    static constexpr int MOST_PARTS = NB_MAX_LINEAR_PARTS, MOST_WARPS = 16;
+    static constexpr int MOST_PARTS = 3, MOST_WARPS = 16;
     nb_tensor x;
 
     __device__ __forceinline__ void begin(const lane_rows &)
@@ -147,7 +147,7 @@ struct given_x {
 
 struct normed_x {
     static constexpr bool IS_MADE = true, IS_CHEAP = true;
-    static constexpr int MOST_PARTS = NB_MAX_LINEAR_PARTS, MOST_WARPS = 16;
+    static constexpr int MOST_PARTS = 3, MOST_WARPS = 16;
     nb_tensor source;
     nb_weight w;
     float eps;
@@ -175,6 +175,11 @@ struct normed_x {
             p.bits[run][1] = narrow(normed(widen(p.bits[run][1]), ws, scales[1]));
         }
     }
+};
+
+/* Either of those. The sums of a fourth part need the registers of a quarter of the warps. */
+template <class Source> struct for_all_parts : Source {
+    static constexpr int MOST_PARTS = NB_MAX_LINEAR_PARTS, MOST_WARPS = 12;
 };
 
 struct gated_x {
@@ -355,6 +360,12 @@ __global__ void __launch_bounds__(Source::MOST_WARPS *WARP_LANES)
 
 template <class Source> void enqueue_input(nb_stream *s, const input_job &job, Source source)
 {
+    if constexpr (Source::IS_CHEAP && Source::MOST_PARTS < NB_MAX_LINEAR_PARTS) {
+        if (job.part_count > Source::MOST_PARTS) {
+            enqueue_input(s, job, for_all_parts<Source>{source});
+            return;
+        }
+    }
     NB_ASSERT(job.part_count <= Source::MOST_PARTS);
     auto warps =
         static_cast<unsigned>(NB_MIN(NB_CEIL_DIV(job.x.cols, WARP_COLS), Source::MOST_WARPS));

@@ -99,6 +99,19 @@ struct part_addends {
     }
 };
 
+/* The addends of some of a part's outputs, which have no residual. */
+addends columns_of(addends a, int64_t first, int64_t count)
+{
+    if (a.bias.format) {
+        a.bias.values =
+            static_cast<const char *>(a.bias.values) + first * nb_weight_bits(a.bias.format) / 8;
+        a.bias.cols = count;
+    }
+    for (int i = 0; i < a.term_count; i++)
+        a.terms[i].right = nb_tensor_rows(a.terms[i].right, first, count);
+    return a;
+}
+
 /* The product starts from the residual or from the bias. Both at once would round a small bias
  * away. */
 void forward_folded(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
@@ -286,7 +299,11 @@ void mlp(nb_stream *s, const nb_norm_linear *gate_up, const nb_glu_linear *down)
         arena scratch(s);
         const linear_input input =
             take_input(s, scratch, gate_up->u, gate_up->n, normed, false, first, gate_up->dropout);
-        const part_addends pending = multiply_in_fp8(s, gate_up->y, input, {}, first);
+        part_addends pending = multiply_in_fp8(s, gate_up->y, input, {}, first);
+        if (gate_up->linear.part_count == 1) { /* one module makes both, as in Phi */
+            pending.of[1] = columns_of(pending.of[0], down->m.cols, down->m.cols);
+            pending.of[0] = columns_of(pending.of[0], 0, down->m.cols);
+        }
         forward(s, scratch, down->y, down->u, down->m,
                 {down->gate_up, nullptr, 0, down->activation, pending.of}, down->residual,
                 down->linear, down->dropout);
