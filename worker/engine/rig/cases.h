@@ -66,7 +66,8 @@ void nb_case_zip(nb_rig *rig, const nb_case *c);
 /* With each kind of residual. An absent `format` gives weights of one. */
 void nb_case_rms_norm(nb_rig *rig, const nb_case *c);
 void nb_case_linear(nb_rig *rig, const nb_case *c);
-/* The fused MLP against its two runs on the same device. `outputs` are those of gate and up. */
+/* The fused MLP against its two runs on the same device. `outputs` are those of gate and up, as two
+ * parts or as one. */
 void nb_case_mlp(nb_rig *rig, const nb_case *c);
 void nb_case_rope(nb_rig *rig, const nb_case *c);
 void nb_case_attention(nb_rig *rig, const nb_case *c);

@@ -1,0 +1,67 @@
+#include "engine/rig/case_tensors.h"
+
+#include "engine/rig/repetition.h"
+
+int64_t nb_case_row_width(const nb_case *c)
+{
+    return c->width * NB_MAX(c->run_count, 1);
+}
+
+int64_t nb_case_output_count(const nb_case *c)
+{
+    int64_t total = 0;
+    for (int p = 0; p < NB_MAX_LINEAR_PARTS; p++)
+        total += c->outputs[p];
+    return total;
+}
+
+int32_t nb_case_longest_example(const nb_case *c)
+{
+    int32_t longest = 0;
+    for (int e = 0; e < NB_CASE_MAX_EXAMPLES; e++)
+        longest = NB_MAX(longest, c->lengths[e]);
+    return longest;
+}
+
+nb_tensor nb_case_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t cols)
+{
+    return nb_rig_scaled(rig, "x", rows, cols, c->amplitude > 0 ? c->amplitude : 1);
+}
+
+nb_tensor nb_case_per_token(nb_rig *rig, const nb_case *c, nb_tensor t)
+{
+    return c->repeated_tokens && t.data ? nb_repeat_tokens(rig, t, c->repeated_tokens, false) : t;
+}
+
+nb_tensor nb_case_rows(nb_rig *rig, const nb_case *c, const char *name, int64_t cols)
+{
+    return nb_case_per_token(rig, c, nb_rig_random(rig, name, c->tokens, cols));
+}
+
+nb_tensor nb_case_example_starts(nb_rig *rig, const nb_case *c)
+{
+    int32_t starts[NB_CASE_MAX_EXAMPLES + 1] = {0};
+    int count = 0;
+    for (; count < NB_CASE_MAX_EXAMPLES && c->lengths[count] > 0; count++)
+        starts[count + 1] = starts[count] + c->lengths[count];
+    NB_ASSERT(starts[count] == c->tokens);
+    return nb_rig_upload(rig, "starts", NB_I32, 1, count + 1, starts);
+}
+
+void nb_case_prepare(nb_rig *rig, const nb_case *c)
+{
+    if (c->prepare)
+        c->prepare(rig, c->context);
+}
+
+void nb_case_record_rows(nb_rig *rig, const nb_case *c, const char *name, nb_tensor output,
+                         nb_accuracy accuracy)
+{
+    (c->repeated_tokens ? nb_rig_record_repeated : nb_rig_record)(rig, name, output, accuracy);
+}
+
+void nb_start_as_copy(nb_rig *rig, nb_tensor y, nb_tensor x)
+{
+    NB_RIG_RUN(rig, copy, y, x);
+    nb_rig_record(rig, "y", y, NB_EXACT);
+}
