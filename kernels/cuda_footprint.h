@@ -30,8 +30,10 @@ enum {
      */
     NB_CUDA_DU_AND_DB_BLOCKS = 128,
 
-    /* An attention block owns this many rows of one head. */
+    /* An attention block owns at most this many rows of one head. */
     NB_CUDA_ATTENTION_TILE_ROWS = 128,
+    /* One of its warps owns at most this many columns. A wider head's tiles have fewer rows. */
+    NB_CUDA_ATTENTION_STRIP_COLS = 128,
     /* An H100 runs 132 blocks of attention_dk_dv at once, and the longest takes twice the average
      * time. With about twice that many blocks, the short ones fill in beside the long. */
     NB_CUDA_DK_DV_BLOCKS = 256,

@@ -170,13 +170,16 @@ static size_t attention_bytes(const nb_kernel_limits *limits)
     nb_cuda_arena arena = counter;
     nb_cuda_take(&arena, NB_I32, limits->token_count, NB_CUDA_TILE_JOB_WORDS);
     nb_cuda_take(&arena, NB_F32, rows, NB_CUDA_ROW_SUMMARY_WORDS);
-    if (limits->head_count != limits->kv_head_count) {
+    /* Whatever the most KV heads are, some layer may have fewer, and so groups. */
+    if (limits->head_count > 1) {
         /* A group of heads is split into parts only while there are fewer than
          * NB_CUDA_DK_DV_BLOCKS, which then makes less than twice that many. */
-        int64_t part_rows =
-            NB_MIN(rows, INT64_C(2) * NB_CUDA_DK_DV_BLOCKS * NB_CUDA_ATTENTION_TILE_ROWS);
-        nb_cuda_take(&arena, NB_F32, part_rows, limits->head_size); /* dK */
-        nb_cuda_take(&arena, NB_F32, part_rows, limits->head_size); /* dV */
+        int64_t tile_values = (int64_t)NB_CUDA_ATTENTION_TILE_ROWS *
+                              NB_MIN(limits->head_size, NB_CUDA_ATTENTION_STRIP_COLS);
+        int64_t part_values =
+            NB_MIN(rows * limits->head_size, tile_values * 2 * NB_CUDA_DK_DV_BLOCKS);
+        nb_cuda_take(&arena, NB_F32, 1, part_values); /* dK */
+        nb_cuda_take(&arena, NB_F32, 1, part_values); /* dV */
     }
     return arena.used_bytes;
 }

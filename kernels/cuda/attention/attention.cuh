@@ -3,16 +3,34 @@
  * Tensors are bf16, but for log_sums, and their rows start on 16-byte boundaries. */
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/cuda/contracts.cuh"
 
-/* A stream must not be opened for any other head size. */
+/* Calls run(d), where d() is head_size as a constant, or fails if it has no kernels. */
+template <class Run> bool nb_cuda_with_head_size(int32_t head_size, nb_error *err, Run run)
+{
+    if (head_size == 64)
+        run(std::integral_constant<int, 64>());
+    else if (head_size == 96)
+        run(std::integral_constant<int, 96>());
+    else if (head_size == 128)
+        run(std::integral_constant<int, 128>());
+    else if (head_size == 256)
+        run(std::integral_constant<int, 256>());
+    else if (head_size == 512)
+        run(std::integral_constant<int, 512>());
+    else
+        return nb_fail(err,
+                       "the model's head size is %d, but on a GPU it must be 64, 96, 128, 256 or "
+                       "512; use --device cpu",
+                       head_size);
+    return true;
+}
+
 inline bool nb_cuda_check_head_size(int32_t head_size, nb_error *err)
 {
-    return head_size == 64 || head_size == 128 ||
-           nb_fail(err,
-                   "the model's head size is %d, but on a GPU it must be 64 or 128; use "
-                   "--device cpu",
-                   head_size);
+    return nb_cuda_with_head_size(head_size, err, [](auto) {});
 }
 
 void nb_cuda_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,

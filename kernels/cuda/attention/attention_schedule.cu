@@ -15,11 +15,12 @@ __device__ int example_length(const int32_t *starts, int example)
 }
 
 /* The count, over all examples, of tiles deeper than `depth`. */
-__device__ int count_deeper_tiles(const int32_t *starts, int example_count, int depth)
+__device__ int count_deeper_tiles(const int32_t *starts, int example_count, int tile_rows,
+                                  int depth)
 {
     int count = 0;
     for (int example = lane_index(); example < example_count; example += WARP_LANES)
-        count += max(NB_CEIL_DIV(example_length(starts, example), TILE_ROWS) - 1 - depth, 0);
+        count += max(NB_CEIL_DIV(example_length(starts, example), tile_rows) - 1 - depth, 0);
     for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
         count += __shfl_xor_sync(ALL_LANES, count, distance);
     return count;
@@ -28,14 +29,14 @@ __device__ int count_deeper_tiles(const int32_t *starts, int example_count, int 
 /* A counting sort with one warp for each depth: its jobs follow all the deeper ones, in the order
  * of their examples. */
 __global__ void list_attention_jobs(tile_job *jobs, int job_count, const int32_t *starts,
-                                    int example_count)
+                                    int example_count, int tile_rows)
 {
     int depth = static_cast<int>(blockIdx.x);
-    int next = count_deeper_tiles(starts, example_count, depth);
+    int next = count_deeper_tiles(starts, example_count, tile_rows, depth);
     for (int first = 0; first < example_count; first += WARP_LANES) {
         int example = first + lane_index();
         int length = example < example_count ? example_length(starts, example) : 0;
-        bool has_tile = length > depth * TILE_ROWS;
+        bool has_tile = length > depth * tile_rows;
         unsigned lanes_with_tile = __ballot_sync(ALL_LANES, has_tile);
         unsigned lower_lanes = (1U << lane_index()) - 1;
         if (has_tile)
@@ -50,18 +51,18 @@ __global__ void list_attention_jobs(tile_job *jobs, int job_count, const int32_t
 } // namespace
 
 schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attention,
-                       int64_t token_count)
+                       int64_t token_count, int tile_rows)
 {
     /* The most tiles that there can be: each example may end in a tile of one row. */
     int64_t example_count = attention->example_starts.cols - 1;
     int job_count = static_cast<int>(
-        std::min((token_count + example_count * (TILE_ROWS - 1)) / TILE_ROWS, token_count));
+        std::min((token_count + example_count * (tile_rows - 1)) / tile_rows, token_count));
     auto *jobs =
         static_cast<tile_job *>(scratch.take(NB_I32, job_count, NB_CUDA_TILE_JOB_WORDS).data);
-    int depth_count = NB_CEIL_DIV(attention->longest_example, TILE_ROWS);
+    int depth_count = NB_CEIL_DIV(attention->longest_example, tile_rows);
     enqueue(s, "attention schedule", list_attention_jobs, {grid_of(depth_count), WARP_LANES}, jobs,
             job_count, static_cast<const int32_t *>(attention->example_starts.data),
-            static_cast<int>(example_count));
+            static_cast<int>(example_count), tile_rows);
 
     int key_count = attention->cached_count + static_cast<int>(token_count);
     return {

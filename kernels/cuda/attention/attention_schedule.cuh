@@ -4,7 +4,7 @@
  * tiles, steps and masks are the same wherever it is packed. */
 #pragma once
 
-#include "kernels/cuda/primitives/tile.cuh"
+#include "kernels/cuda/attention/attention_tiling.cuh"
 #include "kernels/cuda/runtime/scratch.cuh"
 
 namespace nb::flash
@@ -12,25 +12,20 @@ namespace nb::flash
 
 /* -- Tiles -- */
 
-constexpr int TILE_ROWS = NB_CUDA_ATTENTION_TILE_ROWS;
-template <int Bands> constexpr int THREADS = TILE_ROWS / (Bands * BAND_ROWS) * WARP_LANES;
-/* Wider heads leave fewer registers for scores, so they take shorter steps. */
-template <int D> constexpr int STEP_ROWS = 4096 / D;
-
 /* Causal attention is a triangle. A tile of queries has `depth` tiles of keys before it, and a tile
  * of keys has `depth` tiles of queries after it. Either way, the deeper tile is the longer job. */
 struct tile_job {
     int32_t example_start, example_length; /* a length of 0 marks a spare job */
     int32_t depth;
 
-    __device__ __forceinline__ int first_query() const
+    template <class Tiling> __device__ __forceinline__ int first_query() const
     {
-        return depth * TILE_ROWS;
+        return depth * Tiling::TILE_ROWS;
     }
 
-    __device__ __forceinline__ int first_key() const
+    template <class Tiling> __device__ __forceinline__ int first_key() const
     {
-        return ((example_length - 1) / TILE_ROWS - depth) * TILE_ROWS;
+        return ((example_length - 1) / Tiling::TILE_ROWS - depth) * Tiling::TILE_ROWS;
     }
 
     /* The example's rows of t, in the `width` columns of one head. */
@@ -66,7 +61,7 @@ struct schedule {
 
 /* Enqueues the listing of jobs, as only the device knows the examples' lengths. */
 schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attention,
-                       int64_t token_count);
+                       int64_t token_count, int tile_rows);
 
 /* -- Masks -- */
 
@@ -113,13 +108,11 @@ constexpr float LOG2_E = 1.4426950408889634F;
 
 enum class owner { QUERIES, KEYS };
 
-/* Scaled scores in base 2, of the warp's rows against the step's, and -inf where the mask hides
- * one: S for the owner of queries, and its transpose for the owner of keys. */
-template <owner Owner, int Bands, class Own, class Others>
-__device__ __forceinline__ auto scores(const Own &own, Others others, span queries, span keys,
-                                       const schedule &plan)
+/* From the dot products of the warp's rows with the step's, scaled scores in base 2, and -inf where
+ * the mask hides one: S for the owner of queries, and its transpose for the owner of keys. */
+template <owner Owner, class Dots>
+__device__ __forceinline__ Dots scores(Dots s, span queries, span keys, const schedule &plan)
 {
-    auto s = dot_rows<Bands>(own, others);
     /* Never fused with what follows, so that every kernel rounds a score in the same way. */
     for_each_value(s, [&](int i, int, int) {
         s.values[i] = __fmul_rn(s.values[i], plan.softmax_scale * LOG2_E);
@@ -136,36 +129,51 @@ __device__ __forceinline__ auto scores(const Own &own, Others others, span queri
     return s;
 }
 
-/* -- The walk that the forward pass and dQ share -- */
+/* -- Walks -- */
 
-/* K beside V. */
-template <int D> using key_stage = shared_block<STEP_ROWS<D>, D, 2>;
+/* A step of a walk, for the whole block. A warp that sees anything of it makes its strip's dot
+ * products with multiply(), and gives those of the whole head to use(dots). */
+template <class Memory, class Multiply, class Use>
+__device__ __forceinline__ void take_step(Memory &shared, bool is_seen, Multiply multiply, Use use)
+{
+    decltype(multiply()) dots = {};
+    if (is_seen)
+        dots = multiply();
+    shared.add_up_strips(dots, is_seen);
+    if (is_seen)
+        use(dots);
+}
 
-/* Streams the keys and values that a tile of queries can see. Each warp calls
- * visit(k, v, queries, keys) for the steps of which it sees anything. */
-template <int Bands, int D, class Visit>
-__device__ __forceinline__ void for_each_key_step(key_stage<D> (&stages)[2], nb_tensor k,
+/* Streams the keys and values that a tile of queries can see. Each step is taken with
+ * multiply(k, v) and use(dots, k, v, queries, keys), where k and v are the warp's strips. */
+template <class Tiling, class Multiply, class Use>
+__device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, nb_tensor k,
                                                   nb_tensor v, tile_job job, int head,
-                                                  const schedule &plan, Visit visit)
+                                                  const schedule &plan, Multiply multiply, Use use)
 {
     /* Cached keys lengthen the example at its front. */
-    int first = plan.cached_count + job.first_query();
+    int first = plan.cached_count + job.first_query<Tiling>();
     job.example_length += plan.cached_count;
-    global_rows<bf16> k_rows = job.rows_of<bf16>(k, head / plan.group_size(), D);
-    global_rows<bf16> v_rows = job.rows_of<bf16>(v, head / plan.group_size(), D);
+    global_rows<bf16> k_rows = job.rows_of<bf16>(k, head / plan.group_size(), Tiling::HEAD_SIZE);
+    global_rows<bf16> v_rows = job.rows_of<bf16>(v, head / plan.group_size(), Tiling::HEAD_SIZE);
 
-    span queries = {first + warp_row<Bands>(), first + warp_row<Bands>() + Bands * BAND_ROWS - 1};
-    steps<STEP_ROWS<D>> keys(
-        {max(first - plan.window + 1, 0), min(first + TILE_ROWS, job.example_length) - 1});
+    int own_first = first + warp_row<Tiling::BANDS>();
+    span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
+    steps<Tiling::STEP_ROWS> keys(
+        {max(first - plan.window + 1, 0), min(first + Tiling::TILE_ROWS, job.example_length) - 1});
     pipeline(
-        stages, keys.count,
-        [&](key_stage<D> &stage, int step) {
-            copy_rows<THREADS<Bands>>(stage[0], k_rows.from(keys[step].first));
-            copy_rows<THREADS<Bands>>(stage[1], v_rows.from(keys[step].first));
+        shared.stages, keys.count,
+        [&](auto &stage, int step) {
+            Tiling::copy(stage[0], k_rows.from(keys[step].first));
+            Tiling::copy(stage[1], v_rows.from(keys[step].first));
         },
-        [&](key_stage<D> &stage, int step) {
-            if (queries.first < job.example_length && sees_any(queries, keys[step], plan.window))
-                visit(stage[0], stage[1], queries, keys[step]);
+        [&](auto &stage, int step) {
+            auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);
+            take_step(
+                shared,
+                queries.first < job.example_length && sees_any(queries, keys[step], plan.window),
+                [&] { return multiply(k_step, v_step); },
+                [&](const auto &dots) { use(dots, k_step, v_step, queries, keys[step]); });
         });
 }
 

@@ -15,6 +15,15 @@ namespace nb
 
 constexpr int BAND_ROWS = 16;
 
+/* The least that is not below `count`. */
+__host__ __device__ constexpr int power_of_two_from(int count)
+{
+    int power = 1;
+    while (power < count)
+        power *= 2;
+    return power;
+}
+
 __device__ __forceinline__ int thread_index()
 {
     return static_cast<int>(threadIdx.x);
@@ -77,15 +86,19 @@ template <int Rows, int Cols, int Count = 1> struct alignas(16) shared_block {
     }
 };
 
-/* Calls visit(row, col) for this thread's share of the block's vectors, neighbours side by side. */
+/* Calls visit(row, col) for this thread's share of the block's vectors, neighbours side by side. A
+ * row gets a power of two of threads, so that a thread keeps its column; some may then be idle. */
 template <int Threads, int Rows, int Cols, class Visit>
 __device__ __forceinline__ void for_each_vector(Visit visit)
 {
-    constexpr int ROW_VECTORS = Cols / VECTOR_VALUES;
-    static_assert(Threads % ROW_VECTORS == 0 && Rows % (Threads / ROW_VECTORS) == 0);
+    constexpr int ROW_THREADS = power_of_two_from(Cols / VECTOR_VALUES);
+    static_assert(Threads % ROW_THREADS == 0 && Rows % (Threads / ROW_THREADS) == 0);
+    int col = thread_index() % ROW_THREADS * VECTOR_VALUES;
+    if (ROW_THREADS * VECTOR_VALUES > Cols && col >= Cols)
+        return;
 #pragma unroll
-    for (int row = 0; row < Rows; row += Threads / ROW_VECTORS)
-        visit(row + thread_index() / ROW_VECTORS, thread_index() % ROW_VECTORS * VECTOR_VALUES);
+    for (int row = 0; row < Rows; row += Threads / ROW_THREADS)
+        visit(row + thread_index() / ROW_THREADS, col);
 }
 
 /* Starts to copy. Rows past the end become zeros, so nothing of the next example, not even a NaN,

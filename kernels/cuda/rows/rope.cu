@@ -7,13 +7,14 @@ namespace nb
 namespace
 {
 
-/* The grid has a column for each pair. A thread past the row's end repeats the last head. */
+/* The grid has a vector for each of the heads' lanes. A thread past the row's end repeats the last
+ * head. */
 __device__ __forceinline__ head_slice slice_in(const vector_grid &grid, const nb_rope &rope)
 {
-    int pair = static_cast<int>(grid.col()), half = rope.head_size / 2;
-    bool is_inside = pair < grid.cols;
-    int head = is_inside ? pair / half : rope.head_count + rope.kv_head_count - 1;
-    return {rope, grid.row(), head, pair % half, is_inside};
+    int index = static_cast<int>(grid.col()) / VECTOR_VALUES, lanes = head_lanes(rope.head_size);
+    bool is_inside = grid.col() < grid.cols;
+    int head = is_inside ? index / lanes : rope.head_count + rope.kv_head_count - 1;
+    return {rope, rope.head_size, grid.row(), head, index % lanes, is_inside};
 }
 
 __global__ void rope_kernel(vector_grid grid, nb_tensor y, nb_tensor x, nb_rope rope)
@@ -35,17 +36,30 @@ void enqueue_rope(nb_stream *s, const char *name,
                   void (*kernel)(vector_grid, nb_tensor, nb_tensor, nb_rope), nb_tensor y,
                   nb_tensor x, const nb_rope &rope)
 {
-    int head_lanes = rope.head_size / 2 / VECTOR_VALUES;
-    NB_ASSERT(head_lanes * 2 * VECTOR_VALUES == rope.head_size && WARP_LANES % head_lanes == 0);
-    NB_ASSERT(!rope.q_norm.format == !rope.k_norm.format);
-    assert_unquantized(rope.q_norm);
-    assert_unquantized(rope.k_norm);
-    vector_grid grid(y.rows, y.cols / 2);
-    if (require_vectors(s, name, {y, x, rope.rotations}))
-        enqueue(s, name, kernel, grid.geometry(), grid, y, x, rope);
+    if (!require_rope(s, rope) || !require_vectors(s, name, {y, x}))
+        return;
+    int64_t head_count = rope.head_count + rope.kv_head_count;
+    vector_grid grid(y.rows, head_count * head_lanes(rope.head_size) * VECTOR_VALUES);
+    enqueue(s, name, kernel, grid.geometry(), grid, y, x, rope);
 }
 
 } // namespace
+
+bool require_rope(nb_stream *s, const nb_rope &rope)
+{
+    NB_ASSERT(rope.rotations.cols <= rope.head_size);
+    NB_ASSERT(rope.kv_head_count == 0 || !rope.q_norm.format == !rope.k_norm.format);
+    assert_unquantized(rope.q_norm);
+    assert_unquantized(rope.k_norm);
+    if (rope.head_size % LANE_VALUES != 0 || rope.rotations.cols % LANE_VALUES != 0 ||
+        head_lanes(rope.head_size) > WARP_LANES)
+        refuse(s,
+               "the model's RoPE turns %lld of a head's %d values, but on a GPU both must be "
+               "multiples of %d, up to %d; use --device cpu",
+               static_cast<long long>(rope.rotations.cols), rope.head_size, LANE_VALUES,
+               WARP_LANES * LANE_VALUES);
+    return require_vectors(s, "rope", {rope.rotations});
+}
 
 void rope(nb_stream *s, nb_tensor y, nb_tensor x, const nb_rope *rope)
 {

@@ -1,0 +1,170 @@
+/* How an attention block shares its tile among warps, for each kernel and head size.
+ *
+ * A warp has registers for 128 columns of a head. A wider head is cut into strips of that many, one
+ * for each threadIdx.y, and the tile gets fewer rows in return. Each strip then works as a block
+ * does on a head of 128, except that a dot product of two rows is a sum over all strips. */
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/primitives/tile.cuh"
+
+namespace nb::flash
+{
+
+/* A warp owns `Bands` bands of a strip. Of these it has `Operands` matrices, each of which makes
+ * dot products with a step's rows, and `Sums` accumulators. */
+template <int D, int Bands, int Operands, int Sums> struct tiling {
+    static constexpr int HEAD_SIZE = D, BANDS = Bands, OPERANDS = Operands;
+    static constexpr int STRIP_COLS = NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS);
+    static constexpr int STRIPS = D / STRIP_COLS;
+    static_assert(STRIPS * STRIP_COLS == D);
+
+    /* At most eight warps, which can then have 255 registers a thread. */
+    static constexpr int STRIP_WARPS =
+        NB_MIN(NB_CUDA_ATTENTION_TILE_ROWS / (Bands * BAND_ROWS), 8 / STRIPS);
+    static constexpr int TILE_ROWS = STRIP_WARPS * Bands * BAND_ROWS;
+    static constexpr int STRIP_THREADS = STRIP_WARPS * WARP_LANES;
+    static constexpr int THREADS = STRIPS * STRIP_THREADS;
+
+    /* Whether a thread has registers for its operands, its sums and a step's dot products, with
+     * enough left over for addresses. */
+    static constexpr bool has_registers_for(int step_rows)
+    {
+        return Bands * (Operands * (STRIP_COLS / 4 + step_rows / 2) + Sums * STRIP_COLS / 2) <= 208;
+    }
+
+    /* The stages of a head in strips leave no shared memory for the operands, so its steps must
+     * leave registers for them. */
+    static constexpr int STEP_ROWS =
+        D <= 64 ? 64 : (STRIPS == 1 || (STRIPS == 2 && has_registers_for(32)) ? 32 : 16);
+    /* Otherwise they are read from shared memory at each step. */
+    static constexpr bool HOLDS_OPERANDS = has_registers_for(STEP_ROWS);
+
+    using tile = shared_block<TILE_ROWS, D, Operands>;
+    using stage = shared_block<STEP_ROWS, D, 2>; /* K beside V, or Q beside dO */
+    using sum = accumulator<STRIP_COLS, Bands>;
+    using dots = accumulator<STEP_ROWS, Bands>;
+
+    __device__ __forceinline__ static int strip_index()
+    {
+        return STRIPS == 1 ? 0 : static_cast<int>(threadIdx.y);
+    }
+
+    /* This thread's strip of a head's rows. */
+    template <class T> __device__ __forceinline__ static global_rows<T> strip(global_rows<T> rows)
+    {
+        return {rows.data + strip_index() * STRIP_COLS, rows.stride, rows.count};
+    }
+
+    template <int Rows, int Stride>
+    __device__ __forceinline__ static shared_rows<Rows, STRIP_COLS, Stride>
+    strip(shared_rows<Rows, D, Stride> rows)
+    {
+        return {rows.at(0, strip_index() * STRIP_COLS)};
+    }
+
+    /* Starts to copy whole heads. Here the strips' threads share out the rows, not the columns, as
+     * each row that a thread copies from costs it an address. */
+    template <int Rows, int Stride>
+    __device__ __forceinline__ static void copy(shared_rows<Rows, D, Stride> to,
+                                                global_rows<bf16> from)
+    {
+        for_each_vector<STRIP_THREADS, Rows / STRIPS, STRIP_COLS>([&](int row, int col) {
+            row += strip_index() * (Rows / STRIPS);
+#pragma unroll
+            for (int first = 0; first < D; first += STRIP_COLS)
+                copy_vector(to.at(row, first + col), from, row, first + col);
+        });
+    }
+
+    /* The warp's part of a matrix that has arrived in the tile, as the products take it. */
+    template <class Shared> __device__ __forceinline__ static auto own(Shared matrix)
+    {
+        if constexpr (HOLDS_OPERANDS)
+            return load_operand<Bands>(strip(matrix));
+        else
+            return strip(matrix);
+    }
+};
+
+/* -- Shared memory -- */
+
+/* Where the strips add up their parts of dot products. */
+template <class Tiling, int Strips = Tiling::STRIPS> struct strip_exchange {
+    static_assert(Strips == 2 || Strips == 4);
+    static constexpr int VECTORS = Tiling::OPERANDS * sizeof(typename Tiling::dots) / VECTOR_BYTES;
+    /* Neighbouring lanes lie side by side, so no banks conflict. */
+    float4 parts[Strips][VECTORS][Tiling::STRIP_THREADS];
+
+    /* Replaces each float of x with its sum over the strips. The whole block calls it, with a
+     * barrier between any two calls. Warps of the same rows agree on `is_active`. */
+    template <class Floats>
+    __device__ __forceinline__ void add_up_strips(Floats &x, bool is_active = true)
+    {
+        constexpr int COUNT = sizeof x / VECTOR_BYTES;
+        static_assert(sizeof x % VECTOR_BYTES == 0 && COUNT <= VECTORS);
+        float *own = reinterpret_cast<float *>(&x);
+        int strip = Tiling::strip_index();
+        if (is_active) {
+#pragma unroll
+            for (int v = 0; v < COUNT; v++)
+                parts[strip][v][thread_index()] = {own[4 * v], own[4 * v + 1], own[4 * v + 2],
+                                                   own[4 * v + 3]};
+        }
+        __syncthreads();
+        if (is_active) {
+            /* Each strip makes (0 + 1) + (2 + 3) or a mirror image of it, so all get equal bits. */
+#pragma unroll
+            for (int v = 0; v < COUNT; v++) {
+                add(&own[4 * v], parts[strip ^ 1][v][thread_index()]);
+                if constexpr (Strips == 4) {
+                    float4 pair = parts[strip ^ 2][v][thread_index()];
+                    add(&pair.x, parts[strip ^ 3][v][thread_index()]);
+                    add(&own[4 * v], pair);
+                }
+            }
+        }
+    }
+
+  private:
+    __device__ __forceinline__ static void add(float sum[4], float4 term)
+    {
+        sum[0] += term.x;
+        sum[1] += term.y;
+        sum[2] += term.z;
+        sum[3] += term.w;
+    }
+};
+
+/* A single strip has whole sums already. As a base class, this takes no memory. */
+template <class Tiling> struct strip_exchange<Tiling, 1> {
+    template <class Floats> __device__ __forceinline__ void add_up_strips(Floats &, bool = true)
+    {
+    }
+};
+
+/* `tile` has the operands on their way in, and the sums on their way out. */
+template <class Tiling> struct overlaid_memory : strip_exchange<Tiling> {
+    union {
+        typename Tiling::tile tile;
+        typename Tiling::stage stages[2];
+    };
+};
+
+template <class Tiling> struct adjacent_memory : strip_exchange<Tiling> {
+    typename Tiling::tile tile;
+    typename Tiling::stage stages[2];
+};
+
+template <class Tiling>
+using block_memory =
+    std::conditional_t<Tiling::HOLDS_OPERANDS, overlaid_memory<Tiling>, adjacent_memory<Tiling>>;
+
+template <class Tiling> launch_geometry geometry_of(dim3 grid)
+{
+    static_assert(sizeof(block_memory<Tiling>) <= 99 << 10, "a GeForce card gives a block no more");
+    return {grid, dim3(Tiling::STRIP_THREADS, Tiling::STRIPS), sizeof(block_memory<Tiling>)};
+}
+
+} // namespace nb::flash
