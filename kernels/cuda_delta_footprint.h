@@ -1,7 +1,32 @@
-/* The scratch memory of the gated delta rule on CUDA, as cuda_footprint.h has the rest. */
+/* The scratch memory of the gated delta rule on CUDA, as cuda_footprint.h has the rest.
+ * kernels/cuda/delta/chunks.cuh has the algebra. */
 #pragma once
 
 #include "kernels/cuda_footprint.h"
+
+enum {
+    /* Of keys and of values. */
+    NB_CUDA_DELTA_HEAD_SIZE = 128,
+    NB_CUDA_DELTA_CHUNK_TOKENS = 64,
+    /* The chunks that start within this many tokens are in scratch memory at once. */
+    NB_CUDA_DELTA_SEGMENT_TOKENS = 4096,
+};
+
+typedef struct {
+    /* A row for each token of a segment's chunks, with the value heads side by side. */
+    nb_tensor k_decayed, q_net, w, r; /* K~, Q~, W and R: [n, H d] */
+    nb_tensor n, m;                   /* N, and M in fp32: [n, H chunk] */
+    nb_tensor decays;                 /* fp32 [n, H]: a whole chunk's, in its first row */
+    /* The transposes of S and of its gradient, between two chunks of an example: [n / chunk, H d
+     * d]. Short examples take none, however many there are. */
+    nb_tensor states, d_states;
+    /* fp32 states [H d, d], one below the other, of an example that passes from one segment to the
+     * next: S at each such border, and its gradient at the latest two. */
+    nb_tensor carried, d_carried;
+} nb_cuda_delta_scratch;
+
+nb_cuda_delta_scratch nb_cuda_take_delta_scratch(nb_cuda_arena *arena, int64_t token_count,
+                                                 int64_t head_count);
 
 /* The most that it takes within the limits. */
 size_t nb_cuda_delta_bytes(const nb_kernel_limits *limits);

@@ -1,0 +1,249 @@
+/* The walks over an example's chunks, which carry the state or its gradient.
+ *
+ * The state's columns do not affect each other. A warp keeps 16 of them in its accumulators, as
+ * rows of S^T, and so computes the transposes of the formulas in chunks.cuh. That way each product
+ * feeds the next within the warp's registers.
+ *
+ * A chunk has two halves, each with its own factors. Those of one arrive during the other. */
+#include "kernels/cuda/delta/chunks.cuh"
+
+namespace nb::delta
+{
+namespace
+{
+
+/* A block's columns of the state. With these, one example of 32 heads makes 128 blocks. */
+constexpr int SLICE = 32;
+constexpr int SLICES = HEAD / SLICE;
+constexpr int SCAN_THREADS = SLICE / BAND_ROWS * WARP_LANES;
+
+struct scan_memory {
+    shared_block<CHUNK, HEAD> k_decayed, q_net, w;
+    shared_block<CHUNK, CHUNK> n;
+    shared_block<CHUNK, SLICE> input, output;
+    shared_block<SLICE, HEAD> state;
+};
+
+/* A block's work: one slice of one head, in those chunks of one example that start in the segment.
+ */
+struct scan_job {
+    int head, first_col;
+    chunk first_chunk;
+
+    __device__ __forceinline__ explicit scan_job(const segment &call)
+    {
+        int block = static_cast<int>(blockIdx.x);
+        first_col = block % SLICES * SLICE;
+        head = block / SLICES % call.head_count();
+        int example = first_example(call) + block / SLICES / call.head_count();
+        /* Past the last example, this makes one of no tokens. */
+        int start = call.example_start(min(example, call.example_count()));
+        int end = call.example_start(min(example + 1, call.example_count()));
+        first_chunk =
+            chunk{start, start, end}.moved(NB_CEIL_DIV(max(call.first - start, 0), CHUNK));
+    }
+
+    __device__ chunk last_chunk(const segment &call) const
+    {
+        int last_row = min(call.end, first_chunk.example_end) - 1;
+        return first_chunk.moved((last_row - first_chunk.first) / CHUNK);
+    }
+
+    __device__ global_rows<bf16> slice_of(global_rows<bf16> rows) const
+    {
+        return {rows.data + first_col, rows.stride, rows.count};
+    }
+
+    /* Calls visit(i, address) for each values[i] of the warp's state, in fp32 states[H d, d]. */
+    template <class Visit>
+    __device__ __forceinline__ void for_each_place(const nb_tensor &states, Visit visit) const
+    {
+        if (states.data)
+            for_each_value(accumulator<HEAD>{}, [&](int i, int half, int row) {
+                visit(i, at<float>(states, head * HEAD + row, first_col + own_row(half)));
+            });
+    }
+
+    /* Zeros if `from` is absent. */
+    __device__ __forceinline__ accumulator<HEAD> load_state(const nb_tensor &from) const
+    {
+        accumulator<HEAD> state = {};
+        for_each_place(from, [&](int i, const float *value) { state.values[i] = *value; });
+        return state;
+    }
+
+    __device__ __forceinline__ void store_state(const nb_tensor &to,
+                                                const accumulator<HEAD> &state) const
+    {
+        for_each_place(to, [&](int i, float *value) { *value = state.values[i]; });
+    }
+};
+
+/* The warp's columns of the input, as rows. */
+__device__ __forceinline__ operand<CHUNK> transposed_input(scan_memory &shared)
+{
+    shared_transpose<decltype(shared.input[0])> input{shared.input[0]};
+    operand<CHUNK> a;
+#pragma unroll
+    for (int token = 0; token < CHUNK; token += 16)
+        a.fragments[0][token / 16] = own_fragment<1>(input, 0, token);
+    return a;
+}
+
+/* The warps' rows become the slice's columns. */
+__device__ __forceinline__ void store_transposed(global_rows<bf16> to, const accumulator<CHUNK> &c,
+                                                 scan_memory &shared)
+{
+    for_each_value(c, [&](int i, int half, int token) {
+        *shared.output[0].at(token, own_row(half)) = __float2bfloat16_rn(c.values[i]);
+    });
+    __syncthreads();
+    for_each_vector<SCAN_THREADS, CHUNK, SLICE>([&](int row, int col) {
+        if (row < to.count)
+            store_bits(to[row] + col, load_bits(shared.output[0].at(row, col)));
+    });
+}
+
+template <int Cols>
+__device__ __forceinline__ void copy_factor(shared_block<CHUNK, Cols> &to, const nb_tensor &from,
+                                            const segment &call, chunk c, int head)
+{
+    copy_rows<SCAN_THREADS>(to[0], c.scratch_rows(call, from, head, Cols));
+}
+
+__device__ __forceinline__ float decay_of(const segment &call, chunk c, int head)
+{
+    return *c.scratch_rows<float>(call, call.scratch.decays, head, 1)[0];
+}
+
+/* R = V - K~ S and S' = e S + W^T R. For the forward pass it writes O = Q~ S + N V, and for the
+ * backward pass it keeps S and R. */
+template <pass Purpose>
+__global__ void __launch_bounds__(SCAN_THREADS)
+    delta_scan(segment call, borders states, nb_tensor o)
+{
+    auto &shared = *static_cast<scan_memory *>(shared_memory());
+    const nb_cuda_delta_scratch &scratch = call.scratch;
+    const scan_job job(call);
+    chunk c = job.first_chunk;
+    if (!c.starts_in(call))
+        return;
+
+    auto copy_first_half = [&](chunk of) {
+        copy_factor(shared.k_decayed, scratch.k_decayed, call, of, job.head);
+        if (Purpose == pass::FORWARD)
+            copy_factor(shared.q_net, scratch.q_net, call, of, job.head);
+        copy_rows<SCAN_THREADS>(shared.input[0],
+                                job.slice_of(of.rows_of(call.qkv, call.v_head(job.head))));
+    };
+    copy_first_half(c);
+    const nb_tensor initial = call.rule.resumes ? call.rule.state : nb_tensor{};
+    accumulator<HEAD> state = job.load_state(c.has_earlier() ? states.start : initial);
+
+    for (; c.starts_in(call); c = c.moved(1)) {
+        await_copies();
+        copy_factor(shared.w, scratch.w, call, c, job.head);
+        if (Purpose == pass::FORWARD)
+            copy_factor(shared.n, scratch.n, call, c, job.head);
+        const float decay = decay_of(call, c, job.head);
+        const operand<HEAD> before = to_operand(state);
+        const operand<CHUNK> v = transposed_input(shared);
+        accumulator<CHUNK> r = dot_rows<1>(before, shared.k_decayed[0]), output;
+        const accumulator<CHUNK> values = widened(v);
+        for_each_value(r, [&](int i, int, int) { r.values[i] = values.values[i] - r.values[i]; });
+        if (Purpose == pass::FORWARD)
+            output = dot_rows<1>(before, shared.q_net[0]);
+        else if (c.has_earlier())
+            store_tile(c.state_in(call, scratch.states, job.head).from(job.first_col), state,
+                       shared.state[0]);
+
+        await_copies();
+        if (c.moved(1).starts_in(call))
+            copy_first_half(c.moved(1));
+        scale_own_rows(state, [&](int) { return decay; });
+        add_weighted_rows(state, to_operand(r), shared.w[0]);
+        if (Purpose == pass::FORWARD) {
+            const accumulator<CHUNK> within = dot_rows<1>(v, shared.n[0]);
+            for_each_value(output, [&](int i, int, int) { output.values[i] += within.values[i]; });
+            store_transposed(job.slice_of(c.rows_of(o, job.head)), output, shared);
+        } else {
+            store_transposed(job.slice_of(c.scratch_rows(call, scratch.r, job.head)), r, shared);
+        }
+    }
+    job.store_state(c.first < c.example_end ? states.end : call.rule.state, state);
+}
+
+/* With Y = W dS', it writes dV = Y + N^T dO, and steps back to dS = e dS' + Q~^T dO - K~^T Y. */
+__global__ void __launch_bounds__(SCAN_THREADS)
+    delta_scan_backward(segment call, borders d_states, nb_tensor dqkv, nb_tensor d_o)
+{
+    auto &shared = *static_cast<scan_memory *>(shared_memory());
+    const nb_cuda_delta_scratch &scratch = call.scratch;
+    const scan_job job(call);
+    if (!job.first_chunk.starts_in(call))
+        return;
+
+    auto copy_first_half = [&](chunk of) {
+        copy_factor(shared.w, scratch.w, call, of, job.head);
+        copy_factor(shared.n, scratch.n, call, of, job.head);
+        copy_rows<SCAN_THREADS>(shared.input[0], job.slice_of(of.rows_of(d_o, job.head)));
+    };
+    chunk c = job.last_chunk(call);
+    copy_first_half(c);
+    accumulator<HEAD> d_state = job.load_state(c.has_later() ? d_states.end : nb_tensor{});
+
+    for (; c.starts_in(call); c = c.moved(-1)) {
+        await_copies();
+        if (c.has_earlier()) {
+            copy_factor(shared.q_net, scratch.q_net, call, c, job.head);
+            copy_factor(shared.k_decayed, scratch.k_decayed, call, c, job.head);
+        }
+        const float decay = decay_of(call, c, job.head);
+        const operand<CHUNK> d_output = transposed_input(shared);
+        accumulator<CHUNK> y = dot_rows<1>(to_operand(d_state), shared.w[0]), dv = y;
+        add_weighted_rows(dv, d_output, shared.n[0]);
+        store_transposed(job.slice_of(c.rows_of(dqkv, call.v_head(job.head))), dv, shared);
+        if (c.has_later())
+            store_tile(c.state_in(call, scratch.d_states, job.head).from(job.first_col), d_state,
+                       shared.state[0]);
+        if (!c.has_earlier())
+            return;
+
+        await_copies();
+        if (c.moved(-1).starts_in(call))
+            copy_first_half(c.moved(-1));
+        scale_own_rows(d_state, [&](int) { return decay; });
+        scale_own_rows(y, [](int) { return -1.0F; });
+        add_weighted_rows(d_state, d_output, shared.q_net[0]);
+        add_weighted_rows(d_state, to_operand(y), shared.k_decayed[0]);
+    }
+    job.store_state(d_states.start, d_state);
+}
+
+launch_geometry scan_geometry(const segment &call)
+{
+    return {grid_of(int64_t{call.most_examples()} * call.head_count() * SLICES), SCAN_THREADS,
+            sizeof(scan_memory)};
+}
+
+} // namespace
+
+void scan_outputs(nb_stream *s, const segment &call, const borders &states, nb_tensor o)
+{
+    enqueue(s, "delta rule", delta_scan<pass::FORWARD>, scan_geometry(call), call, states, o);
+}
+
+void scan_states(nb_stream *s, const segment &call, const borders &states)
+{
+    enqueue(s, "delta rule's states", delta_scan<pass::BACKWARD>, scan_geometry(call), call, states,
+            nb_tensor{});
+}
+
+void scan_backward(nb_stream *s, const segment &call, const borders &d_states, nb_tensor dqkv,
+                   nb_tensor d_o)
+{
+    enqueue(s, "delta rule's backward scan", delta_scan_backward, scan_geometry(call), call,
+            d_states, dqkv, d_o);
+}
+
+} // namespace nb::delta
