@@ -9,6 +9,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
+from bench import gpu_shapes
 from compare.mathematics import outcome
 from compare.mathematics.cases import CUDA_CASES, Case
 from support import adapters
@@ -22,21 +23,10 @@ SIZE_LIMIT_BYTES = 50_000_000
 # The host's driver and NCCL are loaded into the same process, and were chosen to suit its own.
 HOST_LIBRARIES = re.compile(r"(libc|libm|libresolv|libgcc_s|libstdc\+\+)\.so")
 
-QWEN3_8B = tiny_config(
-    "qwen3",
-    vocab_size=151936,
-    hidden_size=4096,
-    intermediate_size=12288,
-    num_hidden_layers=36,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    head_dim=128,
-    max_position_embeddings=40960,
-)
-SHAPES = {
-    "qwen3-8b": QWEN3_8B,
+SHAPES = {name: shape.config for name, shape in gpu_shapes.SHAPES.items()}
+SHAPES |= {
     # A ninth of the layers and of the head, so each keeps its share of the time.
-    "qwen3-8b-short": QWEN3_8B | {"num_hidden_layers": 4, "vocab_size": 16896},
+    "qwen3-8b-short": SHAPES["qwen3-8b"] | {"num_hidden_layers": 4, "vocab_size": 16896},
     "tiny": tiny_config("qwen3", head_dim=128),
 }
 

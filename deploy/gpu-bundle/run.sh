@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# Checks nibble on this machine's GPUs in under 9 minutes, and writes one report.
+# Checks and times nibble on this machine's GPUs, and writes one report.
 #
-#   run.sh [--tiny] [REPORT]
+#   run.sh [--tiny] [--only checks|speed] [REPORT]
 #
-# --tiny benchmarks a two-layer model in place of the Qwen3-8B shape. REPORT is by default
-# nibble-gpu-report.txt. PYTHON names the interpreter that has PyTorch or NVIDIA's wheels, if
-# python3 does not.
+# Each of the two parts takes under 9 minutes. --tiny times a two-layer model in place of each real
+# shape. REPORT is by default nibble-gpu-report.txt. PYTHON names the interpreter that has PyTorch
+# or NVIDIA's wheels, if python3 does not.
 set -uo pipefail
 
 bundle=$(cd "$(dirname "$0")" && pwd)
@@ -162,20 +162,20 @@ stage_fp8_finetune() {
 }
 
 stage_bench() {
-    nibble bench --model "$bundle/shapes/$shape" --devices 1 --lora-r 16 --batch-size 1 \
-        --max-length "$token_count" --max-steps 8 "$@"
+    nibble bench --model "$bundle/shapes/${tiny:-$1}" --devices 1 --lora-r 16 --batch-size 1 \
+        --max-length "$token_count" --max-steps 8 "${@:2}"
 }
 
 stage_fp8_bench() {
     require_fp8
-    stage_bench --precision fp8
+    stage_bench "$1" --precision fp8
 }
 
 # speed NAME [OPTION...], whose options may overrule the batch size, prints tokens/s on a few layers
 # of the shape, which start sooner than all.
 speed() {
     local report
-    report=$(NIBBLE_BATCH_SIZE=1 nibble bench --model "$bundle/shapes/$short_shape" --devices 1 \
+    report=$(NIBBLE_BATCH_SIZE=1 nibble bench --model "$bundle/shapes/${tiny:-qwen3-8b-short}" --devices 1 \
         --lora-r 16 --max-length "$token_count" --max-steps "$short_steps" --json "${@:2}" \
         2>"$scratch/speed.log") || {
         cat "$scratch/speed.log"
@@ -188,7 +188,7 @@ speed() {
 # A --device-memory that holds the short shape, but none of it decoded.
 memory_without_spare() {
     local plan figure total=0
-    plan=$(bundled "$bundle/bin/nibble" plan --model "$bundle/shapes/$short_shape" --lora-r 16 \
+    plan=$(bundled "$bundle/bin/nibble" plan --model "$bundle/shapes/${tiny:-qwen3-8b-short}" --lora-r 16 \
         --batch-size 1 --max-length "$token_count" --device-memory 1000GiB --json)
     for figure in device_bytes reserve_bytes; do
         total=$((total + $(grep -oE "\"$figure\": ?[0-9]+" <<<"$plan" | grep -m 1 -oE '[0-9]+')))
@@ -211,25 +211,31 @@ stage_candidates() {
 
 stage_peft_bench() {
     command -v "$python" >/dev/null || skip "there is no $python"
-    HF_HUB_OFFLINE=1 "$python" "$bundle/peft_bench.py" "$bundle/shapes/$shape" --lora-r 16 \
+    HF_HUB_OFFLINE=1 "$python" "$bundle/peft_bench.py" "$bundle/shapes/${tiny:-$1}" --lora-r 16 \
         --tokens "$token_count" --steps 8
 }
 
 if [[ ${1:-} == --stage ]]; then
     set -e
-    "stage_$2"
+    read -ra stage <<<"$2"
+    "stage_${stage[0]}" "${stage[@]:1}"
     exit
 fi
 
 # -- The report --
 
-export shape=qwen3-8b short_shape=qwen3-8b-short token_count=2048 short_steps=32
+export tiny='' token_count=2048 short_steps=32
+parts=(checks speed)
 if [[ ${1:-} == --tiny ]]; then
-    shape=tiny short_shape=tiny token_count=64 short_steps=1
+    tiny=tiny token_count=64 short_steps=1
     shift
 fi
+if [[ ${1:-} == --only && ${2:-} =~ ^(checks|speed)$ ]]; then
+    parts=("$2")
+    shift 2
+fi
 if (($# > 1)) || [[ ${1:-} == -* ]]; then
-    echo "usage: run.sh [--tiny] [REPORT]" >&2
+    echo "usage: run.sh [--tiny] [--only checks|speed] [REPORT]" >&2
     exit 2
 fi
 report=${1:-nibble-gpu-report.txt}
@@ -247,7 +253,7 @@ unset "${!NIBBLE_@}"
 summary=()
 failed=0
 
-# run NAME LIMIT_SECONDS [optional]: an optional stage may run out of time without failing.
+# run "NAME [SHAPE]" LIMIT_SECONDS [optional]: an optional stage may run out of time without failing.
 run() {
     local limit=$(($2 * ${LIMIT_FACTOR:-1}))
     local verdict start=$SECONDS
@@ -263,25 +269,31 @@ run() {
     *) verdict=FAILED failed=1 ;;
     esac
     tee -a "$report" <"$scratch/stage.log"
-    summary+=("$(printf '%-15s %4d s  %s' "$1" $((SECONDS - start)) "$verdict")")
+    summary+=("$(printf '%-24s %4d s  %s' "$1" $((SECONDS - start)) "$verdict")")
 }
 
-# The limits and their grace add up to 537 seconds.
 run machine 7 optional
-run selftest 60
-run peft_results 45
-run same_bytes 30
-run placements 35
-run finetune 20
-run bench 50
-run fp8_selftest 35
-run fp8_same_bytes 25
-run fp8_finetune 20
-run fp8_bench 50
-run peft_bench 55 optional
-run candidates 45 optional
-run memcheck 15 optional
-run racecheck 15 optional
+if [[ ${parts[*]} == *checks* ]]; then
+    run selftest 90
+    run peft_results 150
+    run same_bytes 30
+    run placements 35
+    run finetune 20
+    run fp8_selftest 50
+    run fp8_same_bytes 25
+    run fp8_finetune 20
+    run memcheck 30 optional
+    run racecheck 30 optional
+fi
+if [[ ${parts[*]} == *speed* ]]; then
+    run "bench qwen3-8b" 50
+    run "fp8_bench qwen3-8b" 50
+    run "bench qwen3.5-9b" 55
+    run "bench gemma-4-12b" 70
+    run "peft_bench qwen3-8b" 55 optional
+    run "peft_bench qwen3.5-9b" 55 optional
+    run candidates 45 optional
+fi
 
 printf '%s\n' "" "== summary ==" "${summary[@]}" | tee -a "$report"
 echo "The report is in $report"

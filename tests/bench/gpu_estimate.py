@@ -1,4 +1,4 @@
-"""`make gpu-estimate`: a roofline estimate of one Qwen3-8B micro-batch on an H100.
+"""`make gpu-estimate`: a roofline estimate of one micro-batch of each of a few models on an H100.
 
 The emulator counts the launches, bytes and FLOPs. The rates are assumptions, so no time here is a
 measurement. docs/guides/gpu.md has the method.
@@ -15,14 +15,16 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 from pathlib import Path
 
+from bench.gpu_shapes import SHAPES, Shape
 from support.program import ROOT
 
-LAYER_COUNT = 36
 # An operation belongs to the first group that has a part of its name.
 GROUPS = {
     "products in FP8": ("cublasLtMatmul in FP8",),
     "products": ("cublasLtMatmul",),
     "attention": ("attention",),
+    "delta rule": ("delta",),
+    "convolution": ("convolve",),
     "decoding weights": ("decode_kernel", "transpose_kernel"),
     "norm, GLU and u": ("input_kernel",),
     "addends": ("addends",),
@@ -93,11 +95,16 @@ def count_layers(build: Path, *arguments: str) -> list[Operation]:
     return list(dropwhile(lambda each: each.name != "cudaMemcpyAsync", operations))
 
 
-def count(build: Path, token_count: int, precision: str, weights: str) -> list[Operation]:
-    """All layers but the lowest are alike, so each adds what a second layer adds to one."""
-    one, two = (count_layers(build, str(token_count), n, precision, weights) for n in "12")
-    return [replace(each, times=LAYER_COUNT - 1) for each in two] + [
-        replace(each, times=2 - LAYER_COUNT) for each in one
+def count(
+    build: Path, shape: Shape, token_count: int, precision: str, weights: str
+) -> list[Operation]:
+    """All periods but the lowest are alike, so each adds what a second one adds to the first."""
+    one, two = (
+        count_layers(build, str(token_count), json.dumps(shape.with_periods(n)), precision, weights)
+        for n in (1, 2)
+    )
+    return [replace(each, times=shape.period_count - 1) for each in two] + [
+        replace(each, times=2 - shape.period_count) for each in one
     ]
 
 
@@ -127,24 +134,31 @@ def print_shares(title: str, operations: list[Operation]) -> None:
     print_row("all", operations)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--tokens", type=int, default=2048)
-    arguments = parser.parse_args()
-    print(f"Qwen3-8B in NF4, rank 16, one example of {arguments.tokens} tokens, on an H100 SXM.")
-    print("An ESTIMATE: the counts are the emulator's, and the rates are assumed.")
+def estimate(build: Path, shape: Shape, token_count: int) -> None:
+    print(f"\n== {shape.title} ==")
     counts = {}
     for precision in ("bf16", "fp8"):
         for weights in ("kept", "decoded"):
             title = f"{precision}, {weights}"
-            counts[title] = count(arguments.build, arguments.tokens, precision, weights)
+            counts[title] = count(build, shape, token_count, precision, weights)
             print_shares(title, counts[title])
 
     print(f"\n{'tokens/s':18}" + "".join(f"{title:>15}" for title in counts))
     for name, rates in RATES.items():
-        speeds = [arguments.tokens / rates.seconds(each) for each in counts.values()]
+        speeds = [token_count / rates.seconds(each) for each in counts.values()]
         print(f"{name:18}" + "".join(f"{speed:15.0f}" for speed in speeds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="by default, all")
+    arguments = parser.parse_args()
+    print(f"In NF4, at rank 16, one example of {arguments.tokens} tokens, on an H100 SXM.")
+    print("An ESTIMATE: the counts are the emulator's, and the rates are assumed.")
+    for name in arguments.shape or SHAPES:
+        estimate(arguments.build, SHAPES[name], arguments.tokens)
 
 
 if __name__ == "__main__":

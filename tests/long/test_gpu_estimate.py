@@ -3,6 +3,7 @@
 import pytest
 
 from bench import gpu_estimate
+from bench.gpu_shapes import SHAPES
 from support.emulator import emulated_gpus
 from support.program import ROOT
 
@@ -14,7 +15,7 @@ HEAD_VALUES = 151936 * 4096
 @pytest.mark.parametrize(("precision", "weights"), [("bf16", "decoded"), ("fp8", "kept")])
 def test_counts_agree_with_the_models_sizes(precision, weights):
     emulated_gpus(1)  # skips where there is no emulator
-    operations = gpu_estimate.count(ROOT / "build", TOKENS, precision, weights)
+    operations = gpu_estimate.count(ROOT / "build", SHAPES["qwen3-8b"], TOKENS, precision, weights)
 
     def total(group, figure):
         members = [each for each in operations if gpu_estimate.group_of(each) == group]
