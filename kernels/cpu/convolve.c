@@ -4,6 +4,8 @@
 #include "kernels/cpu/operands.h"
 
 enum { TAPS = NB_MAX_CONVOLUTION_TAPS, TASK_ROWS = 128, TASK_COLS = 1024 };
+/* Rows that were 4 KiB apart would compete for the same sets of the cache. */
+enum { SKEWED_COLS = TASK_COLS + 2 * NB_MAX_LANES };
 
 /* Stands in for the tokens that a tap does not reach, in either dtype. */
 static const float zeros[TASK_COLS];
@@ -16,7 +18,7 @@ typedef struct {
 
 typedef struct {
     int64_t first_row, end_row, first_col, cols;
-    float weights[TAPS][TASK_COLS]; /* row j weighs the token j before */
+    _Alignas(64) float weights[TAPS][SKEWED_COLS]; /* row j weighs the token j before */
 } block;
 
 static void find_block(block *b, const convolve_job *job, int64_t index)
@@ -75,7 +77,7 @@ static void backward_task(void *context, int64_t index, int thread)
     const convolve_job *job = context;
     block b;
     find_block(&b, job, index);
-    float d_sums[TAPS][TASK_COLS];
+    _Alignas(64) float d_sums[TAPS][SKEWED_COLS];
     for (int64_t t = b.first_row, ahead = t; t < b.end_row; t++) {
         for (; ahead < NB_MIN(t + TAPS, job->out.rows); ahead++) {
             nb_taps taps = taps_of(job, &b, ahead);

@@ -65,6 +65,12 @@ static int64_t states_floats(nb_delta_heads heads, int64_t longest_example)
     return NB_CEIL_DIV(longest_example, WINDOW_TOKENS) * states.rows * states.stride;
 }
 
+/* A chunk's scratch, and then the slab that the thread scans. */
+static int64_t thread_floats(nb_delta_heads heads)
+{
+    return nb_chunk_scratch_floats(heads) + heads.key_size * nb_scratch_stride(heads.value_size);
+}
+
 nb_scratch_need nb_delta_need(const nb_routines *routines, const nb_kernel_limits *limits)
 {
     (void)routines;
@@ -73,8 +79,7 @@ nb_scratch_need nb_delta_need(const nb_routines *routines, const nb_kernel_limit
         return (nb_scratch_need){0};
     int64_t chunk_count = NB_MIN(limits->token_count, WINDOW_CHUNKS) * most_key_heads(heads);
     return (nb_scratch_need){
-        .per_thread =
-            nb_chunk_scratch_floats(heads) + heads.key_size * nb_scratch_stride(heads.value_size),
+        .per_thread = thread_floats(heads),
         .shared = states_floats(heads, NB_MIN(limits->key_count, limits->token_count)) +
                   chunk_count * nb_chunk_floats(heads)};
 }
@@ -262,8 +267,7 @@ static void run_forward(delta_job *job, int64_t window_count)
         run_window(job, window, FORWARD, states, states);
 }
 
-/* Keeps the state only at each window's start, and makes those within a window when it needs them.
- */
+/* Keeps the state only at each window's start, and makes the others when it needs them. */
 static void run_backward(delta_job *job, int64_t window_count)
 {
     for (int64_t window = 0; window + 1 < window_count; window++)
@@ -277,6 +281,8 @@ static void run_backward(delta_job *job, int64_t window_count)
 static void run_all(delta_job *job, void (*run)(delta_job *job, int64_t window_count))
 {
     const nb_delta_rule *rule = job->call.rule;
+    NB_ASSERT((size_t)thread_floats(rule->heads) * sizeof(float) <=
+              job->stream->thread_scratch_bytes);
     job->group_size = rule->heads.value_head_count / rule->heads.key_head_count;
     int64_t at_once = NB_MIN(NB_CEIL_DIV(job->stream->device->thread_count, job->group_size),
                              most_key_heads(rule->heads));

@@ -17,15 +17,21 @@ INLINE vec zero_if_faded(vec x)
     return zero_below(x, 0x1p-63F);
 }
 
+INLINE void add_scaled_vector(float *y, const float *addend, const float *x, vec scale, int64_t at,
+                              int64_t count)
+{
+    vec value = load_up_to(x + at, count);
+    value = addend ? multiply_add(value, scale, load_up_to(addend + at, count)) : value * scale;
+    store_up_to(y + at, zero_if_faded(value), count);
+}
+
 static void add_scaled(float *y, const float *addend, const float *x, float scale, int64_t count)
 {
-    for (int64_t i = 0; i < count; i += LANES) {
-        int64_t n = count - i;
-        vec value = load_up_to(x + i, n);
-        value =
-            addend ? multiply_add(value, splat(scale), load_up_to(addend + i, n)) : value * scale;
-        store_up_to(y + i, zero_if_faded(value), n);
-    }
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        add_scaled_vector(y, addend, x, splat(scale), i, LANES);
+    if (i < count)
+        add_scaled_vector(y, addend, x, splat(scale), i, count - i);
 }
 
 /* Forward substitution. The shorter way, by powers of the scores, fails where keys are nearly
