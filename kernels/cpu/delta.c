@@ -56,7 +56,7 @@ static nb_tensor window_states(nb_delta_heads heads)
 {
     int64_t head_count = most_key_heads(heads) * heads.value_head_count / heads.key_head_count;
     return (nb_tensor){NULL, NB_F32, head_count * heads.key_size, heads.value_size,
-                       NB_ROUND_UP(heads.value_size, NB_MAX_LANES)};
+                       NB_ROUND_UP((int64_t)heads.value_size, NB_MAX_LANES)};
 }
 
 static int64_t states_floats(nb_delta_heads heads, int64_t longest_example)
