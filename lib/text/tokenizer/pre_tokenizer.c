@@ -25,18 +25,41 @@ static bool add_split(nb_pre_tokenizer *pre, const char *expression, size_t size
     return pattern && add_stage(pre, (nb_stage){NB_STAGE_SPLIT, .pattern = pattern}, err);
 }
 
+/* The pattern is a "Regex" or a plain "String". */
+static nb_pattern *read_pattern(const json_t *given, nb_error *err)
+{
+    const json_t *regex = nb_json_get(given, "Regex"), *string = nb_json_get(given, "String");
+    if (json_is_string(regex))
+        return nb_pattern_new(json_string_value(regex), json_string_length(regex), err);
+    if (!json_is_string(string)) {
+        nb_fail_malformed(err, "the pattern of Split");
+        return NULL;
+    }
+    const char *text = json_string_value(string);
+    nb_buffer escaped = {0};
+    nb_buffer_append_text(&escaped, "");
+    for (size_t at = 0; at < json_string_length(string); at += nb_utf8_size(text[at]))
+        nb_buffer_printf(&escaped, "\\x{%x}", (unsigned)nb_utf8_code_point(text + at));
+    nb_pattern *pattern = nb_pattern_new(escaped.data, escaped.size, err);
+    nb_buffer_free(&escaped);
+    return pattern;
+}
+
 static bool read_split(nb_pre_tokenizer *pre, const json_t *component, nb_error *err)
 {
+    static const char *const behaviors[NB_SPLIT_BEHAVIOR_COUNT] = {
+        "Isolated", "Removed", "MergedWithPrevious", "MergedWithNext", "Contiguous"};
     const char *behavior = nb_json_text(component, "behavior");
-    const json_t *regex = nb_json_get(nb_json_get(component, "pattern"), "Regex");
     if (!behavior)
         return nb_fail_malformed(err, "the behavior of Split");
-    if (strcmp(behavior, "Isolated") != 0)
+    nb_stage stage = {NB_STAGE_SPLIT, .is_inverted = nb_component_flag(component, "invert", false)};
+    while (stage.behavior < NB_SPLIT_BEHAVIOR_COUNT &&
+           strcmp(behavior, behaviors[stage.behavior]) != 0)
+        stage.behavior++;
+    if (stage.behavior == NB_SPLIT_BEHAVIOR_COUNT)
         return nb_fail_unsupported(err, "Split with the behavior %.40s", behavior);
-    if (!json_is_string(regex))
-        return nb_fail_unsupported(err, "Split without a Regex");
-    /* "invert" swaps matches and gaps, which are all pieces here. */
-    return add_split(pre, json_string_value(regex), json_string_length(regex), err);
+    stage.pattern = read_pattern(nb_json_get(component, "pattern"), err);
+    return stage.pattern && add_stage(pre, stage, err);
 }
 
 static bool read_digits(nb_pre_tokenizer *pre, const json_t *component, nb_error *err)
@@ -156,6 +179,14 @@ static nb_piece respell(const nb_stage *stage, nb_rewrite *out, nb_piece piece)
     return nb_rewrite_result(out, piece);
 }
 
+/* Whether two neighbouring stretches, each a delimiter or not, stay in one piece. */
+static bool stay_together(nb_split_behavior behavior, bool left, bool right)
+{
+    return (behavior == NB_SPLIT_MERGED_WITH_PREVIOUS && !left && right) ||
+           (behavior == NB_SPLIT_MERGED_WITH_NEXT && left && !right) ||
+           (behavior == NB_SPLIT_CONTIGUOUS && left == right);
+}
+
 /* Takes a piece through the stages from `index` on. */
 static bool run_stages(const nb_pre_tokenizer *pre, nb_pre_tokenizer_run *run, size_t index,
                        nb_piece piece, nb_error *err)
@@ -167,14 +198,27 @@ static bool run_stages(const nb_pre_tokenizer *pre, nb_pre_tokenizer_run *run, s
     if (index == pre->stage_count)
         return run->sink(run->sink_context, piece, err);
 
-    nb_match match;
-    for (size_t done = 0; done < piece.size; done = match.end)
-        if (!nb_pattern_find(pre->stages[index].pattern, run->matcher, &match, piece.text,
-                             piece.size, done, err) ||
-            !run_stages(pre, run, index + 1, nb_piece_slice(piece, done, match.start), err) ||
-            !run_stages(pre, run, index + 1, nb_piece_slice(piece, match.start, match.end), err))
+    /* Each stretch is a match or a gap. Those from `start` to `done` make the next piece. */
+    const nb_stage *split = &pre->stages[index];
+    nb_match match = {0};
+    size_t start = 0;
+    bool was_delimiter = false;
+    for (size_t done = 0; done < piece.size;) {
+        if (done == match.end && !nb_pattern_find(split->pattern, run->matcher, &match, piece.text,
+                                                  piece.size, done, err))
             return false;
-    return true;
+        bool is_match = done == match.start, is_delimiter = is_match != split->is_inverted;
+        if (!stay_together(split->behavior, was_delimiter, is_delimiter)) {
+            if (!run_stages(pre, run, index + 1, nb_piece_slice(piece, start, done), err))
+                return false;
+            start = done;
+        }
+        done = is_match ? match.end : match.start;
+        if (is_delimiter && split->behavior == NB_SPLIT_REMOVED)
+            start = done;
+        was_delimiter = is_delimiter;
+    }
+    return run_stages(pre, run, index + 1, nb_piece_slice(piece, start, piece.size), err);
 }
 
 bool nb_pre_tokenize(const nb_pre_tokenizer *pre_tokenizer, nb_pre_tokenizer_run *run,

@@ -6,16 +6,28 @@
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/piece.h"
 
+/* What a split does with its delimiters, which are the matches of its pattern. */
+typedef enum {
+    NB_SPLIT_ISOLATED,
+    NB_SPLIT_REMOVED,
+    NB_SPLIT_MERGED_WITH_PREVIOUS,
+    NB_SPLIT_MERGED_WITH_NEXT,
+    NB_SPLIT_CONTIGUOUS,
+    NB_SPLIT_BEHAVIOR_COUNT
+} nb_split_behavior;
+
 /* A component becomes one or more of these. Each works on the pieces that the last one gave. */
 typedef struct {
     enum {
-        NB_STAGE_SPLIT,      /* each match of `pattern` and each gap is a piece */
+        NB_STAGE_SPLIT,      /* cuts at the matches of `pattern` */
         NB_STAGE_SPACES,     /* spaces become `space` */
         NB_STAGE_LEAD,       /* a piece that does not start with `space` gets one */
         NB_STAGE_LEAD_FIRST, /* the same, at the start of the whole text alone */
         NB_STAGE_BYTES,      /* see byte_level.h */
     } kind;
     nb_pattern *pattern;
+    nb_split_behavior behavior;
+    bool is_inverted; /* the gaps between the matches are the delimiters */
     nb_character space;
 } nb_stage;
 

@@ -140,7 +140,8 @@ static void add_encoder(nb_token_files *files, json_t *encoder, const json_t *sp
 
 bool nb_token_files_read(nb_token_files *files, const char *folder, nb_error *err)
 {
-    *files = (nb_token_files){json_array(), json_array(), json_object(), false};
+    *files = (nb_token_files){
+        .overriding = json_array(), .further = json_array(), .names = json_object()};
     json_t *config = nb_token_file_read(folder, "tokenizer_config.json", err);
     json_t *decoder = json_incref(nb_json_get(config, "added_tokens_decoder"));
     json_t *map = config ? nb_token_file_read(folder, "special_tokens_map.json", err) : NULL;
@@ -156,6 +157,7 @@ bool nb_token_files_read(nb_token_files *files, const char *folder, nb_error *er
         add_encoder(files, encoder, specials);
         json_array_extend(files->further, specials);
         json_decref(specials);
+        files->word_pattern = json_incref(nb_json_get(config, "pretokenize_regex"));
         files->splits_special_tokens = json_is_true(nb_json_get(config, "split_special_tokens"));
     }
     /* Beside a decoder the map adds no token, but it may be all that names the end token. */
@@ -175,4 +177,17 @@ void nb_token_files_free(nb_token_files *files)
     json_decref(files->overriding);
     json_decref(files->further);
     json_decref(files->names);
+    json_decref(files->word_pattern);
+}
+
+bool nb_token_files_restore_pattern(const nb_token_files *files, json_t *tokenizer)
+{
+    const json_t *steps = nb_json_get(nb_json_get(tokenizer, "pre_tokenizer"), "pretokenizers");
+    json_t *pattern = nb_json_get(json_array_get(steps, 0), "pattern");
+    const json_t *present = nb_json_get(pattern, "Regex");
+    if (!json_is_string(files->word_pattern) || !present ||
+        json_equal(present, files->word_pattern))
+        return false;
+    json_object_set(pattern, "Regex", files->word_pattern);
+    return true;
 }

@@ -50,6 +50,7 @@ static bool read_tokenizer_json(nb_tokenizer *tokenizer, const char *folder,
                       "with transformers: AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)",
                       folder);
     json_t *file = ok ? nb_json_read(path, 0, err) : NULL;
+    nb_token_files_restore_pattern(files, file);
     ok = file && (read_components(tokenizer, file, files, err) || nb_fail_at(err, "%s", path));
     json_decref(file);
     free(path);

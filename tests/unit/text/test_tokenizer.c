@@ -15,6 +15,9 @@
     " {'type': 'ByteLevel', 'add_prefix_space': false, 'use_regex': false}]}}"
 #define SPLIT(regex) \
     BEFORE_BYTES("{'type': 'Split', 'behavior': 'Isolated', 'pattern': {'Regex': '" regex "'}}")
+#define SPLIT_AT(string, behavior, invert)                                         \
+    BEFORE_BYTES("{'type': 'Split', 'behavior': '" behavior "', 'invert': " invert \
+                 ", 'pattern': {'String': '" string "'}}")
 #define END_TOKEN_WITH(options) "{'added_tokens': [{'id': 2, 'content': '</s>', " options "}]}"
 #define FFFD NB_REPLACEMENT_CHARACTER
 
@@ -57,6 +60,13 @@ static const struct {
     /* normalizers */
     {BYTE_FALLBACK, "{}", "a</s>a b", "▁a|</s>|▁a|▁|b"},
     {BYTE_LEVEL, "{'normalizer': {'type': 'NFC'}}", "e\u0301", "Ã|©"},
+    /* what a split does with its delimiters */
+    {BYTE_LEVEL, SPLIT_AT("l", "Removed", "false"), "oolool", "oo|oo"},
+    {BYTE_LEVEL, SPLIT_AT("l", "Removed", "true"), "ball", "l|l"},
+    {BYTE_LEVEL, SPLIT_AT("l", "Contiguous", "false"), "ball", "b|a|ll"},
+    {BYTE_LEVEL, SPLIT_AT("a", "MergedWithPrevious", "false"), "o ab", "o|Ġa|b"},
+    {BYTE_LEVEL, SPLIT_AT("a", "MergedWithNext", "false"), "o ab", "o|Ġ|ab"},
+    {BYTE_LEVEL, SPLIT_AT(".", "Isolated", "false"), "oo.oo", "oo|.|oo"},
     /* added tokens */
     {BYTE_LEVEL, "{}", "o</s>o<s", "o|</s>|o|<|s"},
     {BYTE_LEVEL, END_TOKEN_WITH("'rstrip': true"), "a </s> \u3000\na", "a|Ġ|</s>|a"},
@@ -74,6 +84,20 @@ START_TEST(text_gives_the_expected_tokens)
     nb_tokenizer *tokenizer = load_tokenizer(encodings[_i].family, encodings[_i].changes);
     nb_tokens tokens = encode(tokenizer, encodings[_i].text, strlen(encodings[_i].text));
     ck_assert_str_eq(spell(tokens.ids, NULL, tokens.count), encodings[_i].tokens);
+    nb_tokens_free(&tokens);
+    nb_tokenizer_free(tokenizer);
+}
+END_TEST
+
+START_TEST(the_configs_pattern_beats_the_files)
+{
+    write_tokenizer(BYTE_LEVEL, SPLIT("o"));
+    write_json_text("tokenizer_config.json", "{'pretokenize_regex': 'l'}");
+    nb_error err;
+    nb_tokenizer *tokenizer = nb_tokenizer_load(".", &err);
+    ASSERT_OK(tokenizer, err);
+    nb_tokens tokens = encode(tokenizer, "ooll", 4);
+    ck_assert_str_eq(spell(tokens.ids, NULL, tokens.count), "oo|l|l");
     nb_tokens_free(&tokens);
     nb_tokenizer_free(tokenizer);
 }
@@ -339,6 +363,7 @@ END_TEST
 void nb_add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, text_gives_the_expected_tokens, 0, NB_COUNT(encodings));
+    tcase_add_test(tests, the_configs_pattern_beats_the_files);
     tcase_add_test(tests, special_tokens_are_added_only_on_request);
     tcase_add_loop_test(tests, decoding_undoes_encoding, BYTE_LEVEL, BYTE_FALLBACK + 1);
     tcase_add_test(tests, nfc_equals_utf8procs_whole_string_call);
