@@ -9,14 +9,14 @@
 typedef struct {
     nb_tokenizer *tokenizer;
     nb_tokens tokens;
-    int32_t end_of_turn; /* or -1 */
+    bool is_chat;
+    nb_tokens end_tokens; /* the template's */
 } encoded_prompt;
 
 /* Prints the continuation as it grows. */
 typedef struct {
-    const nb_tokenizer *tokenizer;
+    const encoded_prompt *prompt;
     const nb_local_model *model;
-    int32_t end_of_turn;
     bool has_ended;
     nb_tokens tokens;
     size_t printed_bytes;
@@ -29,7 +29,9 @@ static void print_new_text(printer *p, bool at_end)
     static const char replacement[] = "\xef\xbf\xbd";
     const size_t mark_bytes = sizeof replacement - 1;
     nb_buffer text = {0};
-    nb_tokenizer_decode(p->tokenizer, &text, p->tokens.ids, p->tokens.count, true);
+    /* Within an answer, special tokens are all that sets reasoning and calls apart. */
+    nb_tokenizer_decode(p->prompt->tokenizer, &text, p->tokens.ids, p->tokens.count,
+                        !p->prompt->is_chat);
     size_t end = text.size;
     while (!at_end && end >= mark_bytes &&
            memcmp(text.data + end - mark_bytes, replacement, mark_bytes) == 0)
@@ -51,7 +53,9 @@ static bool take_token(void *context, int32_t token)
     if (!nb_packed_model_check(p->model->base, &(nb_error){0}))
         return false;
     const nb_model_config *config = &p->model->config;
-    p->has_ended = token == p->end_of_turn || token == nb_tokenizer_end_token(p->tokenizer) ||
+    const nb_tokens *ends = &p->prompt->end_tokens;
+    p->has_ended = nb_count_token(ends->ids, ends->count, token) > 0 ||
+                   token == nb_tokenizer_end_token(p->prompt->tokenizer) ||
                    nb_id_list_has(p->model->trained.record.end_tokens, token);
     for (int32_t i = 0; i < config->end_token_count; i++)
         p->has_ended |= token == config->end_tokens[i];
@@ -79,8 +83,9 @@ static bool asks_raw(const nb_chat *chat, const nb_trained *trained, const nb_op
 static bool encode(encoded_prompt *prompt, const nb_chat *chat, const nb_trained *trained,
                    const nb_options *options, nb_error *err)
 {
-    if (!asks_raw(chat, trained, options))
-        return nb_chat_encode_prompt(chat, &prompt->tokens, &prompt->end_of_turn, options->system,
+    prompt->is_chat = !asks_raw(chat, trained, options);
+    if (prompt->is_chat)
+        return nb_chat_encode_prompt(chat, &prompt->tokens, &prompt->end_tokens, options->system,
                                      options->prompt, err);
     return nb_tokenizer_encode_text(prompt->tokenizer, &prompt->tokens, options->prompt,
                                     strlen(options->prompt), err) ||
@@ -126,8 +131,7 @@ static bool continue_prompt(const nb_local_model *model, const encoded_prompt *p
         .temperature = options->temperature,
         .seed = options->job.batches.seed,
     };
-    printer p = {
-        .tokenizer = prompt->tokenizer, .model = model, .end_of_turn = prompt->end_of_turn};
+    printer p = {.prompt = prompt, .model = model};
     bool ok = nb_generate(&model->backend, &generation, take_token, &p, err);
     ok = nb_packed_model_check(model->base, err) && ok;
     print_new_text(&p, true);
@@ -147,12 +151,13 @@ bool nb_run_generate(const nb_options *options, nb_error *err)
         return nb_fail(err, "--system needs the chat template, which --raw leaves out; give only "
                             "one of them");
     nb_local_model model;
-    encoded_prompt prompt = {.end_of_turn = -1};
+    encoded_prompt prompt = {0};
     bool ok = nb_local_model_open(&model, options, err) &&
               prepare_prompt(&prompt, &model, options, err) &&
               nb_local_model_pack(&model, options, err) &&
               continue_prompt(&model, &prompt, options, err);
     nb_tokens_free(&prompt.tokens);
+    nb_tokens_free(&prompt.end_tokens);
     nb_tokenizer_free(prompt.tokenizer);
     nb_local_model_close(&model);
     return ok;

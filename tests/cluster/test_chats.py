@@ -364,8 +364,58 @@ def test_generate_stops_at_the_end_of_the_turn(nibble, tmp_path):
     assert nibble.run("generate", **options, raw=True).stdout == "xx\n"
 
 
+def test_generate_shows_the_tokens_within_a_turn_and_stops_at_the_end_of_a_call(nibble, tmp_path):
+    call_token = TURN_END_TOKEN + 1
+
+    def open_then_call(weights):
+        """<|turn|> is followed by <|call|>, and all others by <|turn|>."""
+        for name, values in weights.items():
+            values[:] = name.endswith("norm.weight")
+        embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+        ordinary, opening = np.eye(2, embedding.shape[1])
+        embedding[:], head[chats.TURN_START_TOKEN] = ordinary, ordinary
+        embedding[chats.TURN_START_TOKEN], head[call_token] = opening, opening
+
+    weights = generate_weights(tiny_config())
+    open_then_call(weights)
+    model = Checkpoint(tiny_config()).write(tmp_path / "model", weights)
+    tokens = (chats.TURN_START, chats.TURN_END, "<|call|>")
+    chats.add_template(model, chats.TEMPLATES["moving"], tokens)
+    options = {"prompt": "Why?", "template_vars": "builtin_tools=true", "max_new_tokens": 4}
+
+    assert nibble.run("generate", model=model, **options, **ON_CPU).stdout == "<|turn|>\n"
+
+
 def test_a_system_message_needs_a_template(nibble, model):
     options = {"model": model, "prompt": "Why?", "system": "Be odd.", **ON_CPU}
 
     assert "no chat template" in error_line(nibble.run("generate", status=1, **options))
     assert "--raw" in error_line(nibble.run("generate", status=1, raw=True, **options))
+
+
+# ---- merge ----
+
+
+def test_a_merged_model_has_the_template_and_the_pattern_where_every_reader_looks(
+    nibble, job, tmp_path
+):
+    def change(name, members):
+        path = job["model"] / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | members))
+
+    def read(name):
+        return json.loads((tmp_path / "merged" / name).read_text())
+
+    split = {"type": "Split", "pattern": {"Regex": "a"}, "behavior": "Isolated", "invert": False}
+    steps = [split, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False}]
+    change("tokenizer.json", {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}})
+    change("tokenizer_config.json", {"pretokenize_regex": "b", "tokenizer_class": "GemmaTokenizer"})
+    (job["model"] / "chat_template.jinja").unlink()
+    (job["model"] / "chat_template.json").write_text(json.dumps({"chat_template": chats.TEMPLATE}))
+    adapter = nibble.train(**job, **ON_CPU, max_steps=1).folder
+
+    nibble.run("merge", adapter=adapter, output=tmp_path / "merged")
+
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == chats.TEMPLATE
+    assert read("tokenizer.json")["pre_tokenizer"]["pretokenizers"][0]["pattern"] == {"Regex": "b"}
+    assert read("tokenizer_config.json")["padding_side"] == "left"

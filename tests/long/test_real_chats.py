@@ -2,13 +2,14 @@
 
 import csv
 import gzip
+import hashlib
 import json
 import re
 import shutil
 
 import pytest
 
-from support import chats, tokenizer
+from support import chat_judge, chats, tokenizer
 from support.data import read_rows, write_rows
 from support.program import ROOT
 
@@ -16,6 +17,7 @@ TEXT = ROOT.parent / "shared/text"
 if not TEXT.is_dir():
     pytest.skip(f"{TEXT} is absent", allow_module_level=True)
 
+MODELS = TEXT.parent / "models"
 TEMPLATES = sorted(path.stem for path in TEXT.glob("templates/*.jinja"))
 DATA_SETS = sorted(path.name for path in TEXT.glob("datasets/*"))
 CONVERSATIONS = json.loads((TEXT / "templates/conversations.json").read_text())
@@ -119,6 +121,73 @@ def test_a_token_that_only_the_config_lists_is_not_split(nibble, tmp_path):
     (found,) = examples(nibble, model=tmp_path, data=data)
 
     assert 151667 in found["labels"]  # <think>, in transformers
+
+
+_SCHEMA = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any"}}}
+_FUNCTION = {"name": "f", "description": "Does", "parameters": _SCHEMA}
+_CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+WITH_A_CALL = {
+    "tools": [{"type": "function", "function": _FUNCTION}],
+    "messages": [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello"},
+        {"role": "user", "content": "Do it"},
+        {"role": "assistant", "reasoning_content": "Try f", "tool_calls": [_CALL]},
+        {"role": "tool", "content": "2"},
+        {"role": "assistant", "content": "Two"},
+    ],
+    "chat_template_kwargs": {"enable_thinking": True},
+}
+_GEMMA_4 = [
+    "Hello<turn|>",
+    "<|channel>thought\nTry f\n<channel|><|tool_call>call:f{x:1}<tool_call|><|tool_response>",
+    "Two<turn|>",
+]
+_QWEN = [
+    "\n</think>\n\nHello<|im_end|>",
+    "Try f\n</think>\n\n<tool_call>\n<function=f>\n<parameter=x>\n1\n</parameter>\n</function>\n"
+    "</tool_call><|im_end|>",
+    "\n</think>\n\nTwo<|im_end|>",
+]
+_HARMONY = [
+    "<|channel|>final<|message|>Hello<|return|>",
+    "<|channel|>analysis<|message|>Try f<|end|><|start|>assistant to=functions.f<|channel|>"
+    'commentary json<|message|>{"x": 1}<|call|>',
+    "<|channel|>final<|message|>Two<|return|>",
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gemma-4-e2b-it", _GEMMA_4),
+        ("gemma-4-31b-it", _GEMMA_4),
+        ("qwen3.5-0.8b", _QWEN),
+        ("qwen3.6-35b-a3b", _QWEN),
+        ("gpt-oss-20b", _HARMONY),
+    ],
+)
+def test_a_chat_with_a_call_trains_what_the_model_writes(nibble, tmp_path, name, expected):
+    chat_judge.write_tokenizer(tmp_path, (MODELS / name / "chat_template.jinja").read_text())
+
+    trained, _ = chat_judge.encode(nibble, tmp_path, [WITH_A_CALL])
+
+    in_order = sorted(trained[0], key=lambda stretch: len(stretch[0]))
+    assert [chat_judge.text_of(tokens) for _, tokens in in_order] == expected
+
+
+def test_gpt_oss_has_the_ids_of_transformers(nibble, tmp_path):
+    own = MODELS / "gpt-oss-20b"
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        shutil.copy(own / name, tmp_path)
+    packed = (own / "tokenizer.json.gz").read_bytes()
+    (tmp_path / "tokenizer.json").write_bytes(gzip.decompress(packed))
+
+    found = examples(nibble, model=tmp_path, data=TEXT / "datasets/messages.jsonl")
+
+    # A row's last example is its whole chat. The digest is of apply_chat_template's ids.
+    ids = list({example["row"]: example["input_ids"] for example in found}.values())
+    assert hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16] == "214d655d58a34632"
 
 
 def read_data_set(path):

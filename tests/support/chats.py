@@ -94,9 +94,12 @@ def compile_template(source: str, **variables: object) -> jinja2.Template:
 
 def prompt(template: jinja2.Template, messages: list[Row], **variables: object) -> str:
     """What inference gives the model, to have it answer these messages."""
-    return template.render(
-        messages=messages, documents=None, add_generation_prompt=True, **variables
-    )
+    # transformers gives the reasoning under this key too.
+    given = [
+        {"thinking": m["reasoning_content"], **m} if "reasoning_content" in m else m
+        for m in messages
+    ]
+    return template.render(messages=given, documents=None, add_generation_prompt=True, **variables)
 
 
 def spellings(folder: Path) -> dict[int, bytes]:

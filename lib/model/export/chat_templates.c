@@ -58,10 +58,14 @@ static void add_text(json_t *templates, const char *name, json_t *text)
         json_object_set(templates, name, text);
 }
 
-/* It has one string, a list of {name, template}, or an object of names. */
-static bool add_from_config(json_t *templates, const char *folder, nb_error *err)
+/* The file has one string, a list of {name, template}, or an object of names. It counts only if
+ * there is no default template yet. */
+static bool add_from_settings(json_t *templates, const char *folder, const char *file_name,
+                              nb_error *err)
 {
-    json_t *config = nb_read_settings_file(folder, NB_TOKENIZER_CONFIG_FILE, err);
+    if (json_object_get(templates, NB_DEFAULT_TEMPLATE))
+        return true;
+    json_t *config = nb_read_settings_file(folder, file_name, err);
     json_t *stated = nb_json_get(config, CONFIG_KEY), *value;
     const char *name;
     size_t index;
@@ -78,8 +82,9 @@ static bool add_from_config(json_t *templates, const char *folder, nb_error *err
 json_t *nb_chat_templates_read(const char *folder, nb_error *err)
 {
     json_t *templates = json_object();
-    if (add_files(templates, folder, err) && (json_object_get(templates, NB_DEFAULT_TEMPLATE) ||
-                                              add_from_config(templates, folder, err)))
+    if (add_files(templates, folder, err) &&
+        add_from_settings(templates, folder, NB_TOKENIZER_CONFIG_FILE, err) &&
+        add_from_settings(templates, folder, NB_OLD_TEMPLATE_FILE, err))
         return templates;
     json_decref(templates);
     return NULL;

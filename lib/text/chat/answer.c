@@ -47,6 +47,20 @@ nb_slice nb_answer_reply(const json_t *answer)
     return nb_slice_trim(split_content(answer).reply);
 }
 
+json_t *nb_answer_with_reasoning_apart(const json_t *answer)
+{
+    content_parts parts = split_content(answer);
+    bool has_tags = parts.reply.size < json_string_length(json_object_get(answer, "content"));
+    if (!has_tags || nb_slice_trim(parts.before).size > 0 || own_reasoning(answer).size > 0)
+        return NULL;
+    nb_slice reasoning = nb_slice_trim(parts.reasoning), reply = nb_slice_trim(parts.reply);
+    json_t *copy = json_copy((json_t *)answer);
+    json_object_set_new(copy, "reasoning_content",
+                        json_stringn_nocheck(reasoning.text, reasoning.size));
+    json_object_set_new(copy, "content", json_stringn_nocheck(reply.text, reply.size));
+    return copy;
+}
+
 bool nb_answer_is_empty(const json_t *answer)
 {
     content_parts parts = split_content(answer);

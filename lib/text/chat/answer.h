@@ -13,6 +13,9 @@ bool nb_answer_is_empty(const json_t *answer);
 nb_slice nb_answer_reasoning(const json_t *answer);
 /* The content after any reasoning, trimmed. */
 nb_slice nb_answer_reply(const json_t *answer);
+/* A copy that has the reasoning at the start of its content under the key instead, or NULL if it
+ * starts with none. */
+json_t *nb_answer_with_reasoning_apart(const json_t *answer);
 /* Whether any of its parts has that text. */
 bool nb_answer_spells(const json_t *answer, const char *token);
 

@@ -145,7 +145,8 @@ nb_renderer nb_chat_renderer_for(const nb_chat *chat, const nb_conversation *con
         json_object_update(variables, conversation->variables);
     if (conversation->tools)
         json_object_set(variables, "tools", conversation->tools);
-    return (nb_renderer){nb_chat_template_for(chat, conversation)->jinja, variables};
+    const nb_template *template = nb_chat_template_for(chat, conversation);
+    return (nb_renderer){template->jinja, variables, template->takes_reasoning_as_part};
 }
 
 bool nb_chat_check(const nb_chat *chat, const nb_conversation *conversation, nb_error *err)

@@ -67,9 +67,9 @@ typedef struct {
 bool nb_chat_encode(const nb_chat *chat, nb_encoding *out, const nb_conversation *conversation,
                     const nb_chat_rules *rules, nb_error *err);
 
-/* Appends the tokens that ask for an answer to `prompt`. `system` may be NULL. Sets `end_of_turn`
- * to the token that ends the answer, or to -1. */
-bool nb_chat_encode_prompt(const nb_chat *chat, nb_tokens *tokens, int32_t *end_of_turn,
+/* Appends the tokens that ask for an answer to `prompt`. `system` may be NULL. Adds to
+ * `end_tokens` those with which the template ends an answer or a call. */
+bool nb_chat_encode_prompt(const nb_chat *chat, nb_tokens *tokens, nb_tokens *end_tokens,
                            const char *system, const char *prompt, nb_error *err);
 
 /* What is left untrained on purpose, in a row that is good. */

@@ -60,7 +60,14 @@ static bool check_lacks(const nb_encoder *e, size_t index, int32_t id, nb_error 
 /* Checks an answer that is to be trained, and notes the token that ends it. */
 static bool accept_answer(const nb_encoder *e, nb_encoding *out, size_t index, nb_error *err)
 {
-    bool has_calls = json_object_get(json_array_get(e->messages, index), "tool_calls") != NULL;
+    const json_t *answer = json_array_get(e->messages, index);
+    if (e->template->doubles_think_tags &&
+        nb_slice_has(nb_slice_of_json(json_object_get(answer, "content")), NB_REASONING_CLOSES))
+        return nb_fail(err,
+                       "message %zu would close its reasoning twice; give one reasoning, before "
+                       "any other text",
+                       index + 1);
+    bool has_calls = json_object_get(answer, "tool_calls") != NULL;
     int32_t end = has_calls ? e->end_of_call_id : e->template->end_of_turn_id;
     nb_tokens_push_new(&out->end_tokens, end);
     bool ok = check_lacks(e, index, end, err) && check_lacks(e, index, e->template->start_id, err);
@@ -78,13 +85,14 @@ static bool fits_in_place(const nb_encoder *e, const nb_rendering *r, nb_turn tu
 {
     nb_slice text = nb_rendering_turn_text(r, turn);
     if (turn.fit != NB_TURN_FOLLOWS_PROMPT ||
-        nb_turn_needs_seam((nb_slice){r->text.data, turn.start}, text))
+        nb_turn_needs_seam(e->template, (nb_slice){r->text.data, turn.start}, text))
         return false;
     const json_t *answer = json_array_get(e->messages, turn.message);
     nb_loss loss = nb_answer_loss(answer, text);
     bool is_on_purpose =
         loss == NB_LOSS_REASONING && turn.message + 1 < json_array_size(e->messages) &&
-        (e->template->writes_reasoning || !json_object_get(answer, "reasoning_content"));
+        (e->template->writes_reasoning || !json_object_get(answer, "reasoning_content")) &&
+        !(e->template->hides_reasoning_of_calls && json_object_get(answer, "tool_calls"));
     *remarks |= (unsigned)is_on_purpose << NB_REMARK_LOST_REASONING;
     return loss == NB_LOSS_NONE || is_on_purpose;
 }

@@ -1,5 +1,6 @@
 #include "text/chat/encoder.h"
 
+#include "text/chat/answer.h"
 #include "text/chat/calls.h"
 
 /* -- Messages -- */
@@ -34,9 +35,14 @@ nb_encoder nb_encoder_for(const nb_chat *chat, const nb_conversation *conversati
     bool has_calls = false;
     for (size_t i = 0; i < json_array_size(e.messages); i++) {
         has_calls |= json_object_get(json_array_get(e.messages, i), "tool_calls") != NULL;
-        /* The template writes the end token. */
-        if (nb_encoder_is_answer(&e, i))
-            drop_end_tokens(&e, i);
+        if (!nb_encoder_is_answer(&e, i))
+            continue;
+        drop_end_tokens(&e, i); /* the template writes the end token */
+        json_t *apart = e.template->doubles_think_tags
+                            ? nb_answer_with_reasoning_apart(json_array_get(e.messages, i))
+                            : NULL;
+        if (apart)
+            json_array_set_new(e.messages, i, apart);
     }
     if (e.template->needs_short_ids)
         nb_calls_shorten_ids(e.messages);

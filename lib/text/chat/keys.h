@@ -4,6 +4,9 @@
 
 #include "text/tokenizer/slice.h"
 
+/* Gemma 4 lets a message with calls hold their results, under this key. */
+#define NB_OWN_RESULTS "tool_responses"
+
 typedef enum {
     NB_HOLDS_NOTHING, /* that training needs, as far as the name tells */
     NB_HOLDS_PREFERENCE,

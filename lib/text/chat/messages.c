@@ -26,6 +26,7 @@ static const synonym keys[] = {
     {"tool_calls", "tool_calls"},
     {"function_call", "tool_calls"},
     {"tool_call_id", "tool_call_id"},
+    {NB_OWN_RESULTS, NB_OWN_RESULTS},
     {"reasoning_content", "reasoning_content"},
 };
 
@@ -161,7 +162,7 @@ static bool joins_last_turn(nb_conversation *conversation, const json_t *message
     json_t *last = json_array_get(conversation->messages, count - 1);
     json_t *calls = json_object_get(message, "tool_calls");
     if (!calls || !nb_message_has_role(last, "assistant") ||
-        !nb_message_has_role(message, "assistant") ||
+        json_object_get(last, NB_OWN_RESULTS) || !nb_message_has_role(message, "assistant") ||
         (nb_message_use)conversation->uses.data[count - 1] != use ||
         nb_slice_trim(nb_slice_of_json(json_object_get(message, "content"))).size > 0 ||
         json_object_get(message, "reasoning_content"))
@@ -181,11 +182,33 @@ static bool tidy_body(const nb_conversation *conversation, json_t *message, nb_e
            (had_calls || nb_message_tidy_calls(message, conversation, err));
 }
 
+/* The model stops after its calls, and writes the content once it has their results. So such a
+ * message is two turns. */
+static bool add_around_results(nb_conversation *conversation, json_t *message, nb_message_use use,
+                               nb_error *err)
+{
+    if (!json_object_get(message, "tool_calls"))
+        return nb_fail(err,
+                       "\"" NB_OWN_RESULTS "\" has no \"tool_calls\" beside it; add those, or make "
+                       "each result a message with the role \"tool\"");
+    append(conversation, message, use);
+    json_t *content = json_object_get(message, "content");
+    if (nb_slice_trim(nb_slice_of_json(content)).size > 0) {
+        json_t *reply = json_pack("{ss sO}", "role", "assistant", "content", content);
+        append(conversation, reply, use);
+        json_decref(reply);
+        json_object_set_new(message, "content", json_string(""));
+    }
+    return true;
+}
+
 static bool add_tidy(nb_conversation *conversation, json_t *message, nb_message_use use,
                      nb_error *err)
 {
     if (!tidy_body(conversation, message, err))
         return false;
+    if (json_object_get(message, NB_OWN_RESULTS) && nb_message_has_role(message, "assistant"))
+        return add_around_results(conversation, message, use, err);
     if (!joins_last_turn(conversation, message, use))
         append(conversation, message, use);
     return true;

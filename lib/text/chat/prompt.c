@@ -24,7 +24,7 @@ static bool encode_prompt(const nb_chat *chat, nb_tokens *tokens,
     return ok;
 }
 
-bool nb_chat_encode_prompt(const nb_chat *chat, nb_tokens *tokens, int32_t *end_of_turn,
+bool nb_chat_encode_prompt(const nb_chat *chat, nb_tokens *tokens, nb_tokens *end_tokens,
                            const char *system, const char *prompt, nb_error *err)
 {
     nb_conversation conversation = {.messages = json_array()};
@@ -32,7 +32,11 @@ bool nb_chat_encode_prompt(const nb_chat *chat, nb_tokens *tokens, int32_t *end_
               (!system || add_message(conversation.messages, "system", system, "--system", err)) &&
               add_message(conversation.messages, "user", prompt, "--prompt", err) &&
               encode_prompt(chat, tokens, &conversation, system, err);
-    *end_of_turn = ok ? nb_chat_template_for(chat, &conversation)->end_of_turn_id : -1;
+    if (ok) {
+        const nb_template *template = nb_chat_template_for(chat, &conversation);
+        nb_tokens_push_new(end_tokens, template->end_of_turn_id);
+        nb_tokens_push_new(end_tokens, template->end_of_call_id);
+    }
     nb_conversation_free(&conversation);
     return ok;
 }

@@ -21,7 +21,8 @@ static bool render_alike(const nb_renderer *a, json_t *a_messages, const nb_rend
 
 static bool check_tools(const nb_renderer *renderer, json_t *messages, nb_error *err)
 {
-    nb_renderer without = {renderer->jinja, json_copy(renderer->variables)};
+    nb_renderer without = *renderer;
+    without.variables = json_copy(renderer->variables);
     json_object_set(without.variables, "tools", json_null());
     bool are_ignored = render_alike(renderer, messages, &without, messages);
     json_decref(without.variables);
@@ -71,9 +72,11 @@ static bool check_keys(const nb_renderer *renderer, json_t *messages, size_t ind
     json_t *message = json_array_get(messages, index), *value;
     const char *key;
     json_object_foreach (message, key, value) {
-        if (!is_usual(key) && nb_key_holds(nb_slice_of_text(key)) != NB_HOLDS_NOTHING &&
-            nb_json_any_string(value, is_news, message) &&
-            is_ignored(renderer, messages, index, key))
+        bool has_content =
+            strcmp(key, NB_OWN_RESULTS) == 0 ||
+            (!is_usual(key) && nb_key_holds(nb_slice_of_text(key)) != NB_HOLDS_NOTHING &&
+             nb_json_any_string(value, is_news, message));
+        if (has_content && is_ignored(renderer, messages, index, key))
             return nb_fail(err,
                            "the chat template ignores \"%.40s\" of message %zu; move it to the "
                            "message's \"content\", \"reasoning_content\" or \"tool_calls\", or "

@@ -41,13 +41,14 @@ static const json_t *find_named(const json_t *templates, const char *name)
     return nb_json_get(templates, name);
 }
 
-static bool read_from_config(nb_jinja **jinja, const char *folder, const char *name, nb_error *err)
+static bool read_from_settings(nb_jinja **jinja, const char *folder, const char *file_name,
+                               const char *name, nb_error *err)
 {
-    json_t *config = nb_token_file_read(folder, "tokenizer_config.json", err);
+    json_t *config = nb_token_file_read(folder, file_name, err);
     if (!config)
         return false;
     const json_t *source = find_named(nb_json_get(config, "chat_template"), name);
-    char *origin = nb_format("the chat_template of %s/tokenizer_config.json", folder);
+    char *origin = nb_format("the chat_template of %s/%s", folder, file_name);
     if (json_is_string(source))
         *jinja = nb_jinja_parse(json_string_value(source), json_string_length(source), origin, err);
     else if (source)
@@ -71,7 +72,8 @@ bool nb_template_read_from_model(nb_jinja **jinja, const char *folder, const cha
         *jinja = read_from_file(path, err);
         ok = *jinja != NULL;
     } else if (!nb_path_exists(default_path)) {
-        ok = read_from_config(jinja, folder, name, err);
+        ok = read_from_settings(jinja, folder, "tokenizer_config.json", name, err) &&
+             (*jinja || read_from_settings(jinja, folder, "chat_template.json", name, err));
     }
     free(path);
     free(default_path);

@@ -10,7 +10,8 @@ enum { NB_MAX_TEMPLATE_BYTES = 1 << 20 };
 nb_jinja *nb_template_parse(const nb_buffer *source, const char *origin, nb_error *err);
 
 /* A model's template of this name, such as "default" or "tool_use". Files beat the "chat_template"
- * of tokenizer_config.json, as in transformers. Leaves `jinja` NULL if there is none. */
+ * of tokenizer_config.json, as in transformers. Last comes chat_template.json, where older
+ * multimodal models keep their processor's. Leaves `jinja` NULL if there is none. */
 bool nb_template_read_from_model(nb_jinja **jinja, const char *folder, const char *name,
                                  nb_error *err);
 

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "text/chat/answer.h"
 
 #define SYSTEM "Be brief"
 #define QUESTION "Which way is north"
@@ -11,19 +12,22 @@
 #define SHORT_ID "012345678"
 
 /* As transformers does, gives a message's reasoning under "thinking" too, which gpt-oss reads. That
- * key comes first, and a message's own value for it wins. The caller owns the list. */
-static json_t *with_thinking(const json_t *messages)
+ * key comes first, and a message's own value for it wins. The caller owns the result. */
+static json_t *with_thinking(json_t *message, bool as_part)
 {
-    json_t *list = json_array();
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        json_t *message = json_array_get(messages, i);
-        json_t *reasoning = json_object_get(message, "reasoning_content");
-        json_t *given = reasoning ? json_pack("{sO}", "thinking", reasoning) : json_incref(message);
-        if (reasoning)
-            json_object_update(given, message);
-        json_array_append_new(list, given);
+    json_t *reasoning = json_object_get(message, "reasoning_content");
+    if (!reasoning)
+        return json_incref(message);
+    json_t *given = json_pack("{sO}", "thinking", reasoning);
+    json_object_update(given, message);
+    if (as_part) {
+        json_t *parts = json_pack("[{ss sO}]", "type", "thinking", "thinking", reasoning);
+        json_t *content = json_object_get(message, "content");
+        if (json_string_length(content) > 0)
+            json_array_append_new(parts, json_pack("{ss sO}", "type", "text", "text", content));
+        json_object_set_new(given, "content", parts);
     }
-    return list;
+    return given;
 }
 
 /* Replaces each message that has no content by a copy with an empty one. False if there is none. */
@@ -51,7 +55,10 @@ static nb_jinja_outcome render_afresh(const nb_renderer *renderer, nb_buffer *te
 bool nb_render(const nb_renderer *renderer, nb_buffer *text, json_t *messages,
                bool add_generation_prompt, nb_error *err)
 {
-    json_t *given = with_thinking(messages);
+    json_t *given = json_array();
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        json_array_append_new(
+            given, with_thinking(json_array_get(messages, i), renderer->takes_reasoning_as_part));
     json_object_set_new_nocheck(renderer->variables, "messages", given);
     json_object_set_nocheck(renderer->variables, "add_generation_prompt",
                             json_boolean(add_generation_prompt));
@@ -166,14 +173,47 @@ static bool render_answer(const nb_renderer *renderer, nb_buffer *text, json_t *
     return ok;
 }
 
-static bool writes_reasoning(const nb_renderer *renderer)
+static json_t *with_reasoning(json_t *answer)
 {
-    json_t *answer = nb_message_new("assistant", ANSWER);
     json_object_set_new(answer, "reasoning_content", json_string(REASONING));
-    nb_buffer text = {0};
-    bool writes = render_answer(renderer, &text, answer) && strstr(text.data, REASONING);
-    nb_buffer_free(&text);
-    return writes;
+    return answer;
+}
+
+/* Leaves the rendering of an answer with reasoning in `text`. */
+static bool writes_reasoning(const nb_renderer *renderer, nb_buffer *text)
+{
+    const char *reasoning =
+        render_answer(renderer, text, with_reasoning(nb_message_new("assistant", ANSWER)))
+            ? strstr(text->data, REASONING)
+            : NULL;
+    /* A template that knows no parts may print their list, with its keys. */
+    return reasoning && !(renderer->takes_reasoning_as_part && strstr(reasoning, "type"));
+}
+
+/* They are what an answer gains by having reasoning. `reasoned` is the rendering of one that has.
+ */
+static nb_reasoning_tags find_own_tags(const nb_renderer *renderer, const char *reasoned)
+{
+    nb_reasoning_tags tags = {0};
+    nb_buffer bare = {0};
+    const char *bare_answer =
+        render_exchange(renderer, &bare, NULL, QUESTION, ANSWER) ? strstr(bare.data, ANSWER) : NULL;
+    size_t head_size = bare_answer ? (size_t)(bare_answer - bare.data) : 0;
+    bool has_same_head = bare_answer && strncmp(reasoned, bare.data, head_size) == 0;
+    nb_buffer_free(&bare);
+    const char *reasoning = has_same_head ? strstr(reasoned + head_size, REASONING) : NULL;
+    const char *answer = reasoning ? strstr(reasoning, ANSWER) : NULL;
+    if (!answer)
+        return tags;
+    const char *opening = reasoned + head_size, *closing = reasoning + strlen(REASONING);
+    nb_slice opens = {opening, (size_t)(reasoning - opening)},
+             closes = {closing, (size_t)(answer - closing)};
+    if (opens.size < sizeof tags.opens && closes.size < sizeof tags.closes &&
+        !nb_slice_has(closes, NB_REASONING_CLOSES)) {
+        memcpy(tags.opens, opens.text, opens.size);
+        memcpy(tags.closes, closes.text, closes.size);
+    }
+    return tags;
 }
 
 static json_t *sample_call(const char *id)
@@ -191,7 +231,48 @@ static bool takes_call(const nb_renderer *renderer, const char *id)
     return ok;
 }
 
-/* Llama 3.1 ends a call in <|eom_id|> if it has built-in tools. */
+static bool hides_reasoning_of_calls(const nb_renderer *renderer)
+{
+    json_t *messages =
+        json_pack("[o o {ss ss ss} o]", nb_message_new("user", QUESTION),
+                  with_reasoning(sample_call(SHORT_ID)), "role", "tool", "content", "North",
+                  "tool_call_id", SHORT_ID, nb_message_new("assistant", ANSWER));
+    nb_buffer text = {0};
+    nb_error ignored;
+    bool hides =
+        nb_render(renderer, &text, messages, false, &ignored) && !strstr(text.data, REASONING);
+    nb_buffer_free(&text);
+    json_decref(messages);
+    return hides;
+}
+
+static bool doubles_think_tags(const nb_renderer *renderer)
+{
+    nb_buffer text = {0};
+    const char *content = NB_REASONING_OPENS REASONING NB_REASONING_CLOSES ANSWER;
+    const char *rest = render_exchange(renderer, &text, NULL, QUESTION, content)
+                           ? strstr(text.data, QUESTION)
+                           : NULL;
+    bool doubles = rest && nb_slice_count(nb_slice_of_text(rest), NB_REASONING_CLOSES) > 1;
+    nb_buffer_free(&text);
+    return doubles;
+}
+
+static void probe_reasoning(nb_template *template, nb_renderer renderer)
+{
+    nb_buffer text = {0};
+    renderer.takes_reasoning_as_part = !writes_reasoning(&renderer, &text);
+    template->writes_reasoning = writes_reasoning(&renderer, &text);
+    if (template->writes_reasoning) {
+        template->takes_reasoning_as_part = renderer.takes_reasoning_as_part;
+        template->hides_reasoning_of_calls = hides_reasoning_of_calls(&renderer);
+        template->doubles_think_tags = doubles_think_tags(&renderer);
+        template->own_tags = find_own_tags(&renderer, text.data);
+    }
+    nb_buffer_free(&text);
+}
+
+/* gpt-oss ends a call in <|call|>, and Llama 3.1 in <|eom_id|> if it has built-in tools. */
 int32_t nb_template_find_end_of_call(const nb_template *template, const nb_renderer *renderer,
                                      const nb_tokenizer *tokenizer)
 {
@@ -214,7 +295,7 @@ static json_t *sample_tools(void)
 void nb_template_probe(nb_template *template, json_t *variables, const nb_tokenizer *tokenizer,
                        bool with_tools)
 {
-    nb_renderer renderer = {template->jinja, json_copy(variables)};
+    nb_renderer renderer = {.jinja = template->jinja, .variables = json_copy(variables)};
     nb_buffer text = {0};
     /* Hermes' template for tools takes no chat without them, even where it is the only one. */
     bool takes_bare_chat = render_exchange(&renderer, &text, NULL, QUESTION, ANSWER);
@@ -225,7 +306,7 @@ void nb_template_probe(nb_template *template, json_t *variables, const nb_tokeni
     template->end_of_turn = nb_tokenizer_added_text(tokenizer, template->end_of_turn_id);
     template->end_of_call_id = nb_template_find_end_of_call(template, &renderer, tokenizer);
     template->start_id = find_start(&renderer, tokenizer);
-    template->writes_reasoning = writes_reasoning(&renderer);
+    probe_reasoning(template, renderer);
     template->folds_system = folds_system(&renderer);
     template->needs_short_ids =
         !takes_call(&renderer, "call_0123456789") && takes_call(&renderer, SHORT_ID);

@@ -4,14 +4,25 @@
 #include "text/jinja/jinja.h"
 #include "text/tokenizer/tokenizer.h"
 
+/* What a template writes around an answer's reasoning, with any whitespace. */
+typedef struct {
+    char opens[32], closes[32];
+} nb_reasoning_tags;
+
 /* A zeroed struct is no template. */
 typedef struct {
     nb_jinja *jinja;
     const char *end_of_turn; /* the tokenizer's text of that token; NULL if turns end in none */
     int32_t end_of_turn_id;
-    int32_t end_of_call_id; /* of a turn with a tool call; mostly the same */
-    int32_t start_id;       /* the special token with which a chat starts, or -1 */
-    bool writes_reasoning;  /* that of a chat's last answer, given under its own key */
+    int32_t end_of_call_id;       /* of a turn with a tool call; mostly the same */
+    int32_t start_id;             /* the special token with which a chat starts, or -1 */
+    bool writes_reasoning;        /* that of a chat's last answer, given under its own key */
+    bool takes_reasoning_as_part; /* of the content, and in no other way, as Ministral's does */
+    /* It drops a call's reasoning from a finished chat that has no later question, though the
+     * prompt for the next answer has it, as gpt-oss's does. */
+    bool hides_reasoning_of_calls;
+    bool doubles_think_tags;    /* it writes its own before those of a content, as Qwen3.8's does */
+    nb_reasoning_tags own_tags; /* empty if they are <think> and </think>, or unknown */
     /* It puts the system message into the last message, and loses it unless that is the user's. */
     bool folds_system;
     bool needs_short_ids; /* it takes a tool call only with an id of nine characters, as Mistral's
@@ -22,6 +33,7 @@ typedef struct {
 typedef struct {
     const nb_jinja *jinja;
     json_t *variables; /* rendering sets some, so each thread needs its own object */
+    bool takes_reasoning_as_part;
 } nb_renderer;
 
 /* Replaces the content of `text` by what transformers renders. If the template fails on messages

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "text/chat/answer.h"
 #include "text/tokenizer/slice.h"
 #include "text/tokenizer/utf8.h"
 
@@ -107,13 +108,28 @@ static bool locate_marks(twin *t)
     }
 }
 
-static bool try_marks(twin *t, bool only_answers)
+/* Messages that stay without a mark, since it would change more than their end. */
+enum {
+    SPARES_OTHER_ROLES = 1, /* some templates look at how a user's message ends */
+    SPARES_BARE_CALLS = 2,  /* Qwen3.5's looks for any text between a reasoning and its calls */
+    SPARES_BOTH = SPARES_OTHER_ROLES | SPARES_BARE_CALLS
+};
+
+static bool is_spared(const json_t *message, int spares)
+{
+    if (!nb_message_has_role(message, "assistant"))
+        return spares & SPARES_OTHER_ROLES;
+    return (spares & SPARES_BARE_CALLS) && nb_json_get(message, "tool_calls") &&
+           nb_answer_reply(message).size == 0;
+}
+
+static bool try_marks(twin *t, int spares)
 {
     json_array_clear(t->messages);
     for (size_t i = 0; i < t->message_count; i++) {
         json_t *message = json_array_get(t->search->messages, i);
         json_array_append_new(t->messages,
-                              only_answers && !nb_message_has_role(message, "assistant")
+                              is_spared(message, spares)
                                   ? json_incref(message)
                                   : with_mark(message, t->first_mark + (int32_t)i, &t->text));
     }
@@ -127,22 +143,59 @@ static long number_of(const twin *t, size_t index)
     return t->search->first_number + (long)index;
 }
 
-/* Some templates look at how a user's message ends, and then only the answers can be marked. */
+static bool has_calls(const twin *t, size_t message)
+{
+    return nb_json_get(json_array_get(t->messages, message), "tool_calls") != NULL;
+}
+
+/* Whether a message with calls keeps its content when the chat ends with it. gpt-oss takes that for
+ * reasoning, and drops it only once the answer has come. */
+static bool is_dropped_only_later(const twin *t, size_t message)
+{
+    if (!has_calls(t, message))
+        return false;
+    json_t *so_far = json_array();
+    for (size_t i = 0; i <= message; i++)
+        json_array_append(so_far, json_array_get(t->messages, i));
+    nb_character mark = nb_utf8_character(t->first_mark + (int32_t)message);
+    nb_buffer text = {0};
+    nb_error ignored;
+    bool is_kept = nb_render(t->search->renderer, &text, so_far, false, &ignored) &&
+                   memmem(text.data, text.size, mark.bytes, MARK_BYTES);
+    nb_buffer_free(&text);
+    json_decref(so_far);
+    return is_kept;
+}
+
 static bool render_twin(twin *t, nb_error *err)
 {
-    if (!try_marks(t, false) && !try_marks(t, true))
+    int spares = 0;
+    while (spares <= SPARES_BOTH && !try_marks(t, spares))
+        spares++;
+    if (spares > SPARES_BOTH)
         return nb_fail(err,
                        "the chat template rewrites the end of an answer, so its turn cannot be "
                        "found; change the row, or give another --chat-template");
     for (size_t i = 0; i < t->message_count; i++) {
         const json_t *message = json_array_get(t->messages, i);
         bool is_marked = message != json_array_get(t->search->messages, i);
-        if (is_marked && t->mark_places[i] == NOWHERE)
+        if (is_marked && t->mark_places[i] == NOWHERE && !is_dropped_only_later(t, i))
             return nb_fail(err,
                            "the chat template drops the content of message %ld (%.40s)" USE_ANOTHER,
                            number_of(t, i), nb_json_text(message, "role"));
     }
     return true;
+}
+
+/* Gemma 4 puts the text of a call after its results. A prompt ends the turn there, while a finished
+ * chat goes on with the next answer. Gives the size of that end, with its whitespace, or 0. */
+static size_t surplus_end(const twin *t, nb_slice prompt_rest, size_t in_twin)
+{
+    nb_slice token = nb_slice_of_text(t->search->end_of_turn);
+    nb_slice twin_rest = nb_slice_from(nb_slice_of_buffer(&t->text), t->text.data + in_twin);
+    if (!nb_slice_starts_with(prompt_rest, token) || nb_slice_starts_with(twin_rest, token))
+        return 0;
+    return token.size + strspn(prompt_rest.text + token.size, "\n");
 }
 
 /* Sets both places just past the last mark that the prompt shares with the twin, or to 0. */
@@ -154,6 +207,10 @@ static void align(const twin *t, const nb_buffer *prompt, size_t *in_prompt, siz
         if (message != NOWHERE && t->mark_places[message] != NOWHERE) {
             *in_prompt = at + MARK_BYTES;
             *in_twin = t->mark_places[message] + MARK_BYTES;
+            if (has_calls(t, message))
+                *in_prompt += surplus_end(
+                    t, nb_slice_from(nb_slice_of_buffer(prompt), prompt->data + *in_prompt),
+                    *in_twin);
             return;
         }
     }
@@ -181,7 +238,7 @@ static void find_start(const twin *t, nb_turn *turn, const nb_buffer *prompt)
         size_t size = nb_utf8_size(*own);
         if (*own == prompt->data[p] && memcmp(own, prompt->data + p, size) == 0) {
             p += size;
-            boundary = *own == '>' || *own == '\n' ? at + 1 : boundary;
+            boundary = *own == '>' || *own == ']' || *own == '\n' ? at + 1 : boundary;
         } else if (!nb_is_space(own) || p >= visible_end) {
             break;
         }
@@ -195,18 +252,21 @@ static void find_start(const twin *t, nb_turn *turn, const nb_buffer *prompt)
 
 static const char *end_token_of(const twin *t, size_t message)
 {
-    bool has_calls = nb_json_get(json_array_get(t->messages, message), "tool_calls") != NULL;
-    return has_calls ? t->search->end_of_call : t->search->end_of_turn;
+    return has_calls(t, message) ? t->search->end_of_call : t->search->end_of_turn;
 }
 
 /* Just past the turn's end token, or NOWHERE if the stretch is not this message's alone. */
 static size_t find_end(const twin *t, size_t message, size_t start)
 {
-    size_t own = t->mark_places[message], from = own == NOWHERE ? start : own;
+    /* The model stops at the first end of a call, even if the message's text comes after that. */
+    size_t own = t->mark_places[message],
+           from = own == NOWHERE || has_calls(t, message) ? start : own;
     const char *token = find(t->text.data + from, t->text.size - from, end_token_of(t, message));
-    if (!token || from < start)
+    if (!token)
         return NOWHERE;
     size_t end = (size_t)(token - t->text.data);
+    if (own != NOWHERE && (own < start || own > end))
+        return NOWHERE;
     for (size_t at = next_mark(t, start, end); at < end; at = next_mark(t, at + MARK_BYTES, end))
         if (mark_at(t, t->text.data + at) != message)
             return NOWHERE;

@@ -293,11 +293,11 @@ START_TEST(the_start_token_is_the_templates_alone)
     nb_tokenizer *tokenizer = load_tokenizer(s.family, "{}");
     nb_error err;
     nb_chat *chat = bind_chat(&s, tokenizer, &err);
-    nb_tokens tokens = {0};
-    int32_t end_of_turn;
-    ASSERT_OK(nb_chat_encode_prompt(chat, &tokens, &end_of_turn, "x", "a", &err), err);
+    nb_tokens tokens = {0}, ends = {0};
+    ASSERT_OK(nb_chat_encode_prompt(chat, &tokens, &ends, "x", "a", &err), err);
     ck_assert_str_eq(spell(tokens.ids, NULL, tokens.count), "<s>|▁|x|</s>|▁a|</s>");
-    ck_assert_int_eq(end_of_turn, END_TOKEN);
+    ck_assert_str_eq(spell(ends.ids, NULL, ends.count), "</s>");
+    nb_tokens_free(&ends);
     nb_tokens_free(&tokens);
     nb_chat_free(chat);
     nb_tokenizer_free(tokenizer);
@@ -417,6 +417,129 @@ START_TEST(a_system_message_goes_where_the_templates_prompt_has_it)
 }
 END_TEST
 
+/* -- The habits of published templates -- */
+
+#define CALLER(members) "{'role': 'assistant', 'tool_calls': [{'name': 'f'}]" members "}"
+#define REASONER(content) \
+    "{'role': 'assistant', 'reasoning_content': 'x', 'content': '" content "'}"
+#define TOOL_SAYS(text) "{'role': 'tool', 'content': '" text "'}"
+#define NAMES \
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments or '' }}{% endfor %}"
+
+/* Like Gemma 4's. Results are inside the model's turn, which stops at the <s> before them, and the
+ * text of a call comes after them. Its prompt may then open a reasoning. */
+#define INLINE_RESULTS                                                                            \
+    "{% set ns = namespace(role='') %}{% for m in messages if m.role != 'tool' %}"                \
+    "{% set later = messages[messages.index(m) + 1:] %}"                                          \
+    "{% set results = m.tool_responses or later[:1] | selectattr('role', '==', 'tool') | list %}" \
+    "{{ m.role ~ '>' if m.role != ns.role }}{% set ns.role = m.role %}"                           \
+    "{% if m.reasoning_content %}({{ m.reasoning_content }} ){% endif %}" NAMES                   \
+    "{% for r in results %}<s>{{ r.content }}]{% endfor %}{{ m.content }}"                        \
+    "{% if m.tool_calls and not results %}<s>{% elif not results or (m.content and not "          \
+    "later[1:]) "                                                                                 \
+    "%}</s>{% endif %}{% endfor %}{% if add_generation_prompt %}"                                 \
+    "{{ 'assistant>' if ns.role == 'user' else '(' if thinks }}{% endif %}"
+
+START_TEST(results_inside_the_models_turn_are_not_trained)
+{
+    const char *expected = "user>q</s>assistant>{f<s>}r]{a</s>}";
+    check_row(with(INLINE_RESULTS),
+              CHAT(USER("q") "," CALLER("") "," TOOL_SAYS("r") "," ANSWER("a")), expected);
+    const char *own_results =
+        CHAT(USER("q") "," CALLER(", 'tool_responses': [{'content': 'r'}], 'content': 'a'"));
+    check_row(with(INLINE_RESULTS), own_results, expected);
+    check_refused(with(WITH_TOOLS), own_results, "ignores \"tool_responses\" of message 2");
+    check_refused(with(INLINE_RESULTS),
+                  CHAT(USER("q") ", {'role': 'assistant', 'content': 'a', 'tool_responses': [{}]}"),
+                  "has no \"tool_calls\" beside it");
+}
+END_TEST
+
+START_TEST(text_that_a_template_moves_past_the_results_is_trained_with_its_call)
+{
+    check_row(with(INLINE_RESULTS),
+              CHAT(USER("q") "," CALLER(", 'content': 't'") "," TOOL_SAYS("r") "," ANSWER("a")),
+              "user>q</s>assistant>{ft<s>}|user>q</s>assistant>f<s>r]t</s>{a</s>}");
+    /* An empty result has no mark that would give it away. */
+    check_row(with(INLINE_RESULTS),
+              CHAT(USER("q") "," CALLER(", 'content': 't'") "," TOOL_SAYS("") "," CALLER(
+                  ", 'weight': 0")),
+              "user>q</s>assistant>{ft<s>}");
+}
+END_TEST
+
+START_TEST(a_reasoning_that_the_prompt_opens_is_closed_by_the_templates_own_tag)
+{
+    setup s = {.template = INLINE_RESULTS, .settings.variables = NB_LIST("thinks=true")};
+#define CALLED USER("q") "," CALLER(", 'weight': 0") "," TOOL_SAYS("r") ","
+    check_row(s, CHAT(CALLED REASONER("a")), "user>q</s>assistant>f<s>r]({x )a</s>}");
+    check_row(s, CHAT(CALLED ANSWER("a")), "user>q</s>assistant>f<s>r]({)a</s>}");
+}
+END_TEST
+
+/* Like gpt-oss's. Only the last answer ends in the end token. What comes with a call is its
+ * reasoning, which goes once there is an answer. */
+#define CHANNELS                                                                         \
+    "{% for m in messages %}{{ m.role }}>{% if m.tool_calls %}"                          \
+    "{% if not messages[loop.index:] | selectattr('role', '==', 'assistant') | list %}"  \
+    "{{ m.content or m.thinking }};{% endif %}" NAMES "<s>"                              \
+    "{% elif m.role == 'assistant' and loop.last %}{{ m.thinking }};{{ m.content }}</s>" \
+    "{% else %}{{ m.content }};{% endif %}{% endfor %}{{ 'assistant>' if add_generation_prompt }}"
+
+START_TEST(each_answer_is_trained_as_the_last_if_only_that_one_stops)
+{
+    check_row(with(CHANNELS), CHAT(USER("p") "," REASONER("b") "," USER("q") "," ANSWER("a")),
+              "user>p;assistant>{x;b</s>}|user>p;assistant>b;user>q;assistant>{;a</s>}");
+}
+END_TEST
+
+START_TEST(what_a_finished_chat_hides_of_a_call_is_still_trained)
+{
+    const char *expected =
+        "user>q;assistant>{x;f<s>}|user>q;assistant>x;f<s>tool>r;assistant>{;a</s>}";
+    check_row(with(CHANNELS),
+              CHAT(USER("q") "," CALLER(", 'thinking': 'x'") "," TOOL_SAYS("r") "," ANSWER("a")),
+              expected);
+    check_row(with(CHANNELS),
+              CHAT(USER("q") "," CALLER(", 'content': 'x'") "," TOOL_SAYS("r") "," ANSWER("a")),
+              expected);
+}
+END_TEST
+
+START_TEST(reasoning_is_a_part_of_the_content_for_a_template_that_takes_no_other)
+{
+    const char *template =
+        OPEN_TURN "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+                  "{{ '[' ~ p.thinking ~ ']' if p.type == 'thinking' else p.text }}{% endfor %}{% "
+                  "endif %}" CLOSE_TURN;
+    check_row(with(template), CHAT(USER("q") "," REASONER("a")),
+              "user>q</s>;assistant>{[x]a</s>};");
+    check_refused(with(PLAIN), CHAT(USER("q") "," REASONER("a")),
+                  "drops the reasoning of message 2");
+}
+END_TEST
+
+START_TEST(a_call_may_follow_its_reasoning_with_no_text_between)
+{
+    const char *template = OPEN_TURN
+        "{{ m.content }}{{ '+' if m.tool_calls and m.content.split('</think>')[-1] }}" NAMES
+            CLOSE_TURN;
+    check_row(with(template), CHAT(USER("q") "," CALLER(", 'content': '<think>x</think>'")),
+              "user>q</s>;assistant>{<think>x</think>f</s>};");
+}
+END_TEST
+
+START_TEST(a_reasoning_gets_one_pair_of_tags)
+{
+    const char *template = OPEN_TURN "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content "
+                                     "}}</think>{% endif %}{{ m.content }}" CLOSE_TURN;
+    check_row(with(template), CHAT(USER("q") "," ANSWER("<think> x </think> a")),
+              "user>q</s>;assistant>{<think>x</think>a</s>};");
+    check_refused(with(template), CHAT(USER("q") "," ANSWER("b<think>x</think>a")),
+                  "close its reasoning twice");
+}
+END_TEST
+
 /* -- Templates and variables -- */
 
 START_TEST(the_date_is_fixed)
@@ -433,6 +556,8 @@ START_TEST(a_template_comes_from_the_user_or_a_file_or_the_config)
 {
     setup s = {0};
     check_refused(s, EXCHANGE, "the model has no chat template");
+    write_json_text("chat_template.json", "{'chat_template': 'processor;" PLAIN "'}");
+    check_row(s, EXCHANGE, "processor;" EXCHANGED);
     s.config = "{'chat_template': 'one;" PLAIN "'}";
     check_row(s, EXCHANGE, "one;" EXCHANGED);
     s.config = "{'chat_template': [{'name': 'tool_use', 'template': 'tools;" COUNTING "'},"
@@ -492,6 +617,14 @@ void nb_add_tests(TCase *tests)
                         NB_COUNT(tool_rows));
     tcase_add_test(tests, a_tool_call_never_vanishes_or_appears);
     tcase_add_test(tests, a_system_message_goes_where_the_templates_prompt_has_it);
+    tcase_add_test(tests, results_inside_the_models_turn_are_not_trained);
+    tcase_add_test(tests, text_that_a_template_moves_past_the_results_is_trained_with_its_call);
+    tcase_add_test(tests, a_reasoning_that_the_prompt_opens_is_closed_by_the_templates_own_tag);
+    tcase_add_test(tests, each_answer_is_trained_as_the_last_if_only_that_one_stops);
+    tcase_add_test(tests, what_a_finished_chat_hides_of_a_call_is_still_trained);
+    tcase_add_test(tests, reasoning_is_a_part_of_the_content_for_a_template_that_takes_no_other);
+    tcase_add_test(tests, a_call_may_follow_its_reasoning_with_no_text_between);
+    tcase_add_test(tests, a_reasoning_gets_one_pair_of_tags);
     tcase_add_test(tests, the_date_is_fixed);
     tcase_add_test(tests, a_template_comes_from_the_user_or_a_file_or_the_config);
     tcase_add_test(tests, a_broken_template_stops_only_chats);

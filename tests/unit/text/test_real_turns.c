@@ -84,7 +84,8 @@ static void check_case(const nb_jinja *jinja, const json_t *file, const json_t *
     if (!expected_text && lacks_a_content(nb_json_get(conversation, "messages")))
         return; /* where transformers fails on that, nibble fills in an empty one */
     json_t *tools = nb_json_get(conversation, "tools");
-    nb_renderer renderer = {jinja, json_pack("{sO? sn}", "tools", tools, "documents")};
+    nb_renderer renderer = {.jinja = jinja,
+                            .variables = json_pack("{sO? sn}", "tools", tools, "documents")};
     json_object_update(renderer.variables, nb_json_get(file, "variables"));
     json_object_update(renderer.variables, nb_json_get(conversation, "variables"));
     nb_buffer text = {0};
