@@ -1,6 +1,7 @@
 """`make compare`: chats on a real model. Ids, masks, loss and an answer must be transformers'.
 
 The ids and masks of each shape of row must also be those that TRL's SFTTrainer trains on.
+The tokenizers and templates of other families are compared first, without their models.
 """
 
 import json
@@ -16,6 +17,7 @@ import trl
 
 from compare.mathematics import outcome, peer
 from compare.mathematics.live import REAL_MODEL, TIME_LIMIT_S
+from compare.templates import pipelines, published
 from support import message_keys, token_files
 from support.data import IGNORED, Row, read_rows, write_rows
 from support.program import ROOT, Nibble
@@ -138,6 +140,8 @@ def stored_message_keys_agree(tokenizer: Any) -> bool:
 
 
 def main() -> None:
+    pipelines.main()
+    published.main()
     files = ["*.json", "model.safetensors"]
     folder = Path(huggingface_hub.snapshot_download(REAL_MODEL, allow_patterns=files))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

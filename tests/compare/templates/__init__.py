@@ -1,1 +1,1 @@
-"""The template interpreter against Jinja2, as transformers sets it up."""
+"""The template interpreter, published templates and tokenizers, against transformers."""
