@@ -22,6 +22,7 @@
 #include "kernels/device.h"
 #include "tensor/activation.h"
 #include "tensor/delta_heads.h"
+#include "tensor/expert_sizes.h"
 #include "tensor/tensor.h"
 #include "tensor/weight.h"
 
@@ -35,8 +36,9 @@ typedef struct {
     int64_t vocab_size;     /* V */
     int64_t loss_row_count; /* rows in one call of head_loss; 0 if it is never called */
     int32_t head_count, kv_head_count, head_size;
-    nb_delta_heads delta; /* exact, or zeros if the delta rule is never called */
-    int32_t rank;         /* 0 without an adapter */
+    nb_delta_heads delta;    /* exact, or zeros if the delta rule is never called */
+    nb_expert_sizes experts; /* the same, for the router and the experts */
+    int32_t rank;            /* 0 without an adapter */
 } nb_kernel_limits;
 
 enum { NB_MAX_LINEAR_PARTS = 4 };
@@ -117,6 +119,8 @@ typedef struct {
     /* Keys before the first query, from a KV cache. Only forward, and with one example. */
     int32_t cached_count;
     float softmax_scale; /* positive */
+    /* [1, H], or absent: one more score in each head's softmax, as of a key whose value is zero. */
+    nb_weight sinks;
 } nb_attention;
 
 /* A causal convolution of each of C columns alone. It starts afresh at each example. */
@@ -144,6 +148,36 @@ typedef struct {
     nb_tensor state;
     bool resumes;
 } nb_delta_rule;
+
+/* Which experts take each token, and how much of each one's output it gets. */
+typedef struct {
+    nb_tensor choices; /* int32 [T, k], distinct within a row */
+    nb_tensor weights; /* fp32 [T, k] */
+} nb_routing;
+
+/* A token chooses the experts of its k largest logits, largest first, and of equal ones the first.
+ * Their weights are softmax(logit_scale logits), each times its expert's scale. */
+typedef struct {
+    nb_tensor logits;         /* fp32 [T, E]: x weight^T and a bias, which `linear` makes */
+    nb_weight weight;         /* [E, D], not quantized */
+    float logit_scale;        /* positive */
+    bool normalizes_over_all; /* the softmax is over all E logits, and else over the chosen */
+    nb_weight expert_scales;  /* [1, E], or absent */
+} nb_router;
+
+/* E gated MLPs: expert(x) = Down(glu(GateUp(x))). Each part holds every expert's, one below the
+ * other: the weight is [E O, I], the bias [E, O], a [E r, I] and b [E O, r]. An expert's rows of
+ * gate come before its rows of up. There is no dropout. */
+typedef struct {
+    nb_expert_sizes sizes;
+    nb_linear_part gate_up, down;
+    float lora_scale;
+    nb_activation activation; /* SiLU or GELU */
+    nb_clamped_glu clamp;     /* with SiLU */
+    /* [T k, 2 F], in an order of the back end's own. The forward pass fills it for the backward
+     * pass, which leaves it undefined. */
+    nb_tensor kept_gate_up;
+} nb_experts;
 
 /* -- Runs of operations. Each struct serves the run's forward pass and its backward pass. -- */
 
@@ -300,6 +334,28 @@ typedef struct {
      * be gate, and d_up may be up or dy. */
     void (*glu_backward)(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tensor dy,
                          nb_tensor gate, nb_tensor up, nb_activation activation);
+
+    /* Fills the routing. A token with a logit that is NaN or +inf still gets k distinct choices,
+     * with weights that are NaN. */
+    void (*route)(nb_stream *s, const nb_routing *routing, const nb_router *router);
+    /* dx[T, D] = residual + the gradient of the x that the logits were made from, given fp32
+     * d_weights[T, k]. The residual is absent, or dx itself. */
+    void (*route_backward)(nb_stream *s, nb_tensor dx, nb_tensor residual, nb_tensor d_weights,
+                           const nb_routing *routing, const nb_router *router);
+    /* y[t] = residual[t] + the sum over j of weights[t, j] expert(choices[t, j])(x[t]), for x[T,
+     * D]. The residual may be absent. Without y, it only fills kept_gate_up. A token's bits do not
+     * depend on the other tokens, and an expert that has none is never read. */
+    void (*experts)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                    const nb_routing *routing, const nb_experts *experts);
+    /* dx, fp32 d_weights = the gradients of that x and of the routing's weights, given dy.
+     * Overwrites each adapted part's a_gradient and b_gradient, an idle expert's with zeros. */
+    void (*experts_backward)(nb_stream *s, nb_tensor dx, nb_tensor d_weights, nb_tensor dy,
+                             nb_tensor x, const nb_routing *routing, const nb_experts *experts);
+    /* In place: y[t] += sigmoid(x[t] w^T) z[t], all [T, D], for w[1, D] that is not quantized. */
+    void (*add_gated)(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor x, const nb_weight *w);
+    /* dz = the gradient of add_gated's z, and dx += that of its x, given dy. */
+    void (*add_gated_backward)(nb_stream *s, nb_tensor dz, nb_tensor dx, nb_tensor dy, nb_tensor z,
+                               nb_tensor x, const nb_weight *w);
 
     /* fp32 losses[1, n] = the cross-entropy of the logits x[n, D] head[V, D]^T against int32
      * labels[1, n]. With a cap above 0, each logit is first made cap * tanh(logit / cap).

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "kernels/cpu/delta.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
@@ -53,7 +54,8 @@ static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_li
     const nb_scratch_need needs[] = {
         nb_product_need(routines),           nb_rowwise_need(routines, limits),
         nb_linear_need(routines, limits),    nb_attention_need(routines, limits),
-        nb_head_loss_need(routines, limits), nb_delta_need(routines, limits)};
+        nb_head_loss_need(routines, limits), nb_delta_need(routines, limits),
+        nb_experts_need(routines, limits)};
     nb_scratch_need most = {0};
     for (size_t i = 0; i < NB_COUNT(needs); i++) {
         most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));
@@ -89,7 +91,11 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .accumulate = nb_cpu_accumulate, .scale = nb_cpu_scale, .scale_rows = nb_cpu_scale_rows, \
         .add = nb_cpu_add, .unzip_heads = nb_cpu_unzip_heads, .zip_heads = nb_cpu_zip_heads,     \
         .convolve = nb_cpu_convolve, .convolve_backward = nb_cpu_convolve_backward,              \
-        .delta_rule = nb_cpu_delta_rule, .delta_rule_backward = nb_cpu_delta_rule_backward
+        .delta_rule = nb_cpu_delta_rule, .route = nb_cpu_route,                                  \
+        .route_backward = nb_cpu_route_backward, .experts = nb_cpu_experts,                      \
+        .experts_backward = nb_cpu_experts_backward, .add_gated = nb_cpu_add_gated,              \
+        .add_gated_backward = nb_cpu_add_gated_backward,                                         \
+        .delta_rule_backward = nb_cpu_delta_rule_backward
 
 static const nb_kernels tables[NB_ISA_COUNT][2] = {
     [NB_ISA_PORTABLE] = {{CPU_KERNELS(NB_F32, open_portable)},

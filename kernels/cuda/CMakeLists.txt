@@ -3,7 +3,7 @@
 set(lib ${PROJECT_SOURCE_DIR}/lib)
 add_library(nibble_cuda_base STATIC EXCLUDE_FROM_ALL ${lib}/base/clock.c ${lib}/base/error.c
   ${lib}/tensor/weight.c ../host/cuda_footprint.c ../host/cuda_delta_footprint.c
-  ../host/nvidia_library.c)
+  ../host/cuda_experts_footprint.c ../host/nvidia_library.c)
 set_target_properties(nibble_cuda_base PROPERTIES
   POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 target_include_directories(nibble_cuda_base PUBLIC
@@ -14,7 +14,8 @@ target_link_libraries(nibble_cuda_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # For the module and for the program that loads it.
 function(nibble_cuda_interface_identity target)
   set(headers kernels/device.h kernels/kernels.h kernels/cuda_module.h lib/base/error.h
-      lib/tensor/activation.h lib/tensor/delta_heads.h lib/tensor/tensor.h lib/tensor/weight.h)
+      lib/tensor/activation.h lib/tensor/delta_heads.h lib/tensor/expert_sizes.h
+      lib/tensor/tensor.h lib/tensor/weight.h)
   list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/)
   nibble_build_identity(${target} NB_CUDA_INTERFACE SOURCES ${headers})
 endfunction()

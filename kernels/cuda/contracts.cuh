@@ -11,6 +11,7 @@
 extern "C" {
 #include "base/clock.h"
 #include "kernels/cuda_delta_footprint.h"
+#include "kernels/cuda_experts_footprint.h"
 #include "kernels/cuda_footprint.h"
 #include "kernels/cuda_module.h"
 #include "kernels/dropout.h"

@@ -2,6 +2,7 @@
 #include "NB_CUDA_INTERFACE.h"
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/delta/operations.cuh"
+#include "kernels/cuda/experts/operations.cuh"
 #include "kernels/cuda/products/operations.cuh"
 #include "kernels/cuda/rows/operations.cuh"
 #include "kernels/cuda/runtime/operations.cuh"
@@ -20,7 +21,7 @@ bool supports(const nb_kernel_limits &limits, nb_error *err)
                        "the model has a width of %lld, but on a GPU each must be a multiple of %d; "
                        "use --device cpu",
                        static_cast<long long>(limits.hidden_size), VECTOR_VALUES);
-    return check_delta_heads(limits.delta, err);
+    return check_delta_heads(limits.delta, err) && check_experts(limits, err);
 }
 
 nb_stream *supported_stream_open(nb_device *device, const nb_kernel_limits *limits, nb_error *err)
@@ -101,6 +102,12 @@ const nb_kernels kernel_table = {
     .delta_rule_backward = delta_rule_backward,
     .glu = glu,
     .glu_backward = glu_backward,
+    .route = route,
+    .route_backward = route_backward,
+    .experts = experts,
+    .experts_backward = experts_backward,
+    .add_gated = add_gated,
+    .add_gated_backward = add_gated_backward,
     .head_loss = head_loss,
     .accumulate = accumulate,
 };

@@ -1,6 +1,7 @@
 #include "kernels/cuda_footprint.h"
 
 #include "kernels/cuda_delta_footprint.h"
+#include "kernels/cuda_experts_footprint.h"
 
 enum {
     /* cuBLAS chooses its kernel by alignment too, up to this much. */
@@ -189,7 +190,9 @@ static size_t stream_bytes(const nb_kernel_limits *limits, bool multiplies_in_fp
 {
     size_t linear = linear_bytes(limits, multiplies_in_fp8);
     size_t attention = attention_bytes(limits), delta = nb_cuda_delta_bytes(limits);
-    size_t layer = NB_MAX(linear, NB_MAX(attention, delta)) + 2 * nb_cuda_slab_room_bytes(limits);
+    size_t experts = nb_cuda_experts_bytes(limits);
+    size_t layer = NB_MAX(NB_MAX(linear, experts), NB_MAX(attention, delta)) +
+                   2 * nb_cuda_slab_room_bytes(limits);
     nb_cuda_arena loss = counter;
     if (limits->loss_row_count > 0)
         nb_cuda_take_loss_scratch(&loss, limits->loss_row_count, limits->vocab_size,

@@ -7,6 +7,7 @@
 #include "kernels/dropout.h"
 #include "kernels/host/host.h"
 #include "kernels/plain/delta.h"
+#include "kernels/plain/experts.h"
 #include "tensor/fixed_point.h"
 
 static double weight_at(const nb_weight *w, int64_t row, int64_t col)
@@ -353,7 +354,8 @@ static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
             for (int64_t n = 0; n < count; n++)
                 scores[n] = dot(query_head(q, a, t, h), shared_head(k, a, first + n, h), d) *
                             a->softmax_scale;
-            double log_sum = log_sum_exp(scores, count);
+            scores[count] = a->sinks.format ? weight_at(&a->sinks, 0, h) : -INFINITY;
+            double log_sum = log_sum_exp(scores, count + 1);
             nb_row(log_sums, t)[h] = (float)log_sum;
             for (int64_t n = 0; n < count; n++)
                 scores[n] = exp(scores[n] - log_sum);
@@ -497,13 +499,14 @@ static double measure_peak_flops(nb_device *device)
 }
 
 /* Room for one of: du, a row of zipped heads, a query's scores, a token's logits, the delta rule's
- * states. */
+ * states, an expert's vectors. */
 static size_t scratch_bytes(const nb_device *device, const nb_kernel_limits *limits)
 {
     (void)device;
     int64_t zipped_width = 2 * (int64_t)limits->head_count * limits->head_size;
-    int64_t longest_row = NB_MAX(zipped_width, NB_MAX(limits->key_count, limits->vocab_size));
+    int64_t longest_row = NB_MAX(zipped_width, NB_MAX(limits->key_count + 1, limits->vocab_size));
     size_t bytes = (size_t)NB_MAX(limits->token_count * limits->rank, longest_row) * sizeof(double);
+    bytes = NB_MAX(bytes, nb_plain_experts_scratch_bytes(limits));
     return NB_MAX(bytes, nb_plain_delta_scratch_bytes(limits));
 }
 
@@ -543,6 +546,12 @@ const nb_kernels *nb_plain_kernels(void)
         .delta_rule_backward = nb_plain_delta_rule_backward,
         .glu = glu,
         .glu_backward = glu_backward,
+        .route = nb_plain_route,
+        .route_backward = nb_plain_route_backward,
+        .experts = nb_plain_experts,
+        .experts_backward = nb_plain_experts_backward,
+        .add_gated = nb_plain_add_gated,
+        .add_gated_backward = nb_plain_add_gated_backward,
         .head_loss = head_loss,
         .accumulate = accumulate,
     };

@@ -8,11 +8,15 @@ const float nb_nf4_levels[16] = {
     0.440709829F,   0.562617004F,  0.722956836F,  1.0F,
 };
 
+const float nb_mxfp4_levels[16] = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                   -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
 const char *nb_weight_format_name(nb_weight_format format)
 {
     static const char *const names[] = {
         [NB_WEIGHT_ABSENT] = "absent", [NB_WEIGHT_F32] = "F32", [NB_WEIGHT_BF16] = "BF16",
-        [NB_WEIGHT_F16] = "F16",       [NB_WEIGHT_NF4] = "NF4", [NB_WEIGHT_FP8] = "FP8"};
+        [NB_WEIGHT_F16] = "F16",       [NB_WEIGHT_NF4] = "NF4", [NB_WEIGHT_FP8] = "FP8",
+        [NB_WEIGHT_MXFP4] = "MXFP4"};
     return names[format];
 }
 
@@ -53,6 +57,11 @@ void nb_weight_decode(float *out, const nb_weight *w, int64_t first, int64_t cou
         break;
     case NB_WEIGHT_FP8:
         decode_fp8(out, w, first, count);
+        break;
+    case NB_WEIGHT_MXFP4:
+        for (int64_t i = first; i < first + count; i++)
+            out[i - first] = nb_mxfp4_levels[pairs[i / 2] >> (i % 2 * 4) & 15] *
+                             nb_mxfp4_block_scale(w, i / NB_MXFP4_BLOCK_VALUES);
         break;
     case NB_WEIGHT_ABSENT:
         NB_ASSERT(w->format != NB_WEIGHT_ABSENT);

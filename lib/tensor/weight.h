@@ -12,20 +12,21 @@ typedef enum {
     NB_WEIGHT_F32 = 1,
     NB_WEIGHT_BF16 = 2,
     NB_WEIGHT_F16 = 3,
-    NB_WEIGHT_NF4 = 4, /* of bitsandbytes, single or double quantized */
-    NB_WEIGHT_FP8 = 5, /* E4M3, with a scale for each block */
+    NB_WEIGHT_NF4 = 4,   /* of bitsandbytes, single or double quantized */
+    NB_WEIGHT_FP8 = 5,   /* E4M3, with a scale for each block */
+    NB_WEIGHT_MXFP4 = 6, /* E2M1, with a power of two for each block; only for experts */
 } nb_weight_format;
 
 static inline bool nb_is_quantized(nb_weight_format format)
 {
-    return format == NB_WEIGHT_NF4 || format == NB_WEIGHT_FP8;
+    return format == NB_WEIGHT_NF4 || format == NB_WEIGHT_FP8 || format == NB_WEIGHT_MXFP4;
 }
 
 /* Of one value, without its scale. */
 static inline int nb_weight_bits(nb_weight_format format)
 {
     if (nb_is_quantized(format))
-        return format == NB_WEIGHT_NF4 ? 4 : 8;
+        return format == NB_WEIGHT_FP8 ? 8 : 4;
     return format == NB_WEIGHT_F32 ? 32 : 16;
 }
 
@@ -35,10 +36,13 @@ enum {
     NB_NF4_BLOCK_VALUES = 64,  /* values that share a scale; blocks run across rows */
     NB_NF4_GROUP_BLOCKS = 256, /* scales that share a scale of their own */
     NB_NF4_SHORT_BLOCK_VALUES = 32,
+    NB_MXFP4_BLOCK_VALUES = 32, /* a row is whole blocks */
 };
 
 /* The value of each 4-bit code, ascending. */
 extern const float nb_nf4_levels[16];
+/* The same, by magnitude and then with the sign. */
+extern const float nb_mxfp4_levels[16];
 
 /* The rectangle of FP8 values that share a scale. Those at a weight's edges may be smaller. */
 typedef struct {
@@ -49,12 +53,13 @@ typedef struct {
 typedef struct {
     nb_weight_format format;
     int64_t rows, cols;
-    const void *values; /* NF4: two codes a byte, the first in the high half */
+    const void *values; /* NF4: two codes a byte, the first in the high half. MXFP4: in the low */
 
+    /* [blocks]. Double-quantized NF4: indices into scale_levels. MXFP4: biased exponents. */
+    const uint8_t *scale_codes;
     /* Double-quantized NF4 only. */
-    const uint8_t *scale_codes; /* [blocks], indices into scale_levels */
-    const float *scale_levels;  /* [256] */
-    const float *group_scales;  /* [groups] */
+    const float *scale_levels; /* [256] */
+    const float *group_scales; /* [groups] */
     float scale_offset;
 
     /* Single-quantized NF4: [blocks]. FP8: [ceil(rows / block.rows), ceil(cols / block.cols)].
@@ -78,6 +83,13 @@ static inline float nb_nf4_block_scale(const nb_weight *w, int64_t block)
         return w->scales[block];
     return w->scale_levels[w->scale_codes[block]] * w->group_scales[block / NB_NF4_GROUP_BLOCKS] +
            w->scale_offset;
+}
+
+/* Value i of an MXFP4 weight is nb_mxfp4_levels[code i] times this, for block i / 32. The exponent
+ * 0 gives zero, for a scale below 1e-38. */
+static inline float nb_mxfp4_block_scale(const nb_weight *w, int64_t block)
+{
+    return nb_float_from_bits((uint32_t)w->scale_codes[block] << 23);
 }
 
 /* Exact. The two NaN codes, which no packed weight holds, give 480. */

@@ -16,7 +16,28 @@ typedef struct {
     .run = nb_case_linear, .tokens = 5, .width = 7, .format = NB_WEIGHT_NF4, .outputs = {4, 3}, \
     .rank = 2, .has_bias = true, .has_residual = true
 
+#define SMALL_EXPERTS                                                          \
+    .run = nb_case_experts, .tokens = 4, .width = 5, .format = NB_WEIGHT_BF16, \
+    .experts = {4, 2, 3}, .rank = 2, .has_bias = true, .amplitude = 1
+
 static const derivative derivatives[] = {
+    {"x", "dx", {"experts", SMALL_EXPERTS, .activation = NB_GELU_TANH}},
+    {"x", "dx", {"clamped experts", SMALL_EXPERTS, .clamp = {0.5F, 1.702F}}},
+    {"weights", "d_weights", {"experts", SMALL_EXPERTS}},
+    {"a", "da", {"experts", SMALL_EXPERTS}},
+    {"b", "db", {"experts", SMALL_EXPERTS}},
+    {"a", "da", {"experts' down", SMALL_EXPERTS, .unadapted_parts = 1}},
+    {"b", "db", {"experts' down", SMALL_EXPERTS, .unadapted_parts = 1}},
+    {"x",
+     "dx",
+     {"shared gate", nb_case_add_gated, .tokens = 2, .width = 5, .format = NB_WEIGHT_F32}},
+    {"z",
+     "dz",
+     {"shared gate", nb_case_add_gated, .tokens = 2, .width = 5, .format = NB_WEIGHT_F32}},
+    {"x",
+     "dx",
+     {"attention with sinks", nb_case_attention, .tokens = 4, NB_HEADS(2, 1, 4), .has_sinks = true,
+      .lengths = {4}}},
     {"x", "dx", {"norm", nb_case_rms_norm, .tokens = 3, .width = 9, .format = NB_WEIGHT_BF16}},
     {"x", "dx", {"norm of heads", nb_case_rms_norm, .tokens = 2, .width = 7, .run_count = 3}},
     {"x", "dx", {"linear", SMALL_LINEAR, .unadapted_parts = 1}},

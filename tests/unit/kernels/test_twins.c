@@ -105,6 +105,8 @@ START_TEST(limits_and_earlier_work_change_no_bit)
                                     .vocab_size = 5000,
                                     .loss_row_count = 64,
                                     NB_HEADS(80, 4, 512),
+                                    .delta = {2, 128, 6, 128},
+                                    .experts = {180, 8, 128},
                                     .rank = 700};
     const nb_case *c = case_at(_i);
     nb_rig used = nb_rig_open(target_of(kernels, 1), &roomy);

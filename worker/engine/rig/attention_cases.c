@@ -48,6 +48,8 @@ static nb_attention make_attention(nb_rig *rig, const nb_case *c)
 void nb_case_attention(nb_rig *rig, const nb_case *c)
 {
     nb_attention attention = make_attention(rig, c);
+    attention.sinks =
+        nb_rig_weight(rig, c->has_sinks ? NB_WEIGHT_BF16 : NB_WEIGHT_ABSENT, 1, c->head_count);
     int64_t q_width = (int64_t)c->head_count * c->head_size;
     int64_t kv_width = (int64_t)c->kv_head_count * c->head_size;
     nb_tensor x = nb_case_input(rig, c, c->cached_count + c->tokens, q_width + 2 * kv_width);

@@ -40,6 +40,7 @@ struct nb_case {
     int64_t spare_cols;
     nb_case_source source;
 
+    bool has_sinks;
     bool goes_through_rope; /* both ways; `format` is that of the heads' norms */
     int32_t head_count, kv_head_count, head_size, window, cached_count;
     int32_t rotary_size;                   /* 0 for the head size */
@@ -50,6 +51,10 @@ struct nb_case {
     int32_t tap_count;
     nb_delta_heads delta;
     bool keeps_state;
+
+    nb_expert_sizes experts; /* `width` is D. Gate and up are part 0, and down is part 1 */
+    nb_clamped_glu clamp;
+    bool normalizes_over_all, scales_experts;
 
     /* If set, called between making the tensors and running the operations. */
     void (*prepare)(nb_rig *rig, const void *context);
@@ -74,6 +79,9 @@ void nb_case_attention(nb_rig *rig, const nb_case *c);
 void nb_case_convolve(nb_rig *rig, const nb_case *c);
 void nb_case_delta_rule(nb_rig *rig, const nb_case *c);
 void nb_case_glu(nb_rig *rig, const nb_case *c);
+void nb_case_route(nb_rig *rig, const nb_case *c);
+void nb_case_experts(nb_rig *rig, const nb_case *c);
+void nb_case_add_gated(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
 void nb_case_accumulate(nb_rig *rig, const nb_case *c);
 

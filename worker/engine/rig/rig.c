@@ -205,6 +205,15 @@ static const void *weight_fp8_codes(nb_rig *rig, int64_t count)
     return adopt(rig, "weight", codes, (size_t)count)->memory;
 }
 
+/* Scales from 2^-5 to 2^-2. */
+static const void *weight_exponents(nb_rig *rig, int64_t count)
+{
+    uint8_t *exponents = random_bytes(rig, (size_t)count);
+    for (int64_t i = 0; i < count; i++)
+        exponents[i] = (uint8_t)(122 + exponents[i] % 4);
+    return adopt(rig, "weight", exponents, (size_t)count)->memory;
+}
+
 static int32_t fit_block(int32_t block_size, int64_t size)
 {
     return (int32_t)(block_size ? NB_MIN(block_size, size) : size);
@@ -243,6 +252,10 @@ nb_weight nb_rig_scaled_weight(nb_rig *rig, nb_weight_format format, nb_rig_scal
         w.scale_levels = weight_floats(rig, 256, 1);
         w.group_scales = weight_floats(rig, NB_CEIL_DIV(blocks, NB_NF4_GROUP_BLOCKS), 0.4F);
         w.scale_offset = 0.6F;
+        break;
+    case NB_WEIGHT_MXFP4:
+        w.values = weight_bytes(rig, count / 2);
+        w.scale_codes = weight_exponents(rig, count / NB_MXFP4_BLOCK_VALUES);
         break;
     case NB_WEIGHT_FP8:
         w.values = weight_fp8_codes(rig, count);

@@ -17,6 +17,7 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
         .kv_head_count = c->kv_head_count,
         .head_size = c->head_size,
         .delta = c->delta,
+        .experts = c->experts,
         .rank = c->rank,
     };
 }

@@ -95,6 +95,10 @@ static nb_case fit_for_cuda(nb_case c, const nb_kernels *kernels)
         c.outputs[p] = NB_ROUND_UP(c.outputs[p], multiple);
     if (c.head_size != 96)
         c.head_size = NB_ROUND_UP(c.head_size, 64);
+    if (c.run == nb_case_experts) {
+        c.width = NB_ROUND_UP(c.width, 64);
+        c.experts.width = NB_ROUND_UP(c.experts.width, 64);
+    }
     if (c.run == nb_case_delta_rule)
         c.delta.key_size = c.delta.value_size = 128;
     return c;

@@ -1,0 +1,41 @@
+#include "kernels/cpu/experts.h"
+
+nb_scratch_need nb_experts_need(const nb_routines *routines, const nb_kernel_limits *limits)
+{
+    (void)routines, (void)limits;
+    return (nb_scratch_need){0};
+}
+
+void nb_cpu_route(nb_stream *s, const nb_routing *routing, const nb_router *router)
+{
+    (void)s, (void)routing, (void)router;
+}
+
+void nb_cpu_route_backward(nb_stream *s, nb_tensor dx, nb_tensor residual, nb_tensor d_weights,
+                           const nb_routing *routing, const nb_router *router)
+{
+    (void)s, (void)dx, (void)residual, (void)d_weights, (void)routing, (void)router;
+}
+
+void nb_cpu_experts(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                    const nb_routing *routing, const nb_experts *experts)
+{
+    (void)s, (void)y, (void)x, (void)residual, (void)routing, (void)experts;
+}
+
+void nb_cpu_experts_backward(nb_stream *s, nb_tensor dx, nb_tensor d_weights, nb_tensor dy,
+                             nb_tensor x, const nb_routing *routing, const nb_experts *experts)
+{
+    (void)s, (void)dx, (void)d_weights, (void)dy, (void)x, (void)routing, (void)experts;
+}
+
+void nb_cpu_add_gated(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor x, const nb_weight *w)
+{
+    (void)s, (void)y, (void)z, (void)x, (void)w;
+}
+
+void nb_cpu_add_gated_backward(nb_stream *s, nb_tensor dz, nb_tensor dx, nb_tensor dy, nb_tensor z,
+                               nb_tensor x, const nb_weight *w)
+{
+    (void)s, (void)dz, (void)dx, (void)dy, (void)z, (void)x, (void)w;
+}

@@ -1,0 +1,16 @@
+/* The plain table's mixture of experts. */
+#pragma once
+
+#include "kernels/kernels.h"
+
+size_t nb_plain_experts_scratch_bytes(const nb_kernel_limits *limits);
+void nb_plain_route(nb_stream *s, const nb_routing *routing, const nb_router *router);
+void nb_plain_route_backward(nb_stream *s, nb_tensor dx, nb_tensor residual, nb_tensor d_weights,
+                             const nb_routing *routing, const nb_router *router);
+void nb_plain_experts(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                      const nb_routing *routing, const nb_experts *experts);
+void nb_plain_experts_backward(nb_stream *s, nb_tensor dx, nb_tensor d_weights, nb_tensor dy,
+                               nb_tensor x, const nb_routing *routing, const nb_experts *experts);
+void nb_plain_add_gated(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor x, const nb_weight *w);
+void nb_plain_add_gated_backward(nb_stream *s, nb_tensor dz, nb_tensor dx, nb_tensor dy,
+                                 nb_tensor z, nb_tensor x, const nb_weight *w);
