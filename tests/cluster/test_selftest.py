@@ -36,9 +36,7 @@ def test_broken_kernel_is_named_with_its_device_and_error(nibble):
     result = nibble.run("selftest", status=1, **emulated_gpus(1))
 
     failures = [line for line in result.stdout.splitlines() if not line.startswith("ok")]
-    pattern = (
-        r"device 0 \(emulated .*\) failed .*: kernel glu_\w*backward gave (d_gate|d_up|gate_up)\[.*, not "
-    )
+    pattern = r"device 0 \(emulated .*\) failed .*: kernel glu_\w*backward gave \w+\[.*, not "
     assert failures
     assert all(re.search(pattern, line) for line in failures)
     assert re.search(f"{len(failures)} of \\d+ checks failed; the first: {pattern}", result.stderr)

@@ -370,7 +370,7 @@ START_TEST(fp8_rounds_each_token_on_its_own_scale_and_hides_no_infinity)
 END_TEST
 
 /* The loss for word 0, when word 9's logit is `odd_logit` and the other ten are 0. */
-static float loss_beside(float odd_logit)
+static float loss_beside(float odd_logit, float cap)
 {
     enum { WIDTH = 8, WORDS = 11 };
     const uint16_t first_only[WIDTH] = {bf16_of(1)};
@@ -380,7 +380,7 @@ static float loss_beside(float odd_logit)
     nb_weight head = bf16_weight(gpu_matrix_of(&g, NB_BF16, WORDS, WIDTH, values));
     nb_tensor losses = gpu_matrix(&g, NB_F32, 1, 1);
     g.op->head_loss(g.s, losses, absent, gpu_matrix_of(&g, NB_BF16, 1, WIDTH, first_only), &head,
-                    gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}), 1, 0);
+                    gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}), 1, cap);
     float loss = 0;
     gpu_read(&g, &loss, losses.data, sizeof loss);
     gpu_close(&g);
@@ -389,10 +389,12 @@ static float loss_beside(float odd_logit)
 
 START_TEST(a_logit_of_nan_or_infinity_reaches_the_loss)
 {
-    ck_assert(!isfinite(loss_beside(NAN)));
-    ck_assert(!isfinite(loss_beside(INFINITY)));
-    ck_assert_float_eq_tol(loss_beside(-INFINITY), logf(10), 1e-6F);
-    ck_assert_float_eq(loss_beside(0x1p100F), 0x1p100F);
+    ck_assert(!isfinite(loss_beside(NAN, 0)));
+    ck_assert(!isfinite(loss_beside(NAN, 30)));
+    ck_assert_float_eq_tol(loss_beside(INFINITY, 30), 30, 1e-5F);
+    ck_assert(!isfinite(loss_beside(INFINITY, 0)));
+    ck_assert_float_eq_tol(loss_beside(-INFINITY, 0), logf(10), 1e-6F);
+    ck_assert_float_eq(loss_beside(0x1p100F, 0), 0x1p100F);
 }
 END_TEST
 

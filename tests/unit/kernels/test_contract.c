@@ -107,6 +107,52 @@ START_TEST(scale_multiplies_every_value)
 }
 END_TEST
 
+START_TEST(unzipping_puts_the_gates_first)
+{
+    const float zipped[] = {1, 2, -1, -2, 3, 4, -3, -4, 5, 6, -5, -6};
+    const float unzipped[] = {-1, -2, -3, -4, -5, -6, 1, 2, 3, 4, 5, 6};
+    nb_rig rig = open_rig(_i);
+    nb_tensor x = nb_rig_upload(&rig, "x", NB_F32, 1, NB_COUNT(zipped), zipped);
+    rig.kernels->unzip_heads(rig.stream, x, 2);
+    assert_same_bits(&rig, x, nb_rig_upload(&rig, "unzipped", NB_F32, 1, x.cols, unzipped));
+    rig.kernels->zip_heads(rig.stream, x, 2);
+    assert_same_bits(&rig, x, nb_rig_upload(&rig, "zipped", NB_F32, 1, x.cols, zipped));
+    nb_rig_close(&rig);
+}
+END_TEST
+
+START_TEST(each_head_is_normed_on_its_own_and_added_to_the_residual)
+{
+    nb_rig rig = open_rig(_i);
+    nb_tensor x = nb_rig_upload(&rig, "x", NB_F32, 1, 4, (float[]){2, -2, 8, 8});
+    nb_tensor y = nb_rig_upload(&rig, "y", NB_F32, 1, 4, (float[]){10, 20, 30, 40});
+    rig.kernels->rms_norm(rig.stream, y, x, y, &(nb_weight){.cols = 2}, 0);
+    assert_same_bits(&rig, y, nb_rig_upload(&rig, "sum", NB_F32, 1, 4, (float[]){11, 19, 31, 41}));
+    nb_rig_close(&rig);
+}
+END_TEST
+
+START_TEST(activations_have_the_values_of_pytorch)
+{
+    enum { COUNT = 4 };
+    const struct {
+        nb_activation activation;
+        double values[COUNT];
+    } expected[] = {{NB_GELU_TANH, {-0.00363739208, -0.15428599, 0.149675351, 1.95459769}},
+                    {NB_SIGMOID, {0.0474258732, 0.377540669, 0.562176501, 0.880797078}}};
+    nb_rig rig = open_rig(_i);
+    nb_tensor gate = nb_rig_upload(&rig, "gate", NB_F32, 1, COUNT, (float[]){-3, -0.5F, 0.25F, 2});
+    nb_tensor up = nb_rig_upload(&rig, "up", NB_F32, 1, COUNT, (float[]){1, 1, 1, 1});
+    nb_tensor y = nb_rig_random(&rig, "y", 1, COUNT);
+    for (size_t e = 0; e < NB_COUNT(expected); e++) {
+        rig.kernels->glu(rig.stream, y, gate, up, expected[e].activation);
+        for (int i = 0; i < COUNT; i++)
+            ck_assert_double_eq_tol(element(&rig, y, 0, i) / expected[e].values[i], 1, 2e-6);
+    }
+    nb_rig_close(&rig);
+}
+END_TEST
+
 /* -- Weights -- */
 
 static nb_tensor identity(nb_rig *rig, int64_t size)
@@ -287,14 +333,14 @@ END_TEST
 
 /* The loss of logits[count] for the label 0. With a head of width 1 and x = 1, they are its values.
  */
-static float loss_of(nb_rig *rig, float *gradient, const float *logits, int64_t count)
+static float loss_of(nb_rig *rig, float *gradient, const float *logits, int64_t count, float cap)
 {
     nb_weight head = {NB_WEIGHT_F32, count, 1,
                       .values = nb_rig_upload(rig, "head", NB_F32, 1, count, logits).data};
     nb_tensor loss = nb_rig_random(rig, "loss", 1, 1), dx = nb_rig_random(rig, "dx", 1, 1);
     rig->kernels->head_loss(rig->stream, loss, dx,
                             nb_rig_upload(rig, "x", NB_F32, 1, 1, &(float){1}), &head,
-                            nb_rig_indices(rig, "labels", 1, 1), 1, 0);
+                            nb_rig_indices(rig, "labels", 1, 1), 1, cap);
     *gradient = element(rig, dx, 0, 0);
     return element(rig, loss, 0, 0);
 }
@@ -307,8 +353,20 @@ START_TEST(one_bad_logit_anywhere_spoils_the_loss)
     for (size_t i = 0; i < NB_COUNT(places) * 2; i++) {
         float logits[WORDS] = {0}, gradient;
         logits[places[i / 2]] = i % 2 ? NAN : INFINITY;
-        ck_assert(!isfinite(loss_of(&rig, &gradient, logits, WORDS)));
+        ck_assert(!isfinite(loss_of(&rig, &gradient, logits, WORDS, 0)));
+        if (i % 2)
+            ck_assert(!isfinite(loss_of(&rig, &gradient, logits, WORDS, 30)));
     }
+    nb_rig_close(&rig);
+}
+END_TEST
+
+START_TEST(capped_loss_has_the_values_of_pytorch)
+{
+    nb_rig rig = open_rig(_i);
+    float gradient, loss = loss_of(&rig, &gradient, (float[]){20, -70, 45, 25}, 4, 30);
+    ck_assert_double_eq_tol(loss, 9.672269, 1e-5);
+    ck_assert_double_eq_tol(gradient, -5.068645, 2e-5);
     nb_rig_close(&rig);
 }
 END_TEST
@@ -316,7 +374,7 @@ END_TEST
 START_TEST(confident_token_keeps_its_small_loss_and_gradient)
 {
     nb_rig rig = open_rig(_i);
-    float gradient, loss = loss_of(&rig, &gradient, (float[]){1000, 984}, 2);
+    float gradient, loss = loss_of(&rig, &gradient, (float[]){1000, 984}, 2, 0);
     double other = 1 / (1 + exp(16)); /* the probability of the wrong word */
     ck_assert_double_eq_tol(loss / log1p(exp(-16)), 1, 1e-4);
     ck_assert_double_eq_tol(gradient / (other * (984 - 1000)), 1, 1e-3);
@@ -436,6 +494,10 @@ void nb_add_tests(TCase *tests)
     tcase_add_loop_test(tests, rows_go_where_their_indices_say, 0, count);
     tcase_add_loop_test(tests, each_row_is_scaled_by_its_own_weight, 0, count);
     tcase_add_loop_test(tests, scale_multiplies_every_value, 0, count);
+    tcase_add_loop_test(tests, unzipping_puts_the_gates_first, 0, count);
+    tcase_add_loop_test(tests, each_head_is_normed_on_its_own_and_added_to_the_residual, 0, count);
+    tcase_add_loop_test(tests, activations_have_the_values_of_pytorch, 0, count);
+    tcase_add_loop_test(tests, capped_loss_has_the_values_of_pytorch, 0, count);
     tcase_add_loop_test(tests, products_dequantize_to_the_bit, 0, count);
     tcase_add_loop_test(tests, linear_and_loss_of_a_row_ignore_the_other_rows, 0, count);
     tcase_add_loop_test(tests, attention_of_an_example_ignores_its_neighbour, 0, count);
