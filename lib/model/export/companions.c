@@ -72,15 +72,23 @@ bool nb_has_tokenizer(const char *folder)
     return exists;
 }
 
-bool nb_copy_companions(nb_model_source *source, const char *folder, nb_error *err)
+bool nb_copy_companions(nb_model_source *source, bool is_multimodal, const char *folder,
+                        nb_error *err)
 {
     /* nibble reads only some of these, but converters want the others. */
     static const char *const names[] = {
         TOKENIZER_FILES, NB_TEMPLATE_FILE, NB_OLD_TEMPLATE_FILE, "generation_config.json",
         "LICENSE",       "LICENSE.txt",    "LICENSE.md",         "NOTICE",
         "USE_POLICY.md"};
+    static const char *const processor_names[] = {
+        "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"};
     const char *from = nb_model_source_folder(source);
     if (!nb_model_source_fetch_companions(source, names, NB_COUNT(names), err))
+        return false;
+    if (is_multimodal &&
+        (!nb_model_source_fetch_companions(source, processor_names, NB_COUNT(processor_names),
+                                           err) ||
+         !copy_files(from, folder, processor_names, NB_COUNT(processor_names), err)))
         return false;
     if (!nb_has_tokenizer(from))
         nb_warn("%s has no tokenizer.json, so neither will the result; copy one in to run it on "

@@ -10,9 +10,10 @@
 
 bool nb_has_tokenizer(const char *folder);
 
-/* Fetches the tokenizer's files, the chat templates, generation_config.json and the licence, and
- * copies those that the model has into the folder, byte for byte. */
-bool nb_copy_companions(nb_model_source *source, const char *folder, nb_error *err);
+/* Fetches the tokenizer's files, the chat templates, generation_config.json, the licence and a
+ * multimodal model's processor files. Copies those that it has into the folder, byte for byte. */
+bool nb_copy_companions(nb_model_source *source, bool is_multimodal, const char *folder,
+                        nb_error *err);
 /* Puts whichever of a tokenizer's files another folder has in place of this one's. */
 bool nb_replace_tokenizer(const char *folder, const char *from_folder, nb_error *err);
 

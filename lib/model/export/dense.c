@@ -13,6 +13,7 @@ enum {
     BAND_VALUES = 1 << 22, /* computed between two writes */
     TASK_ROWS = 8,         /* share each piece of A while it is in the cache */
     TILE_COLS = 256,
+    COPIED_VALUES = 1 << 17,
 };
 
 /* A run of whole rows, which threads share. */
@@ -131,6 +132,14 @@ static void fill_rows(void *context, int64_t task, int thread)
     }
 }
 
+static bool fail_out_of_range(const char *name, nb_weight_format format, bool is_adapted,
+                              nb_error *err)
+{
+    return nb_fail(err, "%s gets a value beyond the range of %s; %s", name, nb_torch_dtype(format),
+                   is_adapted ? "the adapter has diverged, so use an earlier checkpoint"
+                              : "check the model's weights");
+}
+
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
                     const nb_weight *weight, const nb_low_rank *update, int thread_count,
                     nb_error *err)
@@ -147,10 +156,7 @@ bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_forma
         job.end_row = job.first_row + row_count;
         nb_parallel_for(thread_count, NB_CEIL_DIV(row_count, TASK_ROWS), fill_rows, &job);
         if (atomic_load(&job.overflowed))
-            ok = nb_fail(err, "%s gets a value beyond the range of %s; %s", slot->name,
-                         nb_torch_dtype(format),
-                         update ? "the adapter has diverged, so use an earlier checkpoint"
-                                : "check the model's weights");
+            ok = fail_out_of_range(slot->name, format, update != NULL, err);
         ok = ok && nb_weight_files_write(files, job.out, (size_t)row_count * row_bytes, err);
     }
     for (size_t i = 0; update && i < task_count; i++) {
@@ -159,5 +165,27 @@ bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_forma
     }
     free(job.survivals);
     free(job.out);
+    return ok;
+}
+
+bool nb_dense_copy(nb_weight_files *files, const nb_stored_tensor *tensor, nb_weight_format format,
+                   nb_error *err)
+{
+    nb_weight_format stored;
+    if (!nb_float_format_of(&stored, tensor, err))
+        return false;
+    int64_t value_count = (int64_t)(tensor->size_bytes / nb_float_size(stored));
+    float *values = nb_alloc(COPIED_VALUES, sizeof *values),
+          *out = nb_alloc(COPIED_VALUES, sizeof *out);
+    bool ok = true;
+    for (int64_t first = 0; ok && first < value_count; first += COPIED_VALUES) {
+        int64_t count = NB_MIN(COPIED_VALUES, value_count - first);
+        ok = nb_read_finite(values, tensor, stored, first, count, err) &&
+             (narrow(out, format, values, count) ||
+              fail_out_of_range(tensor->name, format, false, err)) &&
+             nb_weight_files_write(files, out, (size_t)count * nb_float_size(format), err);
+    }
+    free(out);
+    free(values);
     return ok;
 }

@@ -27,3 +27,6 @@ void nb_dense_declare(nb_weight_files *files, const nb_slot *slot, nb_weight_for
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
                     const nb_weight *weight, const nb_low_rank *update, int thread_count,
                     nb_error *err);
+/* Writes a tensor of F32, BF16 or F16 in `format`, a piece at a time. */
+bool nb_dense_copy(nb_weight_files *files, const nb_stored_tensor *tensor, nb_weight_format format,
+                   nb_error *err);

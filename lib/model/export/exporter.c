@@ -1,13 +1,17 @@
 #include "model/export/exporter.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "base/log.h"
+#include "base/memory.h"
 #include "base/wording.h"
+#include "model/config/fields.h"
 #include "model/export/companions.h"
 #include "model/export/dense.h"
 #include "model/shards/pack/packer.h"
+#include "model/shards/pack/prequantized.h"
 
 /* For the headers, the index, the config and the card. */
 enum { SMALL_FILE_BYTES = 1 << 20 };
@@ -41,7 +45,7 @@ bool nb_exporter_stage(nb_exporter *exporter, nb_error *err)
         return false;
     const char *folder = nb_staging_folder(exporter->staging);
     exporter->files = nb_weight_files_new(folder, exporter->options.file_limit_bytes);
-    return nb_copy_companions(exporter->source, folder, err);
+    return nb_copy_companions(exporter->source, exporter->config.layout.is_multimodal, folder, err);
 }
 
 bool nb_exporter_open_base(nb_exporter *exporter, nb_quant quant, size_t output_bytes,
@@ -62,45 +66,188 @@ nb_weight_format nb_exporter_float_format(const nb_exporter *exporter)
     return exporter->base->shards[0].weights[0].source_format;
 }
 
-bool nb_exporter_write_weights(nb_exporter *exporter, const nb_weight_writer *writer, nb_error *err)
-{
-    const nb_shard_plan *shards = exporter->base->shards;
-    for (int32_t s = 0; s < exporter->base->shard_count; s++)
-        for (int i = 0; i < shards[s].weight_count; i++)
-            writer->declare(exporter, &shards[s].weights[i]);
+/* -- The weights -- */
 
-    /* Again, now that the size is known and the download may have gone to the same disk. */
-    size_t size_bytes = nb_weight_files_size_bytes(exporter->files) + SMALL_FILE_BYTES;
-    bool ok = nb_staging_check_space(exporter->staging, size_bytes, err);
-    for (int32_t s = 0; ok && s < exporter->base->shard_count; s++) {
-        for (int i = 0; ok && i < shards[s].weight_count; i++) {
-            const nb_weight_plan *plan = &shards[s].weights[i];
-            nb_weight weight;
-            void *memory = nb_pack_weight(&weight, plan, exporter->options.thread_count, err);
-            ok = memory && writer->write(exporter, &plan->slot, &weight, writer->context, err);
-            free(memory);
-        }
-    }
-    return ok;
+typedef enum {
+    AS_MODULE, /* as the writer has it */
+    AS_FLOATS, /* in `format`, and decoded if it is quantized */
+    AS_IT_IS,  /* byte for byte */
+} treatment;
+
+typedef struct {
+    treatment treatment;
+    nb_weight_format format;
+    nb_weight_plan plan; /* whose slot has the name to write */
+} output;
+
+/* The base's own, unless the class that config.json is going to name would not find it. */
+static const char *output_prefix(const nb_exporter *exporter)
+{
+    const nb_checkpoint_layout *layout = &exporter->config.layout;
+    const char *stored = exporter->base->prefix;
+    bool is_known = layout->is_multimodal || (layout->other_parts && stored[0] != '\0');
+    return is_known ? stored : nb_module_prefix(layout);
+}
+
+static nb_weight_format float_format_of(const nb_exporter *exporter, const nb_weight_writer *writer,
+                                        const nb_weight_plan *plan)
+{
+    nb_weight_format usual = nb_exporter_float_format(exporter), stored = plan->source_format;
+    if (nb_is_quantized(stored))
+        return writer->float_format ? writer->float_format : usual;
+    bool is_small = plan->slot.role == NB_ROLE_NORM || plan->slot.role == NB_ROLE_CONSTANT;
+    return !writer->float_format || (is_small && stored != usual) ? stored : writer->float_format;
 }
 
 static bool stores_head(const nb_model_plan *base)
 {
     const nb_shard_plan *last = &base->shards[base->shard_count - 1];
-    return last->weights[last->weight_count - 1].slot.role == NB_ROLE_HEAD;
+    const nb_weight_plan *head = &last->weights[last->weight_count - 1];
+    return head->slot.role == NB_ROLE_HEAD && head->tensor != base->shards[0].weights[0].tensor;
+}
+
+/* Returns how many it has listed. */
+static size_t list_text_weights(output *outputs, const nb_exporter *exporter,
+                                const nb_weight_writer *writer)
+{
+    const nb_model_plan *base = exporter->base;
+    size_t count = 0;
+    for (const nb_shard_plan *shard = base->shards; shard < base->shards + base->shard_count;
+         shard++) {
+        for (int i = 0; i < shard->weight_count; i++) {
+            nb_weight_plan plan = shard->weights[i];
+            if (plan.slot.role == NB_ROLE_HEAD && !stores_head(base))
+                continue;
+            nb_tensor_name name = nb_prefixed_name(output_prefix(exporter), plan.slot.name);
+            memcpy(plan.slot.name, name.text, strlen(name.text) + 1);
+            outputs[count++] = (output){plan.slot.role == NB_ROLE_LINEAR ? AS_MODULE : AS_FLOATS,
+                                        float_format_of(exporter, writer, &plan), plan};
+        }
+    }
+    return count;
+}
+
+/* The result has another quantization_config or none, so no weight may stay in the base's. */
+static bool list_other_weights(output *outputs, size_t *count, const nb_exporter *exporter,
+                               const nb_weight_writer *writer, nb_error *err)
+{
+    const nb_model_plan *base = exporter->base;
+    const nb_stored_tensor *codes = NULL; /* their scales come right after them */
+    for (size_t i = 0; i < base->other_count; i++) {
+        if (codes && nb_scales_weight(base->others[i], codes))
+            continue;
+        output *next = &outputs[(*count)++];
+        if (!nb_plan_other_prequantized(&next->plan, base->others[i], base->checkpoint,
+                                        &exporter->config, err))
+            return false;
+        codes = nb_is_quantized(next->plan.source_format) ? base->others[i] : NULL;
+        next->treatment = codes ? AS_FLOATS : AS_IT_IS;
+        next->format = float_format_of(exporter, writer, &next->plan);
+    }
+    return true;
+}
+
+static void declare(nb_exporter *exporter, const nb_weight_writer *writer, const output *out)
+{
+    const nb_stored_tensor *tensor = out->plan.tensor;
+    if (out->treatment == AS_MODULE)
+        writer->declare(exporter, &out->plan.slot);
+    else if (out->treatment == AS_FLOATS)
+        nb_dense_declare(exporter->files, &out->plan.slot, out->format);
+    else
+        nb_weight_files_declare(
+            exporter->files,
+            &(nb_tensor_to_write){tensor->name, tensor->dtype, tensor->shape, NULL}, 1);
+}
+
+static bool copy_bytes(nb_weight_files *files, const nb_stored_tensor *tensor, nb_error *err)
+{
+    enum { PIECE_BYTES = 1 << 20 };
+    uint8_t *piece = nb_alloc(PIECE_BYTES, 1);
+    bool ok = true;
+    for (size_t first = 0; ok && first < tensor->size_bytes; first += PIECE_BYTES) {
+        size_t size_bytes = NB_MIN(PIECE_BYTES, tensor->size_bytes - first);
+        ok = nb_stored_tensor_read(piece, tensor, first, size_bytes, err) &&
+             nb_weight_files_write(files, piece, size_bytes, err);
+    }
+    free(piece);
+    return ok;
+}
+
+static bool write_output(nb_exporter *exporter, const nb_weight_writer *writer, const output *out,
+                         nb_error *err)
+{
+    const nb_weight_plan *plan = &out->plan;
+    if (out->treatment == AS_IT_IS)
+        return copy_bytes(exporter->files, plan->tensor, err);
+    if (out->treatment == AS_FLOATS && !nb_is_quantized(plan->source_format))
+        return nb_dense_copy(exporter->files, plan->tensor, out->format, err);
+
+    int thread_count = exporter->options.thread_count;
+    nb_weight weight;
+    void *memory = nb_pack_weight(&weight, plan, thread_count, err);
+    if (!memory)
+        return false;
+    bool ok = out->treatment == AS_MODULE
+                  ? writer->write(exporter, &plan->slot, &weight, writer->context, err)
+                  : nb_dense_write(exporter->files, &plan->slot, out->format, &weight, NULL,
+                                   thread_count, err);
+    free(memory);
+    return ok;
+}
+
+bool nb_exporter_write_weights(nb_exporter *exporter, const nb_weight_writer *writer, nb_error *err)
+{
+    const nb_model_plan *base = exporter->base;
+    output *outputs = nb_alloc((size_t)base->shard_count * NB_MAX_SHARD_WEIGHTS + base->other_count,
+                               sizeof *outputs);
+    size_t count = list_text_weights(outputs, exporter, writer);
+    bool ok = list_other_weights(outputs, &count, exporter, writer, err);
+    for (size_t i = 0; ok && i < count; i++)
+        declare(exporter, writer, &outputs[i]);
+
+    /* Again, now that the size is known and the download may have gone to the same disk. */
+    size_t size_bytes = nb_weight_files_size_bytes(exporter->files) + SMALL_FILE_BYTES;
+    ok = ok && nb_staging_check_space(exporter->staging, size_bytes, err);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = write_output(exporter, writer, &outputs[i], err);
+    free(outputs);
+    return ok;
+}
+
+/* -- config.json -- */
+
+void nb_exporter_set_option(nb_exporter *exporter, const char *key, json_t *value)
+{
+    /* Some classes read the text model's member, so that must not say otherwise. */
+    json_t *text = nb_json_get(exporter->config_json, "text_config");
+    if (!value) {
+        json_object_del(text, key);
+        json_object_del(exporter->config_json, key);
+        return;
+    }
+    if (json_object_get(text, key))
+        json_object_set(text, key, value);
+    json_object_set_new(exporter->config_json, key, value);
 }
 
 static void complete_config(nb_exporter *exporter, nb_weight_format float_format)
 {
     json_t *config = exporter->config_json;
-    /* The tensors get the names of this class, whichever the base's had. */
-    json_object_set_new(config, "architectures", json_pack("[s]", exporter->config.class_name));
+    /* A text model's tensors get the names of this class, whichever the base's had. */
+    if (!exporter->config.layout.is_multimodal || !nb_field_is_set(config, "architectures"))
+        json_object_set_new(config, "architectures", json_pack("[s]", exporter->config.class_name));
     /* transformers 5 reads the first, and everything older the second. */
-    json_object_set_new(config, "dtype", json_string(nb_torch_dtype(float_format)));
-    json_object_set_new(config, "torch_dtype", json_string(nb_torch_dtype(float_format)));
+    nb_exporter_set_option(exporter, "dtype", json_string(nb_torch_dtype(float_format)));
+    nb_exporter_set_option(exporter, "torch_dtype", json_string(nb_torch_dtype(float_format)));
     /* A base that claims a tie but stores another head was trained with that head. */
-    if (exporter->config.tied_embeddings && stores_head(exporter->base))
-        json_object_set_new(config, "tie_word_embeddings", json_false());
+    bool claims_tie = exporter->config.tied_embeddings || exporter->config.stored.may_lack_head;
+    if (claims_tie && stores_head(exporter->base))
+        nb_exporter_set_option(exporter, "tie_word_embeddings", json_false());
+    /* The Python files that Phi's map names are not carried along. */
+    json_t *code = nb_json_get(config, "auto_map");
+    json_object_del(code, "AutoConfig");
+    json_object_del(code, "AutoModelForCausalLM");
 }
 
 bool nb_exporter_finish(nb_exporter *exporter, nb_weight_format float_format, nb_card card,

@@ -19,9 +19,12 @@ typedef struct {
     nb_model_plan *base;
 } nb_exporter;
 
-/* What an export makes of each weight. */
+/* What an export makes of the text model's linear modules. */
 typedef struct {
-    void (*declare)(nb_exporter *exporter, const nb_weight_plan *plan);
+    /* Of its other weights, or NB_WEIGHT_ABSENT for as they are stored. Norms and constants that
+     * the base keeps in a type of their own stay in it. */
+    nb_weight_format float_format;
+    void (*declare)(nb_exporter *exporter, const nb_slot *slot);
     /* `weight` is packed as training would pack it. */
     bool (*write)(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
                   const void *context, nb_error *err);
@@ -37,9 +40,12 @@ bool nb_exporter_open_base(nb_exporter *exporter, nb_quant quant, size_t output_
                            nb_error *err);
 /* The type that the model was made in: F32, BF16 or F16. */
 nb_weight_format nb_exporter_float_format(const nb_exporter *exporter);
-/* Declares all weights, and then reads and writes one at a time. */
+/* Declares all weights, and then reads and writes one at a time. What training passes over follows
+ * byte for byte, or dequantized if it is quantized. */
 bool nb_exporter_write_weights(nb_exporter *exporter, const nb_weight_writer *writer,
                                nb_error *err);
+/* Sets a member of config.json for the whole model, or with NULL removes it. Consumes the value. */
+void nb_exporter_set_option(nb_exporter *exporter, const char *key, json_t *value);
 /* Adds config.json, with this type, and the card, whose base it fills in. Then commits. */
 bool nb_exporter_finish(nb_exporter *exporter, nb_weight_format float_format, nb_card card,
                         nb_error *err);

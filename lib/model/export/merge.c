@@ -1,4 +1,4 @@
-/* W + scale * B A for each adapted weight, and every other weight as it is, all in one type. */
+/* W + scale * B A for each adapted weight, and every other weight as it is. */
 #include <stdlib.h>
 
 #include "base/choice.h"
@@ -43,9 +43,9 @@ typedef struct {
     nb_survival *survival;
 } merging;
 
-static void declare_weight(nb_exporter *exporter, const nb_weight_plan *plan)
+static void declare_weight(nb_exporter *exporter, const nb_slot *slot)
 {
-    nb_dense_declare(exporter->files, &plan->slot, merged_format(exporter));
+    nb_dense_declare(exporter->files, slot, merged_format(exporter));
 }
 
 static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
@@ -57,9 +57,7 @@ static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_we
     nb_low_rank update = {
         .rank = lora->rank, .scale = nb_lora_scale(lora), .survival = job->survival};
     const nb_parameter *a =
-        slot->role == NB_ROLE_LINEAR
-            ? nb_find_parameter(&adapter->parameters, slot->stage, slot->module, NB_LORA_A)
-            : NULL;
+        nb_find_parameter(&adapter->parameters, slot->stage, slot->module, NB_LORA_A);
     if (a) {
         const nb_parameter *b =
             nb_find_parameter(&adapter->parameters, slot->stage, slot->module, NB_LORA_B);
@@ -86,14 +84,15 @@ static bool write_model(nb_exporter *exporter, const nb_adapter *adapter,
     const char *base = describe_base(&exporter->config, quant);
     nb_log("adding the adapter to %s", base);
     nb_survival survival = {0};
-    nb_weight_writer writer = {declare_weight, write_weight, &(merging){adapter, &survival}};
+    nb_weight_format format = merged_format(exporter);
+    nb_weight_writer writer = {format, declare_weight, write_weight,
+                               &(merging){adapter, &survival}};
     if (!nb_exporter_write_weights(exporter, &writer, err))
         return false;
 
-    nb_weight_format format = merged_format(exporter);
     warn_of_rounding(survival, format);
-    json_object_del(exporter->config_json, "quantization_config");
-    json_object_del(exporter->config_json, "compression_config");
+    nb_exporter_set_option(exporter, "quantization_config", NULL);
+    nb_exporter_set_option(exporter, "compression_config", NULL);
     char *summary = nb_format("A LoRA adapter of rank %d, added by `nibble merge` to %s. The sums "
                               "are rounded to %s.",
                               adapter->lora.rank, base, nb_torch_dtype(format));

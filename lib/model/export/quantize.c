@@ -1,4 +1,4 @@
-/* The seven linear modules as bitsandbytes stores them, and every other weight as it is. */
+/* The text model's linear modules as bitsandbytes stores them, and every other weight as it is. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,19 +60,8 @@ static void list_parts(nf4_parts *parts, const nb_slot *slot, const nb_weight *w
     format_state(parts->state, w, float_format);
 }
 
-/* Of a weight that stays out of NF4. Only an FP8 head changes. */
-static nb_weight_format dense_format(const nb_exporter *exporter, nb_weight_format stored)
+static void declare_weight(nb_exporter *exporter, const nb_slot *slot)
 {
-    return nb_is_quantized(stored) ? nb_exporter_float_format(exporter) : stored;
-}
-
-static void declare_weight(nb_exporter *exporter, const nb_weight_plan *plan)
-{
-    const nb_slot *slot = &plan->slot;
-    if (slot->role != NB_ROLE_LINEAR) {
-        nb_dense_declare(exporter->files, slot, dense_format(exporter, plan->source_format));
-        return;
-    }
     nf4_parts parts;
     list_parts(&parts, slot, &(nb_weight){.rows = slot->rows, .cols = slot->cols},
                nb_exporter_float_format(exporter));
@@ -143,11 +132,27 @@ static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_we
                          const void *context, nb_error *err)
 {
     (void)context;
-    if (slot->role != NB_ROLE_LINEAR)
-        return nb_dense_write(exporter->files, slot, dense_format(exporter, weight->format), weight,
-                              NULL, exporter->options.thread_count, err);
     return weight->format == NB_WEIGHT_NF4 ? write_nf4(exporter, slot, weight, err)
                                            : requantize(exporter, slot, weight, err);
+}
+
+static json_t *describe_quantization(const nb_checkpoint_layout *layout, nb_weight_format format)
+{
+    json_t *options = json_pack("{ss sb sb ss sb ss ss}", "quant_method", "bitsandbytes",
+                                "load_in_4bit", true, "load_in_8bit", false, "bnb_4bit_quant_type",
+                                "nf4", "bnb_4bit_use_double_quant", true, "bnb_4bit_quant_storage",
+                                "uint8", "bnb_4bit_compute_dtype", nb_torch_dtype(format));
+    if (!layout->other_parts)
+        return options;
+    /* A list replaces the usual exception for the head. transformers matches a name from the start
+     * of a module's path, which has "model." or not by the class. */
+    json_t *skipped = json_pack("[s]", "lm_head");
+    for (const char *const *part = layout->other_parts; *part; part++) {
+        json_array_append_new(skipped, json_string(*part));
+        json_array_append_new(skipped, json_sprintf("model.%s", *part));
+    }
+    json_object_set_new(options, "llm_int8_skip_modules", skipped);
+    return options;
 }
 
 static bool write_model(nb_exporter *exporter, nb_error *err)
@@ -157,13 +162,9 @@ static bool write_model(nb_exporter *exporter, nb_error *err)
         return false;
 
     nb_weight_format format = nb_exporter_float_format(exporter);
-    json_object_del(exporter->config_json, "compression_config");
-    json_object_set_new(exporter->config_json, "quantization_config",
-                        json_pack("{ss sb sb ss sb ss ss}", "quant_method", "bitsandbytes",
-                                  "load_in_4bit", true, "load_in_8bit", false,
-                                  "bnb_4bit_quant_type", "nf4", "bnb_4bit_use_double_quant", true,
-                                  "bnb_4bit_quant_storage", "uint8", "bnb_4bit_compute_dtype",
-                                  nb_torch_dtype(format)));
+    nb_exporter_set_option(exporter, "compression_config", NULL);
+    nb_exporter_set_option(exporter, "quantization_config",
+                           describe_quantization(&exporter->config.layout, format));
     nb_card card = {.kind = NB_CARD_QUANTIZED,
                     .summary = "The linear weights of every layer in the double-quantized NF4 of "
                                "bitsandbytes, written by `nibble quantize`."};

@@ -45,8 +45,9 @@ void nb_weight_files_free(nb_weight_files *files)
 static planned_file *file_with_room(nb_weight_files *files, size_t size_bytes)
 {
     size_t first_byte = files->file_count > 1 ? files->files[files->file_count - 2].end_byte : 0;
-    if (files->file_count == 0 ||
-        files->size_bytes - first_byte + size_bytes > files->file_limit_bytes) {
+    bool is_full = files->size_bytes - first_byte + size_bytes > files->file_limit_bytes;
+    /* An empty tensor starts no file, since no write would follow to make it. */
+    if (files->file_count == 0 || (is_full && size_bytes > 0)) {
         files->files = nb_realloc(files->files, files->file_count + 1, sizeof *files->files);
         files->files[files->file_count++] = (planned_file){.first_tensor = files->tensor_count};
     }

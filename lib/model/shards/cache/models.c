@@ -64,6 +64,45 @@ static bool store_shard(const nb_shard_cache *cache, nb_shard *shard, nb_error *
     return ok;
 }
 
+/* -- A shard with the table of the layers' inputs. It may be larger than the host's memory, so it
+ * is read twice instead of being held: once for its name, and once to write it. -- */
+
+static bool is_streamed(const nb_model_config *config, int32_t index)
+{
+    return index == NB_EMBEDDING_STAGE && config->layer_input_size > 0;
+}
+
+static bool add_to_hash(void *hasher, const void *bytes, size_t size_bytes, nb_error *err)
+{
+    (void)err;
+    nb_hasher_add(hasher, bytes, size_bytes);
+    return true;
+}
+
+static bool add_to_file(void *file, const void *bytes, size_t size_bytes, nb_error *err)
+{
+    return nb_atomic_file_write(file, bytes, size_bytes, err);
+}
+
+static bool hash_streamed(nb_shard *shard, const nb_model_plan *plan, nb_error *err)
+{
+    nb_hasher *hasher = nb_hasher_new();
+    bool ok = nb_stream_embedding_shard(plan, add_to_hash, hasher, err);
+    *shard = (nb_shard){.hash = nb_hasher_result(hasher)};
+    nb_hasher_free(hasher);
+    return ok;
+}
+
+static bool store_streamed(const nb_shard_cache *cache, nb_shard *shard, const nb_model_plan *plan,
+                           nb_error *err)
+{
+    nb_atomic_file *file = nb_shard_cache_begin(cache, shard->hash, err);
+    bool ok = file && nb_stream_embedding_shard(plan, add_to_file, file, err) &&
+              nb_shard_cache_commit(cache, file, shard, err);
+    nb_atomic_file_free(file);
+    return ok;
+}
+
 /* -- Loading -- */
 
 typedef struct {
@@ -109,6 +148,23 @@ static bool fall_back_on_heap(loader *l, int32_t first, nb_error *err)
     return true;
 }
 
+static bool pack_shard(loader *l, int32_t index, nb_error *err)
+{
+    nb_shard *shard = &l->model->shards[index];
+    if (!l->is_on_heap && is_streamed(l->config, index)) {
+        if (!hash_streamed(shard, l->plan, err))
+            return false;
+        if (nb_shard_cache_find(l->cache, shard) || store_streamed(l->cache, shard, l->plan, err))
+            return true;
+        nb_shard_release(shard);
+        if (!fall_back_on_heap(l, index, err))
+            return false;
+    }
+    return nb_pack_shard(shard, l->plan, index, l->thread_count, err) &&
+           (nb_shard_cache_find(l->cache, shard) || l->is_on_heap ||
+            store_shard(l->cache, shard, err) || fall_back_on_heap(l, index + 1, err));
+}
+
 /* Only one shard is on the heap at a time. */
 static bool pack_rest(loader *l, int32_t first, nb_error *err)
 {
@@ -119,11 +175,7 @@ static bool pack_rest(loader *l, int32_t first, nb_error *err)
     if (l->listener)
         l->listener->on_packing(l->listener->context);
     for (int32_t i = first; i < l->plan->shard_count; i++) {
-        nb_shard *shard = &l->model->shards[i];
-        if (!nb_pack_shard(shard, l->plan, i, l->thread_count, err))
-            return false;
-        if (!nb_shard_cache_find(l->cache, shard) && !l->is_on_heap &&
-            !store_shard(l->cache, shard, err) && !fall_back_on_heap(l, i + 1, err))
+        if (!pack_shard(l, i, err))
             return false;
         nb_assembly_add(l->model, i, l->listener);
     }
@@ -183,16 +235,20 @@ bool nb_shard_repack(nb_shard *fresh, const nb_shard *damaged, int32_t index,
     if (cache && nb_shard_cache_find(cache, fresh))
         return true;
     nb_model_plan *plan = nb_model_plan_open(origin->folder, origin->config, origin->quant, err);
-    bool ok = plan && nb_pack_shard(fresh, plan, index, 1, err) &&
-              (nb_hash_equal(fresh->hash, damaged->hash) ||
-               nb_fail(err, "the weights in %s have changed since the job began; put them back",
-                       origin->folder));
+    bool streams = cache && is_streamed(origin->config, index);
+    bool ok =
+        plan &&
+        (streams ? hash_streamed(fresh, plan, err) : nb_pack_shard(fresh, plan, index, 1, err)) &&
+        (nb_hash_equal(fresh->hash, damaged->hash) ||
+         nb_fail(err, "the weights in %s have changed since the job began; put them back",
+                 origin->folder)) &&
+        (!streams || store_streamed(cache, fresh, plan, err));
     nb_progress_clear();
     nb_model_plan_free(plan);
     nb_error problem;
     if (!ok)
         nb_shard_release(fresh);
-    else if (cache && !store_shard(cache, fresh, &problem))
+    else if (cache && !streams && !store_shard(cache, fresh, &problem))
         nb_warn("a shard of the base stays in memory: %s", problem.message);
     return ok;
 }

@@ -223,6 +223,17 @@ static void show_progress(const nb_model_plan *plan, int32_t index, size_t done_
                 nb_bytes_text(total).text);
 }
 
+static void write_header(uint8_t *bytes, int32_t index, const nb_weight_record *records,
+                         int weight_count)
+{
+    nb_shard_header header = {.version = NB_SHARD_VERSION,
+                              .index = (uint16_t)index,
+                              .weight_count = (uint16_t)weight_count};
+    memcpy(header.magic, NB_SHARD_MAGIC, sizeof header.magic);
+    memcpy(bytes, &header, sizeof header);
+    memcpy(bytes + sizeof header, records, (size_t)weight_count * sizeof *records);
+}
+
 bool nb_pack_shard(nb_shard *shard, const nb_model_plan *plan, int32_t index, int thread_count,
                    nb_error *err)
 {
@@ -240,12 +251,38 @@ bool nb_pack_shard(nb_shard *shard, const nb_model_plan *plan, int32_t index, in
         free(bytes);
         return false;
     }
-    nb_shard_header header = {.version = NB_SHARD_VERSION,
-                              .index = (uint16_t)index,
-                              .weight_count = (uint16_t)own->weight_count};
-    memcpy(header.magic, NB_SHARD_MAGIC, sizeof header.magic);
-    memcpy(bytes, &header, sizeof header);
-    memcpy(bytes + sizeof header, records, (size_t)own->weight_count * sizeof *records);
+    write_header(bytes, index, records, own->weight_count);
     *shard = (nb_shard){bytes, size_bytes, .hash = nb_hash_of(bytes, size_bytes)};
     return true;
+}
+
+bool nb_stream_embedding_shard(const nb_model_plan *plan, nb_shard_sink *sink, void *context,
+                               nb_error *err)
+{
+    static const uint8_t padding[NB_SHARD_ALIGNMENT];
+    const nb_shard_plan *own = &plan->shards[NB_EMBEDDING_STAGE];
+    nb_weight_record records[NB_MAX_SHARD_WEIGHTS] = {0};
+    nb_weight_offsets offsets[NB_MAX_SHARD_WEIGHTS];
+    nb_shard_plan_lay_out(records, offsets, own);
+    uint8_t header[NB_SHARD_ALIGNMENT] = {0};
+    NB_ASSERT(offsets[0].values == sizeof header);
+    write_header(header, NB_EMBEDDING_STAGE, records, own->weight_count);
+
+    piece_scratch *scratch = nb_alloc(1, sizeof *scratch);
+    bool ok = sink(context, header, sizeof header, err);
+    for (int i = 0; ok && i < own->weight_count; i++) {
+        const nb_weight_plan *weight = &own->weights[i];
+        size_t size = nb_float_size(weight->source_format);
+        for (int64_t first = 0; ok && first < value_count_of(weight); first += PIECE_VALUES) {
+            int64_t count = NB_MIN(PIECE_VALUES, value_count_of(weight) - first);
+            show_progress(plan, NB_EMBEDDING_STAGE, offsets[i].values + (size_t)first * size);
+            ok = read_piece(scratch->raw, scratch->values, weight, first, count, err) &&
+                 sink(context, scratch->raw, (size_t)count * size, err);
+        }
+        size_t size_bytes = nb_weight_record_value_bytes(&records[i]);
+        ok = ok &&
+             sink(context, padding, NB_ROUND_UP(size_bytes, NB_SHARD_ALIGNMENT) - size_bytes, err);
+    }
+    free(scratch);
+    return ok;
 }

@@ -8,6 +8,12 @@
  * and clears the progress bar. */
 bool nb_pack_shard(nb_shard *shard, const nb_model_plan *plan, int32_t index, int thread_count,
                    nb_error *err);
+/* Takes a shard's bytes in order. */
+typedef bool nb_shard_sink(void *context, const void *bytes, size_t size_bytes, nb_error *err);
+/* Gives the bytes of the embedding's shard a piece at a time, and never holds them all. */
+bool nb_stream_embedding_shard(const nb_model_plan *plan, nb_shard_sink *sink, void *context,
+                               nb_error *err);
+
 /* Packs one weight alone. Returns the memory that *weight views, which the caller frees. */
 void *nb_pack_weight(nb_weight *weight, const nb_weight_plan *plan, int thread_count,
                      nb_error *err);

@@ -15,7 +15,7 @@
 #define REMEDY "; download or export the model again"
 #define OTHER_MODEL "; use the 16-bit model, or one in bitsandbytes' NF4 or in FP8 E4M3"
 
-enum { MAX_STATE_BYTES = 4096, MAX_BLOCK_SIZE = 4096 };
+enum { MAX_STATE_BYTES = 4096, MAX_BLOCK_SIZE = 4096, MAX_MATRIX_SIZE = 1 << 22 };
 
 /* A weight, and the checkpoint in which the names of its scales start with its own. */
 typedef struct {
@@ -99,18 +99,30 @@ static bool parse_state(nb_weight_plan *weight, json_t *state, nb_error *err)
     return ok;
 }
 
-static bool read_state(nb_weight_plan *weight, const nb_stored_tensor *tensor, nb_error *err)
+/* The caller releases it. */
+static json_t *load_state(const nb_stored_tensor *tensor, nb_error *err)
 {
     char text[MAX_STATE_BYTES];
-    if (tensor->size_bytes > sizeof text)
-        return nb_fail(err, "%s in %s is too long to be a quantization state" REMEDY, tensor->name,
-                       tensor->file->path);
+    if (tensor->size_bytes > sizeof text) {
+        nb_fail(err, "%s in %s is too long to be a quantization state" REMEDY, tensor->name,
+                tensor->file->path);
+        return NULL;
+    }
     if (!nb_stored_tensor_read(text, tensor, 0, tensor->size_bytes, err))
-        return false;
+        return NULL;
     json_t *state = nb_json_parse(text, tensor->size_bytes, 0, tensor->name, err);
-    bool ok = state && (parse_state(weight, state, err) || nb_fail_at(err, "%s", tensor->name));
+    if (!state)
+        nb_fail_at(err, "%s", tensor->file->path);
+    return state;
+}
+
+static bool read_state(nb_weight_plan *weight, const nb_stored_tensor *tensor, nb_error *err)
+{
+    json_t *state = load_state(tensor, err);
+    bool ok = state && (parse_state(weight, state, err) ||
+                        nb_fail_at(err, "%s: %s", tensor->file->path, tensor->name));
     json_decref(state);
-    return ok || nb_fail_at(err, "%s", tensor->file->path);
+    return ok;
 }
 
 static bool check_levels(stored_weight stored, nb_error *err)
@@ -266,6 +278,51 @@ bool nb_plan_prequantized(nb_weight_plan *weight, nb_tensor_files *checkpoint,
     weight->source_format = format;
     return format == NB_WEIGHT_NF4 ? plan_nf4(stored, err)
                                    : plan_fp8(stored, config->stored.block, err);
+}
+
+/* The shape that NF4 codes stand for; zeros if their state has none. */
+static bool read_nf4_shape(nb_shape *shape, const nb_stored_tensor *tensor, nb_error *err)
+{
+    json_t *state = load_state(tensor, err);
+    if (!state)
+        return false;
+    json_int_t rows, cols;
+    bool is_matrix = json_unpack(state, "{s:[II!]}", "shape", &rows, &cols) == 0;
+    *shape = is_matrix ? nb_matrix_shape(rows, cols) : (nb_shape){0};
+    json_decref(state);
+    return true;
+}
+
+bool nb_plan_other_prequantized(nb_weight_plan *weight, const nb_stored_tensor *tensor,
+                                nb_tensor_files *checkpoint, const nb_model_config *config,
+                                nb_error *err)
+{
+    *weight = (nb_weight_plan){.tensor = tensor};
+    const nb_stored_tensor *state = take((stored_weight){weight, checkpoint}, NF4_STATE);
+    if (!state && !has_type(tensor, "F8_E4M3"))
+        return true;
+    nb_shape shape = tensor->shape;
+    if (state && !read_nf4_shape(&shape, state, err))
+        return false;
+    if (shape.dim_count != 2 || NB_MIN(shape.dims[0], shape.dims[1]) < 1 ||
+        NB_MAX(shape.dims[0], shape.dims[1]) > MAX_MATRIX_SIZE ||
+        strlen(tensor->name) >= sizeof weight->slot.name)
+        return nb_fail(err, "%s holds %.200s quantized, but it is no linear module's weight" REMEDY,
+                       tensor->file->path, tensor->name);
+    weight->slot = (nb_slot){.role = NB_ROLE_LINEAR,
+                             .shape = shape,
+                             .rows = (uint32_t)shape.dims[0],
+                             .cols = (uint32_t)shape.dims[1]};
+    memcpy(weight->slot.name, tensor->name, strlen(tensor->name));
+    return nb_plan_prequantized(weight, checkpoint, config, err);
+}
+
+bool nb_scales_weight(const nb_stored_tensor *tensor, const nb_stored_tensor *codes)
+{
+    size_t length = strlen(codes->name);
+    return strncmp(tensor->name, codes->name, length) == 0 &&
+           (tensor->name[length] == '.' ||
+            strncmp(tensor->name + length, "_scale", strlen("_scale")) == 0);
 }
 
 /* -- Copying -- */

@@ -8,6 +8,13 @@
  * plan. Otherwise does nothing. */
 bool nb_plan_prequantized(nb_weight_plan *weight, nb_tensor_files *checkpoint,
                           const nb_model_config *config, nb_error *err);
+/* The same for a tensor that no slot calls for, such as a tower's, whose shape is then its own. It
+ * makes the plan, whose source_format stays NB_WEIGHT_ABSENT unless the tensor is quantized. */
+bool nb_plan_other_prequantized(nb_weight_plan *weight, const nb_stored_tensor *tensor,
+                                nb_tensor_files *checkpoint, const nb_model_config *config,
+                                nb_error *err);
+/* Whether a tensor is one of those that scale these codes. */
+bool nb_scales_weight(const nb_stored_tensor *tensor, const nb_stored_tensor *codes);
 /* Whether a tensor of an FP8 checkpoint serves only to quantize activations, as nibble never does.
  */
 bool nb_scales_activations(const char *tensor_name);
