@@ -152,10 +152,6 @@ static bool parse_sizes(nb_model_config *c, nb_layer_design *layer, const json_t
         return false;
     c->norm_eps = (float)norm_eps;
     c->softmax_scale = 1 / sqrtf((float)heads->head_size);
-    c->intermediate_size = layer->mlp_width;
-    c->head_count = heads->head_count;
-    c->kv_head_count = heads->kv_head_count;
-    c->head_size = heads->head_size;
     return true;
 }
 

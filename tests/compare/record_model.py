@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.ministral3.modeling_ministral3 import get_llama_4_attn_scale
 
 from compare.mathematics import fp8
 
 ROOT = Path(__file__).resolve().parents[2]
 EXPECTED = ROOT / "tests/unit/model/expected"
 PUBLISHED_CONFIGS = ROOT.parent / "shared/text/configs"
+PUBLISHED_MODELS = ROOT.parent / "shared/models"
 
 Json = dict[str, Any]
 
@@ -92,43 +94,130 @@ def record_fp8() -> None:
     write_cases("fp8.json", {**cases, "every_bf16_below_512": digest(encoded.view(torch.uint8))})
 
 
-def load_config(overrides: Json) -> Any:
+def load_whole_config(config: Json) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(TINY_CONFIG | overrides))
+        Path(folder, "config.json").write_text(json.dumps(config))
         return AutoConfig.from_pretrained(folder)
 
 
+def load_config(overrides: Json) -> Any:
+    return load_whole_config(TINY_CONFIG | overrides)
+
+
 def without_weights(config: Any) -> Any:
+    auto = AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        return auto.from_config(config)
 
 
-def window_of(config: Any, attention: Any) -> int:
-    holder = config if config.model_type == "mistral" else attention
-    return getattr(holder, "sliding_window", None) or 0
+def text_tensors(model: Any) -> dict[str, Any]:
+    """By the names that a text model has on its own."""
+    tensors = {f"model.{name}": t for name, t in model.get_decoder().state_dict().items()}
+    return tensors | {"lm_head.weight": model.lm_head.weight}
+
+
+def describe_attention(config: Any, layers: Any, index: int) -> list[float]:
+    """Its head size, key heads, window, lender (or -1) and scale. Empty for another mixer."""
+    attention = getattr(layers[index], "self_attn", None)
+    if attention is None:
+        return []
+    has_one_window = config.model_type in ("mistral", "ministral3", "phi3")
+    window = getattr(config if has_one_window else attention, "sliding_window", None) or 0
+    lenders = [
+        number
+        for number, layer in enumerate(layers)
+        if getattr(attention, "is_kv_shared_layer", False)
+        and layer.self_attn.store_full_length_kv
+        and layer.self_attn.layer_type == attention.layer_type
+    ]
+    kv_head_count = config.num_attention_heads // attention.num_key_value_groups
+    return [attention.head_dim, kv_head_count, window, max(lenders, default=-1), attention.scaling]
+
+
+def describe_model(whole: Any) -> Json:
+    model = without_weights(whole)
+    config, layers = whole.get_text_config(), model.get_decoder().layers
+    tensors = {name: list(tensor.shape) for name, tensor in text_tensors(model).items()}
+    # Layers that are alike need to be listed only once.
+    first_alike: dict[str, int] = {}
+    for index, layer in enumerate(layers):
+        first_alike.setdefault(repr([(n, t.shape) for n, t in layer.state_dict().items()]), index)
+    listed = tuple(f"model.layers.{index}." for index in first_alike.values())
+    end_tokens = getattr(whole, "eos_token_id", None) or config.eos_token_id or []
+    return {
+        "max_positions": config.max_position_embeddings,
+        "norm_eps": config.rms_norm_eps,
+        "tied": whole.tie_word_embeddings,
+        "end_tokens": end_tokens if isinstance(end_tokens, list) else [end_tokens],
+        "attention": [describe_attention(config, layers, i) for i in range(len(layers))],
+        "tensor_count": len(tensors),
+        "tensors": {
+            name: shape
+            for name, shape in tensors.items()
+            if ".layers." not in name or name.startswith(listed)
+        },
+    }
 
 
 def config_case(**overrides: Any) -> Json:
-    config = load_config(overrides)
-    model = without_weights(config)
-    attentions = [layer.self_attn for layer in model.model.layers]
-    # Shapes that are equal in every layer need to be listed only once.
-    tensors = {
-        name: list(tensor.shape)
-        for name, tensor in model.state_dict().items()
-        if ".layers." not in name or ".layers.0." in name
+    return {"overrides": overrides, **describe_model(load_config(overrides))}
+
+
+def whole_case(**config: Any) -> Json:
+    """Without the sizes of TINY_CONFIG, so that the family's defaults show."""
+    return {"config": config, **describe_model(load_whole_config(config))}
+
+
+def newer_config_cases() -> Json:
+    families = ["mistral", "ministral3", "phi3", "qwen3_5_text", "gemma3_text", "gemma4_text"]
+    cases = {
+        f"{family}_defaults": whole_case(model_type=family)
+        for family in (*families, "gemma4_unified_text")
     }
-    end_tokens = config.eos_token_id or []
-    return {
-        "overrides": overrides,
-        "head_size": attentions[0].head_dim,
-        "kv_head_count": config.num_key_value_heads,
-        "max_positions": config.max_position_embeddings,
-        "norm_eps": config.rms_norm_eps,
-        "tied": config.tie_word_embeddings,
-        "end_tokens": end_tokens if isinstance(end_tokens, list) else [end_tokens],
-        "windows": [window_of(config, attention) for attention in attentions],
-        "tensors": tensors,
+    tiny = {key: size for key, size in TINY_CONFIG.items() if key != "model_type"}
+    tiny |= {"num_key_value_heads": 2, "head_dim": 8, "pad_token_id": None}
+    sliding, full = "sliding_attention", "full_attention"
+    gemma4 = tiny | {"num_hidden_layers": 7, "layer_types": [sliding, full] * 3 + [sliding]}
+    gemma4 |= {"global_head_dim": 16, "num_global_key_value_heads": 1}
+    saved_again = load_whole_config(
+        gemma4 | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True}
+    )
+    return cases | {
+        "phi3_window": config_case(model_type="phi3", sliding_window=5, eos_token_id=3, **tiny),
+        "qwen3_5_interval": whole_case(
+            model_type="qwen3_5",
+            text_config=tiny | {"full_attention_interval": 2, "attention_bias": True},
+        ),
+        "qwen3_5_layer_types": whole_case(
+            model_type="qwen3_5",
+            tie_word_embeddings=True,
+            text_config=tiny | {"layer_types": [full, "linear_attention"], "eos_token_id": 4},
+        ),
+        "gemma3_pattern": whole_case(
+            model_type="gemma3",
+            eos_token_id=[1, 9],
+            text_config=tiny | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 168},
+        ),
+        "gemma3_untied": whole_case(
+            model_type="gemma3", tie_word_embeddings=False, text_config=tiny
+        ),
+        "gemma4_borrowers": whole_case(
+            model_type="gemma4",
+            text_config=gemma4
+            | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True, "attention_bias": True}
+            | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 20},
+        ),
+        "gemma4_unified_global_heads": whole_case(
+            model_type="gemma4_unified", text_config=gemma4 | {"attention_k_eq_v": True}
+        ),
+        "gemma4_unified_text_per_layer_config": whole_case(
+            **json.loads(saved_again.to_json_string())
+        ),
+        "mistral3_ministral3": whole_case(
+            model_type="mistral3",
+            tie_word_embeddings=False,
+            text_config=tiny | {"model_type": "ministral3", "sliding_window": 7},
+        ),
     }
 
 
@@ -169,21 +258,61 @@ def record_configs() -> None:
             layer_types=["sliding_attention", "full_attention"],
         ),
     }
-    write_cases("configs.json", cases)
+    write_cases("configs.json", cases | newer_config_cases())
 
 
-def rope_case(**overrides: Any) -> Json:
-    """The row of nb_rope_table for a position where one ulp of a frequency shows."""
-    position = 30_000
+def rope_case(position: int = 30_000, layer: int = 0, **overrides: Any) -> Json:
+    """A row of nb_rope_table: the last of an example. One ulp of a frequency shows that far out."""
     overrides = {"head_dim": 16, **overrides}
     config = load_config(overrides)
     rotary = type(without_weights(config).model.rotary_emb)(config)
-    cosines, sines = rotary(torch.zeros(1), torch.tensor([[position]]))
+    layer_type = [config.layer_types[layer]] if "gemma" in config.model_type else []
+    cosines, sines = rotary(torch.zeros(1), torch.tensor([[position]]), *layer_type)
     row = torch.cat([cosines.flatten().chunk(2)[0], sines.flatten().chunk(2)[0]])
+    query_scale = 1.0
+    if config.model_type == "ministral3":
+        stated = config.rope_parameters
+        query_scale = get_llama_4_attn_scale(
+            torch.tensor([[position]]),
+            stated["llama_4_scaling_beta"],
+            stated["original_max_position_embeddings"],
+        ).item()
     return {
         "overrides": overrides,
         "position": position,
+        "layer": layer,
+        "query_scale": query_scale,
         "row": [round(x, 9) for x in row.tolist()],
+    }
+
+
+def newer_rope_cases() -> Json:
+    heads: Json = {"num_key_value_heads": 2, "pad_token_id": None}
+    factors = {"short_factor": [1, 1.1, 1.3, 2, 2.5, 3], "long_factor": [1.1, 2, 5, 9, 30, 60.5]}
+    phi = heads | {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.75}
+    phi |= {"max_position_embeddings": 131072, "rope_scaling": {"type": "su"} | factors}
+    phi_options = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 9}
+    gemma3 = heads | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
+    old_gemma3 = gemma3 | {"rope_theta": 5e5, "rope_local_base_freq": 2e4}
+    old_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    by_type = {"sliding_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 3e4}}
+    gemma4 = heads | {"model_type": "gemma4_unified_text", "global_head_dim": 32}
+    yarn = {"rope_type": "yarn", "factor": 3.0, "mscale": 0.7}
+    return {
+        "yarn_mscale_alone": rope_case(rope_parameters=yarn),
+        "yarn_mscales": rope_case(rope_parameters=yarn | {"mscale_all_dim": 1.3}),
+        "ministral3": rope_case(40_000, model_type="ministral3", **heads),
+        "longrope_last_short": rope_case(4095, **phi),
+        "longrope_first_long": rope_case(4096, **phi),
+        "longrope_options": rope_case(100, **phi | {"rope_scaling": phi_options | factors}),
+        "qwen3_5": rope_case(layer=1, model_type="qwen3_5_text", full_attention_interval=2, **heads),
+        "gemma3_sliding": rope_case(**gemma3),
+        "gemma3_full": rope_case(layer=1, **gemma3),
+        "gemma3_old_sliding": rope_case(**old_gemma3),
+        "gemma3_old_full": rope_case(layer=1, **old_gemma3),
+        "gemma3_by_type": rope_case(rope_parameters=by_type, **gemma3),
+        "gemma4_sliding": rope_case(**gemma4),
+        "gemma4_proportional": rope_case(layer=1, **gemma4),
     }
 
 
@@ -213,7 +342,7 @@ def record_rope() -> None:
             rope_scaling=yarn | original, original_max_position_embeddings=256
         ),
     }
-    write_cases("rope.json", cases)
+    write_cases("rope.json", cases | newer_rope_cases())
 
 
 def record_adapter() -> None:
@@ -235,13 +364,19 @@ def record_adapter() -> None:
     (EXPECTED / "adapter/README.md").unlink()
 
 
+def count_values(config: Any) -> int:
+    """Of the text model, without its head."""
+    return sum(t.numel() for t in without_weights(config).get_decoder().state_dict().values())
+
+
 def record_published() -> None:
-    """The parameter count of each published config that needs no feature that nibble lacks."""
+    """The size of each published model that has no experts."""
     cases = {}
-    for folder in sorted(PUBLISHED_CONFIGS.iterdir()):
-        config = AutoConfig.from_pretrained(folder)
-        if "moe" not in config.model_type:
-            cases[folder.name] = without_weights(config).num_parameters()
+    for file in sorted([*PUBLISHED_CONFIGS.glob("*/config.json"), *PUBLISHED_MODELS.glob("*/config.json")]):
+        stated = json.loads(file.read_text())
+        text = stated.get("text_config", stated)
+        if not any(value for key, value in text.items() if key.endswith("_experts")):
+            cases[file.parent.name] = count_values(AutoConfig.from_pretrained(file.parent))
     write_cases("parameter_counts.json", cases)
 
 
@@ -251,7 +386,7 @@ def main() -> None:
     record_configs()
     record_rope()
     record_adapter()
-    if PUBLISHED_CONFIGS.is_dir():
+    if PUBLISHED_CONFIGS.is_dir() and PUBLISHED_MODELS.is_dir():
         record_published()
 
 

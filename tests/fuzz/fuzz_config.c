@@ -12,19 +12,37 @@
     "'vocab_size': 20, 'hidden_size': 16, 'intermediate_size': 24, 'num_hidden_layers': 2," \
     " 'num_attention_heads': 2"
 
-enum { MAX_HEAD_SIZE = 256, POSITION_COUNT = 2 };
+enum { POSITION_COUNT = 2 };
+
+static void check_attention(const nb_model_config *config, int32_t layer)
+{
+    nb_attention_kind own = nb_kind_of(config, layer)->attention;
+    NB_ASSERT(own.head_count % own.kv_head_count == 0 &&
+              config->ropes[own.rope].size <= own.head_size);
+    if (own.sharing != NB_KV_BORROWED)
+        return;
+    nb_attention_kind lender = nb_kind_of(config, own.lender)->attention;
+    NB_ASSERT(own.lender < layer && lender.sharing == NB_KV_LENT &&
+              lender.head_size == own.head_size && lender.kv_head_count == own.kv_head_count);
+}
 
 /* Whatever is computed from an accepted config is in range and finite. */
 static void check_config(const nb_model_config *config)
 {
-    NB_ASSERT(config->head_count % config->kv_head_count == 0 && config->norm_eps >= 0);
+    NB_ASSERT(config->norm_eps >= 0);
     for (int32_t i = 0; i < config->end_token_count; i++)
         NB_ASSERT(config->end_tokens[i] >= 0 && config->end_tokens[i] < config->vocab_size);
 
-    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
-    for (int i = nb_shard_slots(slots, config, config->layer_count); i-- > 0;)
-        NB_ASSERT(slots[i].rows > 0 && slots[i].cols > 0);
-    NB_ASSERT(nb_expected_shard_bytes(config, NB_QUANT_FP8, config->layer_count) > 0);
+    for (int32_t layer = 0; layer < config->layer_count; layer++)
+        if (nb_kind_of(config, layer)->mixer == NB_MIXER_ATTENTION)
+            check_attention(config, layer);
+    const int32_t stages[] = {NB_EMBEDDING_STAGE, NB_FIRST_LAYER_STAGE, config->layer_count};
+    for (size_t s = 0; s < NB_COUNT(stages); s++) {
+        nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+        for (int i = nb_shard_slots(slots, config, stages[s]); i-- > 0;)
+            NB_ASSERT(slots[i].rows > 0 && slots[i].cols > 0);
+        NB_ASSERT(nb_expected_shard_bytes(config, NB_QUANT_FP8, stages[s]) > 0);
+    }
     nb_lora lora = {.rank = NB_MAX_RANK};
     nb_error err;
     bool has_targets = nb_lora_set_targets(&lora, config, NB_LIST("all-linear"), &err);
@@ -32,10 +50,15 @@ static void check_config(const nb_model_config *config)
     NB_ASSERT(has_targets && parameters.value_count > 0);
     nb_parameters_free(&parameters);
 
-    float table[POSITION_COUNT * MAX_HEAD_SIZE];
-    nb_rope_table(table, &config->ropes[0], POSITION_COUNT);
-    for (int32_t i = 0; i < POSITION_COUNT * config->head_size; i++)
-        NB_ASSERT(isfinite(table[i]));
+    for (const nb_rope_config *rope = config->ropes; rope < config->ropes + config->rope_count;
+         rope++) {
+        float table[POSITION_COUNT * NB_MAX_HEAD_SIZE];
+        NB_ASSERT(nb_rope_row_count(rope, POSITION_COUNT) == POSITION_COUNT);
+        nb_rope_table(table, rope, POSITION_COUNT);
+        for (int32_t i = 0; i < POSITION_COUNT * rope->size; i++)
+            NB_ASSERT(isfinite(table[i]));
+        NB_ASSERT(isfinite(nb_query_scale(rope, NB_MAX_POSITIONS)));
+    }
 }
 
 bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
@@ -47,8 +70,39 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
     return true;
 }
 
+static void seed_newer_families(void)
+{
+    nb_fuzz_seed_text("{'model_type': 'phi3', " SIZES
+                      ", 'partial_rotary_factor': 0.5, 'resid_pdrop': 0,"
+                      " 'original_max_position_embeddings': 8, 'rope_scaling': {'type': 'su',"
+                      " 'short_factor': [1, 1.5], 'long_factor': [2, 30]}}");
+    nb_fuzz_seed_text("{'model_type': 'mistral3', 'text_config': {'model_type': 'ministral3',"
+                      " 'rope_parameters': {'type': 'yarn', 'factor': 4, 'mscale': 1,"
+                      " 'mscale_all_dim': 2, 'llama_4_scaling_beta': 0.1}}, 'eos_token_id': 3,"
+                      " 'quantization_config': {'quant_method': 'fp8', 'weight_block_size': null,"
+                      " 'modules_to_not_convert': ['model.vision_tower', 'lm_head']}}");
+    nb_fuzz_seed_text(
+        "{'model_type': 'qwen3_5', 'architectures': ['Qwen3_5Model'], 'text_config': {" SIZES
+        ", 'num_key_value_heads': 1, 'linear_num_key_heads': 2, 'linear_conv_kernel_dim': 3,"
+        " 'output_gate_type': 'swish', 'layer_types': ['linear_attention', 'full_attention']}}");
+    nb_fuzz_seed_text("{'model_type': 'gemma3', 'text_config': {'sliding_window_pattern': 2,"
+                      " 'query_pre_attn_scalar': 168, 'rope_local_base_freq': 100,"
+                      " 'rope_scaling': {'rope_type': 'linear', 'factor': 8}}}");
+    nb_fuzz_seed_text(
+        "{'model_type': 'gemma4_text', 'num_hidden_layers': 9, 'num_kv_shared_layers': 2,"
+        " 'use_double_wide_mlp': true, 'hidden_size_per_layer_input': 4,"
+        " 'attention_k_eq_v': true, 'num_global_key_value_heads': 1,"
+        " 'global_head_dim': 16, 'final_logit_softcapping': 30}");
+    nb_fuzz_seed_text(
+        "{'model_type': 'gemma4_unified_text', " SIZES ", 'num_key_value_heads': 2,"
+        " 'per_layer_config': {'01': {'head_dim': 4, 'num_key_value_heads': 1}},"
+        " 'rope_parameters': {'sliding_attention': {'rope_theta': 100}, 'full_attention':"
+        " {'rope_type': 'proportional', 'rope_theta': 9, 'partial_rotary_factor': 0.5}}}");
+}
+
 void nb_fuzz_set_up(void)
 {
+    seed_newer_families();
     nb_fuzz_seed_text("{'model_type': 'llama', " SIZES ", 'architectures': ['LlamaForCausalLM'],"
                       " 'attention_bias': true, 'mlp_bias': true, 'eos_token_id': [2, 3],"
                       " 'rope_scaling': {'rope_type': 'llama3', 'factor': 8, 'low_freq_factor': 1,"

@@ -14,7 +14,7 @@ typedef struct {
     uint16_t size_bytes;
 } prefix;
 
-static nb_model_config configs[4];
+static nb_model_config configs[6];
 static nb_model_weights weights;
 
 /* Under ASan, a view that leaves the shard is caught here. */
@@ -49,6 +49,9 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
     bool ok = nb_shard_view(&weights, config, index, &shard, bytes, err);
     if (ok)
         read_weights(config, index);
+    if (ok && index == NB_EMBEDDING_STAGE && config->layer_input_size > 0)
+        NB_ASSERT(weights.layer_input_table.values ==
+                  bytes + p.size_bytes - nb_layer_input_table_bytes(config, p.size_bytes));
     free(bytes);
     return ok;
 }
@@ -87,6 +90,16 @@ void nb_fuzz_set_up(void)
                "{'model_type': 'qwen2', 'quantization_config': {'quant_method': 'fp8',"
                " 'weight_block_size': [8, 6], 'modules_to_not_convert': ['q_proj']},",
                NB_QUANT_NONE);
+    seed_model(
+        4,
+        "{'model_type': 'qwen3_5_text', 'linear_num_key_heads': 1, 'linear_num_value_heads': 2,"
+        " 'linear_key_head_dim': 4, 'linear_value_head_dim': 6,",
+        NB_QUANT_NF4);
+    seed_model(
+        5,
+        "{'model_type': 'gemma4_text', 'global_head_dim': 8, 'hidden_size_per_layer_input': 3,"
+        " 'vocab_size_per_layer_input': 20,",
+        NB_QUANT_FP8);
     seed_model(3,
                "{'model_type': 'mistral', 'quantization_config': {'load_in_4bit': true,"
                " 'bnb_4bit_quant_type': 'nf4'},",

@@ -8,11 +8,13 @@
 #include "model/config_reader.h"
 #include "model/formats/nf4.h"
 #include "model/shards/pack/packer.h"
+#include "model/shards/pack/prequantized.h"
 #include "support/fuzz.h"
 
 #define LAYER "model.layers.0."
 #define UP LAYER "mlp.up_proj.weight"
-#define STATE UP ".quant_state.bitsandbytes__nf4"
+#define STATE_SUFFIX ".quant_state.bitsandbytes__nf4"
+#define STATE UP STATE_SUFFIX
 
 enum { MAX_TENSOR_BYTES = 1 << 14 };
 
@@ -38,7 +40,7 @@ static json_t *add_tensor(nb_buffer *data, const char *name, json_t *form, nb_fu
         json_array_append(shape, json_array_get(form, i));
     size_t start = data->size, size_bytes = size_of(dtype, shape);
 
-    if (strcmp(name, STATE) == 0 && json_array_size(shape) == 0) {
+    if (strstr(name, STATE_SUFFIX) && json_array_size(shape) == 0) {
         json_array_append_new(shape, json_integer((json_int_t)state.size));
         nb_buffer_append(data, state.data, state.size);
     } else if (strstr(name, ".quant_map") && size_bytes == sizeof nb_nf4_levels) {
@@ -137,6 +139,11 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
     bool ok = plan != NULL;
     for (int32_t i = 0; ok && i < plan->shard_count; i++)
         ok = check_shard(plan, &config, i, err);
+    for (size_t i = 0; ok && i < plan->other_count; i++) { /* as an export reads them */
+        nb_weight_plan other;
+        ok = nb_plan_other_prequantized(&other, plan->others[i], plan->checkpoint, &config, err) &&
+             (!nb_is_quantized(other.source_format) || decode_weight(&other, err));
+    }
     nb_model_plan_free(plan);
     return ok;
 }
@@ -162,13 +169,53 @@ static void seed(const char *quantization, const char *tensors, const char *stat
     free(text);
 }
 
+#define TEXT "model.language_model."
+#define TOWER "model.visual.fc.weight"
+
+/* A Qwen3.5 of one layer, with `tensors` for its up_proj and its vision tower. */
+static void seed_multimodal(const char *quantization, const char *tensors, const char *state)
+{
+    char *text = nb_format(
+        "{'model_type': 'qwen3_5', 'tie_word_embeddings': true, 'quantization_config': {%s},"
+        " 'text_config': {'vocab_size': 3, 'hidden_size': 10, 'intermediate_size': 27,"
+        " 'num_hidden_layers': 1, 'linear_num_key_heads': 1, 'linear_num_value_heads': 2,"
+        " 'linear_key_head_dim': 2, 'linear_value_head_dim': 3}}" NB_FUZZ_SEPARATOR "{'" TEXT
+        "embed_tokens.weight': ['BF16', 3, 10], '" TEXT "norm.weight': ['F16', 10],"
+        " '" TEXT "layers.0.input_layernorm.weight': ['BF16', 10],"
+        " '" TEXT "layers.0.post_attention_layernorm.weight': ['F32', 10],"
+        " '" TEXT "layers.0.linear_attn.norm.weight': ['F32', 3],"
+        " '" TEXT "layers.0.linear_attn.A_log': ['F32', 2],"
+        " '" TEXT "layers.0.linear_attn.dt_bias': ['BF16', 2],"
+        " '" TEXT "layers.0.linear_attn.conv1d.weight': ['BF16', 10, 1, 4],"
+        " '" TEXT "layers.0.linear_attn.in_proj_qkv.weight': ['BF16', 10, 10],"
+        " '" TEXT "layers.0.linear_attn.in_proj_z.weight': ['BF16', 6, 10],"
+        " '" TEXT "layers.0.linear_attn.in_proj_b.weight': ['BF16', 2, 10],"
+        " '" TEXT "layers.0.linear_attn.in_proj_a.weight': ['BF16', 2, 10],"
+        " '" TEXT "layers.0.linear_attn.out_proj.weight': ['BF16', 10, 6],"
+        " '" TEXT "layers.0.mlp.gate_proj.weight': ['BF16', 27, 10],"
+        " '" TEXT
+        "layers.0.mlp.down_proj.weight': ['BF16', 10, 27], 'mtp.norm.weight': ['BF16', 10],"
+        " %s}" NB_FUZZ_SEPARATOR "%s",
+        quantization, tensors, state);
+    nb_fuzz_seed_text(text);
+    free(text);
+}
+
 #define NF4 "'load_in_4bit': true, 'bnb_4bit_quant_type': 'nf4'"
 #define NF4_CODES "'" UP "': ['U8', 135, 1], '" STATE "': ['U8'], '" UP ".quant_map': ['F32', 16], "
 #define NF4_STATE "{'quant_type': 'nf4', 'shape': [27, 10], "
 #define FP8_CODES "'" UP "': ['F8_E4M3', 27, 10], "
 
+#define TEXT_UP TEXT "layers.0.mlp.up_proj.weight"
+#define WHOLE_NF4(name)                                                   \
+    "'" name "': ['U8', 135, 1], '" name STATE_SUFFIX "': ['U8'], '" name \
+    ".quant_map': ['F32', 16], '" name ".absmax': ['F32', 5]"
+#define WHOLE_FP8(name) "'" name "': ['F8_E4M3', 27, 10], '" name "_scale_inv': ['BF16']"
+
 void nb_fuzz_set_up(void)
 {
+    seed_multimodal(NF4, WHOLE_NF4(TEXT_UP) ", " WHOLE_NF4(TOWER), NF4_STATE "'blocksize': 64}");
+    seed_multimodal("'quant_method': 'fp8'", WHOLE_FP8(TEXT_UP) ", " WHOLE_FP8(TOWER), "");
     seed(NF4, NF4_CODES "'" UP ".absmax': ['F32', 5]", NF4_STATE "'blocksize': 64}");
     seed(NF4,
          NF4_CODES "'" UP ".absmax': ['U8', 5], '" UP ".nested_absmax': ['F32', 1],"

@@ -59,8 +59,7 @@ typedef struct {
     const char *family;     /* static: config.json's model_type, such as "llama" */
     const char *class_name; /* static: that of transformers, such as "LlamaForCausalLM" */
     nb_checkpoint_layout layout;
-    int32_t vocab_size, hidden_size, intermediate_size, layer_count;
-    int32_t head_count, kv_head_count, head_size;
+    int32_t vocab_size, hidden_size, layer_count;
     int32_t max_positions;
     float norm_eps;         /* as the norms use it, which a family may have rescaled */
     float softmax_scale;    /* multiplies attention's scores */

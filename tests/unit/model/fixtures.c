@@ -73,11 +73,22 @@ nb_model_config tiny_config(const char *overrides)
     return config;
 }
 
+nb_model_config whole_config(const char *text)
+{
+    nb_error err;
+    nb_model_config config;
+    char *json = with_double_quotes(text);
+    ASSERT_OK(nb_model_config_parse(&config, json, strlen(json), "config.json", &err), err);
+    free(json);
+    return config;
+}
+
 nb_model_config config_of_case(const json_t *recorded)
 {
-    char *overrides = json_dumps(json_object_get(recorded, "overrides"), 0);
-    nb_model_config config = tiny_config(overrides);
-    free(overrides);
+    const json_t *whole = json_object_get(recorded, "config");
+    char *text = json_dumps(whole ? whole : json_object_get(recorded, "overrides"), 0);
+    nb_model_config config = whole ? whole_config(text) : tiny_config(text);
+    free(text);
     return config;
 }
 

@@ -15,7 +15,9 @@ json_t *read_expected(const char *name);
 char *tiny_config_text(const char *overrides);
 bool parse_tiny_config(nb_model_config *config, const char *overrides, nb_error *err);
 nb_model_config tiny_config(const char *overrides);
-/* For the "overrides" of a stored case. */
+/* Of a whole config.json, in which ' may stand for ". */
+nb_model_config whole_config(const char *text);
+/* For the "overrides" of a stored case, or its whole "config". */
 nb_model_config config_of_case(const json_t *recorded);
 
 /* Writes a file in which ' stands for ". */

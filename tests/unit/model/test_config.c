@@ -20,49 +20,68 @@ static void assert_integers(const int32_t *values, int32_t count, const json_t *
         ck_assert_int_eq(values[i], integer_at(expected, (size_t)i));
 }
 
-/* The stored tensors are those outside the layers, and those of layer 0. */
-static void assert_tensors(const nb_model_config *config, const json_t *expected)
+/* Of layers that are alike, only the first has its tensors listed. */
+static void assert_tensors(const nb_model_config *config, const json_t *recorded)
 {
-    const int32_t shards[] = {0, 1, nb_shard_count(config) - 1};
-    size_t total = 0;
-    for (size_t s = 0; s < NB_COUNT(shards); s++) {
+    const json_t *listed = json_object_get(recorded, "tensors");
+    size_t total = 0, listed_count = 0;
+    for (int32_t stage = 0; stage < nb_shard_count(config); stage++) {
         nb_slot slots[NB_MAX_SHARD_WEIGHTS];
-        int count = nb_shard_slots(slots, config, shards[s]);
+        int count = nb_shard_slots(slots, config, stage);
         for (int i = 0; i < count; i++, total++) {
-            const json_t *dims = json_object_get(expected, slots[i].name);
+            const json_t *dims = json_object_get(listed, slots[i].name);
+            if (!dims)
+                continue;
+            listed_count++;
             nb_shape shape = slots[i].shape;
             ck_assert_msg(json_array_size(dims) == (size_t)shape.dim_count, "%s", slots[i].name);
             for (int d = 0; d < shape.dim_count; d++)
-                ck_assert_int_eq(shape.dims[d], integer_at(dims, (size_t)d));
+                ck_assert_msg(shape.dims[d] == integer_at(dims, (size_t)d), "%s", slots[i].name);
         }
     }
-    ck_assert_uint_eq(total, json_object_size(expected));
+    ck_assert_uint_eq(listed_count, json_object_size(listed));
+    ck_assert_int_eq((json_int_t)total,
+                     json_integer_value(json_object_get(recorded, "tensor_count")));
 }
 
-START_TEST(defaults_windows_and_tensors_are_those_of_transformers)
+static void assert_attention(const nb_model_config *config, int32_t layer, const json_t *expected)
+{
+    const nb_layer_kind *kind = nb_kind_of(config, layer);
+    ck_assert_int_eq(kind->mixer == NB_MIXER_ATTENTION, json_array_size(expected) > 0);
+    if (kind->mixer != NB_MIXER_ATTENTION)
+        return;
+    nb_attention_kind a = kind->attention;
+    ck_assert_int_eq(a.head_size, integer_at(expected, 0));
+    ck_assert_int_eq(a.kv_head_count, integer_at(expected, 1));
+    ck_assert_int_eq(a.window, integer_at(expected, 2));
+    ck_assert_int_eq(a.sharing == NB_KV_BORROWED ? a.lender : -1, integer_at(expected, 3));
+    ck_assert(a.sharing != NB_KV_BORROWED ||
+              nb_kind_of(config, a.lender)->attention.sharing == NB_KV_LENT);
+    ck_assert_float_eq_tol(config->softmax_scale,
+                           (float)json_number_value(json_array_get(expected, 4)), 1e-7F);
+}
+
+START_TEST(defaults_layers_and_tensors_are_those_of_transformers)
 {
     json_t *cases = read_expected("configs.json"), *recorded;
     ck_assert_uint_gt(json_object_size(cases), 0);
     const char *name;
     json_object_foreach (cases, name, recorded) {
         nb_model_config c = config_of_case(recorded);
-        int head_size, kv_head_count, max_positions, tied;
+        int max_positions, tied;
         double norm_eps;
-        ck_assert(json_unpack(recorded, "{s:i, s:i, s:i, s:f, s:b}", "head_size", &head_size,
-                              "kv_head_count", &kv_head_count, "max_positions", &max_positions,
-                              "norm_eps", &norm_eps, "tied", &tied) == 0);
+        json_t *attention;
+        ck_assert(json_unpack(recorded, "{s:i, s:f, s:b, s:o}", "max_positions", &max_positions,
+                              "norm_eps", &norm_eps, "tied", &tied, "attention", &attention) == 0);
         ck_assert_msg(strncmp(name, c.family, strlen(c.family)) == 0, "%s", name);
-        ck_assert_int_eq(c.head_size, head_size);
-        ck_assert_int_eq(c.kv_head_count, kv_head_count);
         ck_assert_int_eq(c.max_positions, max_positions);
         ck_assert_float_eq(c.norm_eps, (float)norm_eps);
         ck_assert_int_eq(c.tied_embeddings, tied);
         assert_integers(c.end_tokens, c.end_token_count, json_object_get(recorded, "end_tokens"));
-        int32_t windows[NB_MAX_LAYERS];
+        ck_assert_uint_eq((size_t)c.layer_count, json_array_size(attention));
         for (int32_t layer = 0; layer < c.layer_count; layer++)
-            windows[layer] = nb_kind_of(&c, layer)->attention.window;
-        assert_integers(windows, c.layer_count, json_object_get(recorded, "windows"));
-        assert_tensors(&c, json_object_get(recorded, "tensors"));
+            assert_attention(&c, layer, json_array_get(attention, (size_t)layer));
+        assert_tensors(&c, recorded);
     }
     json_decref(cases);
 }
@@ -75,17 +94,25 @@ START_TEST(every_rope_spelling_gives_the_angles_of_transformers)
     const char *name;
     json_object_foreach (cases, name, recorded) {
         nb_model_config config = config_of_case(recorded);
-        int64_t position = json_integer_value(json_object_get(recorded, "position"));
-        float *table = nb_alloc((size_t)((position + 1) * config.head_size), sizeof *table);
-        nb_rope_table(table, &config.ropes[0], (int32_t)position + 1);
-        const float *row = table + position * config.head_size;
-        const json_t *expected = json_object_get(recorded, "row");
-        ck_assert_uint_eq(json_array_size(expected), (size_t)config.head_size);
+        int position, layer;
+        double query_scale;
+        json_t *expected;
+        ck_assert(json_unpack(recorded, "{s:i, s:i, s:f, s:o}", "position", &position, "layer",
+                              &layer, "query_scale", &query_scale, "row", &expected) == 0);
+        const nb_rope_config *rope = &config.ropes[nb_kind_of(&config, layer)->attention.rope];
+        int32_t longest = position + 2; /* so that the last short example is in a table of both */
+        float *table =
+            nb_alloc((size_t)(nb_rope_row_count(rope, longest) * rope->size), sizeof *table);
+        nb_rope_table(table, rope, longest);
+        const float *row =
+            table + (int64_t)(nb_rope_first_row(rope, position + 1) + position) * rope->size;
+        ck_assert_uint_eq(json_array_size(expected), (size_t)rope->size);
         for (size_t i = 0; i < json_array_size(expected); i++) {
             /* torch's cosines are within an ulp, and yarn scales them past 1. */
             double difference = row[i] - json_number_value(json_array_get(expected, i));
             ck_assert_msg(fabs(difference) < 2.5e-7, "%s[%zu] is off by %g", name, i, difference);
         }
+        ck_assert_float_eq(nb_query_scale(rope, position), (float)query_scale);
         free(table);
     }
     json_decref(cases);
@@ -177,6 +204,55 @@ START_TEST(unsupported_or_malformed_option_is_refused_by_name)
 }
 END_TEST
 
+#define FAMILY(name, rest) "{'model_type': '" name "', 'num_key_value_heads': 1, " rest "}"
+#define GEMMA_4(rest) FAMILY("gemma4_text", "'hidden_size_per_layer_input': 0, " rest)
+
+static const refusal newer_refusals[] = {
+    {"{'model_type': 'qwen4'}", "model_type qwen4 is not"},
+    {"{'model_type': 'qwen3_5_moe'}", "model_type qwen3_5_moe is not"},
+    {"{'model_type': 'gemma3n'}", "model_type gemma3n is not"},
+    {"{'model_type': 'gemma3'}", "text_config is missing"},
+    {"{'model_type': 'gemma3', 'text_config': 3}", "text_config must be"},
+    {"{'model_type': 'mistral3', 'text_config': {'model_type': 'mistral4'}}",
+     "text_config: model_type mistral4 is not"},
+    {"{'model_type': 'gemma3', 'text_config': {}, 'architectures': "
+     "['Gemma3ForSequenceClassification']}",
+     "Gemma3ForSequenceClassification"},
+    {"{'per_layer_config': {'1': {'intermediate_size': 8}}}", "per_layer_config is not"},
+    {FAMILY("phi3", "'resid_pdrop': 0.1"), "resid_pdrop 0.1"},
+    {FAMILY("phi3", "'embd_pdrop': 0.1"), "embd_pdrop 0.1"},
+    {FAMILY("phi3", "'partial_rotary_factor': 0.4"), "turns 3 values"},
+    {FAMILY("qwen3_5_text", "'layer_types': ['full_attention', 'sliding_attention']"),
+     "has sliding_attention"},
+    {FAMILY("qwen3_5_text", "'attn_output_gate': false"), "attn_output_gate"},
+    {FAMILY("qwen3_5_text", "'output_gate_type': 'sigmoid'"), "output_gate_type sigmoid"},
+    {FAMILY("qwen3_5_text", "'linear_num_key_heads': 5"), "multiple of linear_num_key_heads"},
+    {FAMILY("qwen3_5_text", "'linear_conv_kernel_dim': 5"), "linear_conv_kernel_dim must be"},
+    {FAMILY("gemma3_text", "'attn_logit_softcapping': 50"), "attn_logit_softcapping"},
+    {FAMILY("gemma3_text", "'use_bidirectional_attention': true"), "use_bidirectional_attention"},
+    {FAMILY("gemma3_text", "'hidden_activation': 'gelu'"), "hidden_activation gelu"},
+    {FAMILY("gemma3_text", "'sliding_window': null"), "sliding_window is missing"},
+    {FAMILY("gemma3_text", "'rope_scaling': {'rope_type': 'dynamic'}"),
+     "full_attention: rope_type dynamic"},
+    {FAMILY("gemma4_text", "'vocab_size_per_layer_input': 19"), "vocab_size_per_layer_input (19)"},
+    {GEMMA_4("'enable_moe_block': true"), "enable_moe_block"},
+    {GEMMA_4("'use_bidirectional_attention': 'all'"), "use_bidirectional_attention all"},
+    {GEMMA_4("'num_kv_shared_layers': 1"), "no full_attention layer"},
+    {GEMMA_4("'num_kv_shared_layers': 2"), "num_kv_shared_layers must be"},
+    {GEMMA_4("'global_head_dim': 1024"), "global_head_dim must be"},
+    {GEMMA_4("'rope_parameters': {}"), "rope_theta is missing"},
+    {GEMMA_4("'per_layer_config': {'2': {}}"), "2 must be a layer's number"},
+    {GEMMA_4("'per_layer_config': {'1': {'sliding_window': 4}}"), "sliding_window is not"},
+    {GEMMA_4("'num_hidden_layers': 3, 'per_layer_config': {'1': {'head_dim': 4}}"),
+     "layer 1 has other heads"},
+};
+
+START_TEST(what_a_newer_family_may_ask_for_and_we_do_not_compute_is_refused)
+{
+    assert_refusal(&newer_refusals[_i]);
+}
+END_TEST
+
 #define METHOD(name, rest) "{'quantization_config': {'quant_method': '" name "'" rest "}}"
 #define NF4(rest) \
     METHOD("bitsandbytes", ", 'load_in_4bit': true, 'bnb_4bit_quant_type': 'nf4'" rest)
@@ -216,6 +292,22 @@ START_TEST(skipped_modules_are_named_by_parts_or_patterns_and_replace_the_heads_
     ck_assert_int_eq(modules_in(&stored.skipped, 0), 1 << NB_Q_PROJ);
     ck_assert_int_eq(modules_in(&stored.skipped, 1),
                      1 << NB_Q_PROJ | 1 << NB_GATE_PROJ | 1 << NB_UP_PROJ | 1 << NB_DOWN_PROJ);
+}
+END_TEST
+
+START_TEST(skipped_modules_of_a_multimodal_model_are_named_under_any_prefix)
+{
+    nb_stored_formats stored =
+        whole_config("{'model_type': 'gemma3', 'torch_dtype': 'float16', 'text_config': {'dtype': "
+                     "'float32'},"
+                     " 'quantization_config': {'quant_method': 'fp8', 'modules_to_not_convert': ["
+                     " 'language_model.model.layers.0.mlp.up_proj', "
+                     "'model.language_model.layers.1.mlp.up_proj',"
+                     " 'vision_tower.layers.2.mlp.up_proj']}}")
+            .stored;
+    ck_assert_int_eq(stored.float_format, NB_WEIGHT_F16);
+    for (int32_t layer = 0; layer < 3; layer++)
+        ck_assert_int_eq(modules_in(&stored.skipped, layer), layer < 2 ? 1 << NB_UP_PROJ : 0);
 }
 END_TEST
 
@@ -262,7 +354,6 @@ START_TEST(layers_that_are_alike_share_a_kind)
 }
 END_TEST
 
-/* No config.json can ask for more kinds than this one. */
 START_TEST(layers_may_differ_in_rope_and_window_at_once)
 {
     nb_model_config c = tiny_config(
@@ -319,7 +410,7 @@ END_TEST
 
 void nb_add_tests(TCase *tests)
 {
-    tcase_add_test(tests, defaults_windows_and_tensors_are_those_of_transformers);
+    tcase_add_test(tests, defaults_layers_and_tensors_are_those_of_transformers);
     tcase_add_test(tests, every_rope_spelling_gives_the_angles_of_transformers);
     tcase_add_loop_test(tests, rope_that_we_do_not_compute_is_refused, 0, NB_COUNT(rope_refusals));
     tcase_add_loop_test(tests, unsupported_or_malformed_option_is_refused_by_name, 0,
@@ -328,6 +419,9 @@ void nb_add_tests(TCase *tests)
                         NB_COUNT(quantization_refusals));
     tcase_add_test(tests,
                    skipped_modules_are_named_by_parts_or_patterns_and_replace_the_heads_exception);
+    tcase_add_loop_test(tests, what_a_newer_family_may_ask_for_and_we_do_not_compute_is_refused, 0,
+                        NB_COUNT(newer_refusals));
+    tcase_add_test(tests, skipped_modules_of_a_multimodal_model_are_named_under_any_prefix);
     tcase_add_test(tests, modules_that_no_group_targets_stay_in_16_bits);
     tcase_add_test(tests, compression_config_counts_only_if_it_quantizes);
     tcase_add_test(tests, layers_that_are_alike_share_a_kind);
