@@ -305,7 +305,9 @@ def newer_rope_cases() -> Json:
         "longrope_last_short": rope_case(4095, **phi),
         "longrope_first_long": rope_case(4096, **phi),
         "longrope_options": rope_case(100, **phi | {"rope_scaling": phi_options | factors}),
-        "qwen3_5": rope_case(layer=1, model_type="qwen3_5_text", full_attention_interval=2, **heads),
+        "qwen3_5": rope_case(
+            layer=1, model_type="qwen3_5_text", full_attention_interval=2, **heads
+        ),
         "gemma3_sliding": rope_case(**gemma3),
         "gemma3_full": rope_case(layer=1, **gemma3),
         "gemma3_old_sliding": rope_case(**old_gemma3),
@@ -372,7 +374,9 @@ def count_values(config: Any) -> int:
 def record_published() -> None:
     """The size of each published model that has no experts."""
     cases = {}
-    for file in sorted([*PUBLISHED_CONFIGS.glob("*/config.json"), *PUBLISHED_MODELS.glob("*/config.json")]):
+    for file in sorted(
+        [*PUBLISHED_CONFIGS.glob("*/config.json"), *PUBLISHED_MODELS.glob("*/config.json")]
+    ):
         stated = json.loads(file.read_text())
         text = stated.get("text_config", stated)
         if not any(value for key, value in text.items() if key.endswith("_experts")):
