@@ -24,6 +24,8 @@ static const struct {
     [NB_PER_LAYER_INPUT_GATE] = {"", "per_layer_input_gate"},
     [NB_PER_LAYER_PROJECTION] = {"", "per_layer_projection"},
     [NB_PER_LAYER_MODEL_PROJECTION] = {"", "per_layer_model_projection"},
+    [NB_EXPERTS_GATE_UP] = {"mlp.experts.", "gate_up_proj"},
+    [NB_EXPERTS_DOWN] = {"mlp.experts.", "down_proj"},
 };
 
 nb_constant nb_find_constant(const nb_layer_kind *kind, nb_constant_id id)
@@ -49,11 +51,13 @@ const nb_module *nb_find_module(const nb_layer_kind *kind, nb_module_id id)
     return NULL;
 }
 
-int64_t nb_layer_weight_count(const nb_layer_kind *kind)
+int64_t nb_active_weight_count(const nb_layer_kind *kind)
 {
-    int64_t count = 0;
-    for (int i = 0; i < kind->module_count; i++)
-        count += (int64_t)kind->modules[i].inputs * kind->modules[i].outputs;
+    nb_constant router = nb_find_constant(kind, NB_ROUTER);
+    int64_t count = (int64_t)router.rows * router.cols;
+    for (const nb_module *m = kind->modules; m < kind->modules + kind->module_count; m++)
+        count += (int64_t)m->inputs * m->outputs *
+                 (m->linear == NB_NO_LINEAR ? kind->experts.sizes.chosen_count : 1);
     return count;
 }
 

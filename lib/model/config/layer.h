@@ -9,11 +9,12 @@
 #include "base/macros.h"
 #include "tensor/activation.h"
 #include "tensor/delta_heads.h"
+#include "tensor/expert_sizes.h"
 
 enum { NB_MAX_LAYERS = 256, NB_TENSOR_NAME_BYTES = 128 };
 
 typedef enum { NB_MIXER_ATTENTION, NB_MIXER_GATED_DELTA } nb_mixer_kind;
-typedef enum { NB_FEED_GATED_MLP } nb_feed_kind;
+typedef enum { NB_FEED_GATED_MLP, NB_FEED_EXPERTS } nb_feed_kind;
 
 /* Every module that any family has. The numbers order an adapter's values and key its random
  * draws, so they never change: a new module goes last. */
@@ -37,6 +38,9 @@ typedef enum {
     /* transformers has it outside the layers. It reads the first layer's input, and its gradient is
      * complete only there, so it is stored, adapted and computed with that layer. */
     NB_PER_LAYER_MODEL_PROJECTION,
+    /* Each holds all of a layer's experts, one below the other, as nb_experts has them. */
+    NB_EXPERTS_GATE_UP,
+    NB_EXPERTS_DOWN,
     NB_MODULE_COUNT
 } nb_module_id;
 
@@ -49,14 +53,15 @@ typedef enum {
     NB_LAYER_INPUT_GATE,
     NB_LAYER_INPUT_OUT,
     NB_LAYER_INPUTS, /* every layer's, from the embedding */
-    NB_LINEAR_COUNT
+    NB_LINEAR_COUNT,
+    NB_NO_LINEAR = NB_LINEAR_COUNT /* for the experts, which have a kernel of their own */
 } nb_layer_linear;
 
-/* An nn.Linear of transformers, and so what an adapter can target. */
+/* An nn.Linear of transformers or a stack of experts, and so what an adapter can target. */
 typedef struct {
     nb_module_id id;
     nb_layer_linear linear;
-    int32_t inputs, outputs;
+    int32_t inputs, outputs; /* of one expert, in a stack */
     bool has_bias;
 } nb_module;
 
@@ -72,6 +77,11 @@ typedef enum {
     NB_LAYER_INPUT_OUTPUT_NORM,
     NB_DELTA_NORM,        /* of each head of the delta rule's o */
     NB_LAYER_INPUTS_NORM, /* of each layer's part of NB_LAYER_INPUTS, and kept with it */
+    /* With NB_NORMED_MLP: of x, and of each side's output. */
+    NB_ROUTER_NORM,
+    NB_EXPERTS_NORM,
+    NB_MLP_OUTPUT_NORM,
+    NB_EXPERTS_OUTPUT_NORM,
     NB_NORM_COUNT
 } nb_norm_id;
 
@@ -89,6 +99,11 @@ typedef enum {
     NB_DECAY_LOGS,       /* [1, the delta rule's H] */
     NB_STEP_BIASES,      /* the same */
     NB_OUTPUT_SCALE,     /* [1, 1] */
+    NB_SINKS,            /* [1, attention's H] */
+    NB_ROUTER,           /* [E, D] */
+    NB_ROUTER_BIAS,      /* [1, E] */
+    NB_EXPERT_SCALES,    /* the same */
+    NB_SHARED_GATE,      /* [1, D] */
     NB_CONSTANT_COUNT
 } nb_constant_id;
 
@@ -106,6 +121,22 @@ typedef struct {
     int32_t lender; /* if borrowed: the layer */
 } nb_attention_kind;
 
+/* The gated MLP that some models have beside their experts, and how the two outputs are added. It
+ * has the linears NB_GATE_UP and NB_DOWN, and NB_FEED_NORM. */
+typedef enum {
+    NB_NO_MLP,
+    NB_GATED_MLP, /* a shared expert, times the sigmoid of NB_SHARED_GATE */
+    NB_NORMED_MLP /* each output has a norm */
+} nb_mlp_beside;
+
+typedef struct {
+    nb_expert_sizes sizes;
+    float logit_scale;        /* multiplies the router's logits */
+    bool normalizes_over_all; /* its softmax is over all the experts, and else over the chosen */
+    nb_clamped_glu clamp;
+    nb_mlp_beside beside;
+} nb_experts_kind;
+
 /* Plain data. A shard stores the norms, the constants and then the modules, in the order that they
  * have here. */
 typedef struct {
@@ -115,7 +146,8 @@ typedef struct {
     nb_delta_heads delta;        /* the same */
     int32_t convolution_taps;    /* before the delta rule */
     int32_t mlp_width;
-    bool has_output_scale; /* multiplies the whole stream, after the last branch */
+    nb_experts_kind experts; /* zeros for another feed-forward part */
+    bool has_output_scale;   /* multiplies the whole stream, after the last branch */
     nb_norm norms[NB_NORM_COUNT];
     nb_module modules[NB_MODULE_COUNT];
     int module_count;
@@ -129,8 +161,8 @@ typedef struct {
 nb_constant nb_find_constant(const nb_layer_kind *kind, nb_constant_id id);
 /* NULL if the layer has no such module. */
 const nb_module *nb_find_module(const nb_layer_kind *kind, nb_module_id id);
-/* Of all its modules' weights, without the biases. */
-int64_t nb_layer_weight_count(const nb_layer_kind *kind);
+/* Of the modules' and the router's weights that one token meets, without the biases. */
+int64_t nb_active_weight_count(const nb_layer_kind *kind);
 
 /* Differs for each layer and module, and keys the module's initial A and its dropout. */
 uint32_t nb_module_key(int32_t layer, nb_module_id id);

@@ -109,6 +109,8 @@ static nb_layer_kind make_kind(const nb_model_config *c, int32_t layer, const nb
     case NB_FEED_GATED_MLP:
         add_gated_mlp(&kind, c, d);
         break;
+    case NB_FEED_EXPERTS:
+        break;
     }
     if (c->layer_input_size > 0)
         add_layer_input(&kind, c, layer);

@@ -59,9 +59,9 @@ nb_tensor nb_take_linear_operand(nb_arena *a, int64_t cols)
     return t;
 }
 
-nb_tensor nb_take_fp32_activation(nb_arena *a, int64_t cols)
+nb_tensor nb_take_per_token(nb_arena *a, nb_dtype dtype, int64_t cols)
 {
-    nb_tensor t = nb_take_matrix(a, NB_F32, a->most_tokens, cols);
+    nb_tensor t = nb_take_matrix(a, dtype, a->most_tokens, cols);
     t.rows = a->token_count;
     return t;
 }

@@ -33,7 +33,8 @@ nb_tensor nb_take_activation(nb_arena *a, int64_t cols);
 /* With spare columns after the last, which the input of a linear and the gradient of its output
  * must have. */
 nb_tensor nb_take_linear_operand(nb_arena *a, int64_t cols);
-nb_tensor nb_take_fp32_activation(nb_arena *a, int64_t cols);
+/* Of another type, and without gaps. */
+nb_tensor nb_take_per_token(nb_arena *a, nb_dtype dtype, int64_t cols);
 
 /* Before a block is released. */
 void nb_arena_lift_guards(void *block, size_t size_bytes);

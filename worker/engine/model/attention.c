@@ -61,7 +61,7 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     t.qkv = nb_take_activation(recomputable, qkv);
     t.qk = nb_take_activation(scratch, qk_width(a));
     t.o = nb_take_linear_operand(recomputable, q);
-    t.log_sums = nb_take_fp32_activation(recomputable, a->head_count);
+    t.log_sums = nb_take_per_token(recomputable, NB_F32, a->head_count);
     t.u_qkv = nb_take_activation(recomputable, 3 * rank);
     t.u_o = nb_take_activation(recomputable, rank);
     if (a->norms_values && !borrows)
@@ -161,6 +161,7 @@ static steps bind_steps(const nb_pass *p, int32_t layer, nb_tensor x)
         .longest_example = p->longest_example,
         .cached_count = p->cached_count,
         .softmax_scale = config->softmax_scale,
+        .sinks = p->weights->layers[layer].constants[NB_SINKS],
     };
     return (steps){
         .kind = a,
@@ -327,6 +328,7 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     nb_pack_examples(attention);
     attention->goes_through_rope = a->sharing == NB_KV_OWN;
     attention->window = a->window;
+    attention->has_sinks = nb_find_constant(kind, NB_SINKS).rows > 0;
     /* A larger scale magnifies the rounding of random q and k beyond what the check allows. */
     attention->softmax_scale = fminf(config->softmax_scale, 1 / sqrtf((float)a->head_size));
 

@@ -20,6 +20,8 @@ static const nb_branch *feed_of(const nb_layer_kind *kind)
     switch (kind->feed) {
     case NB_FEED_GATED_MLP:
         return &nb_mlp_branch;
+    case NB_FEED_EXPERTS:
+        return &nb_experts_branch;
     }
     abort();
 }

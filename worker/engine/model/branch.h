@@ -28,7 +28,7 @@ typedef struct {
     void (*add_cases)(nb_job_cases *cases, int32_t layer);
 } nb_branch;
 
-extern const nb_branch nb_attention_branch, nb_gated_delta_branch, nb_mlp_branch,
+extern const nb_branch nb_attention_branch, nb_gated_delta_branch, nb_mlp_branch, nb_experts_branch,
     nb_layer_input_branch;
 
 /* In the order of nb_branch_id. */

@@ -1,5 +1,10 @@
 #include "engine/model/job_cases.h"
 
+#include <limits.h>
+#include <stdlib.h>
+
+#include "model/shards/pack/records.h"
+
 enum { OVER_A_WARP_TOKENS = 35 }; /* a warp of the CUDA linear's own kernels makes 32 rows */
 
 nb_case *nb_add_case(nb_job_cases *cases, nb_case c)
@@ -47,49 +52,88 @@ nb_weight_format nb_norm_format(const nb_layer_kind *kind, nb_norm_id norm)
     return kind->norms[norm].is_stored_less_one ? NB_WEIGHT_F32 : NB_WEIGHT_BF16;
 }
 
-/* The check runs before the shards are downloaded. So for a model that is stored as floats, the
- * format that the server packed it in is inferred from a shard's bytes for each weight. */
-static void set_format(nb_case *c, const nb_workload *workload)
+/* The check runs before the shards are downloaded, so their sizes must tell how they were packed.
+ */
+static nb_quant quant_of(const nb_workload *workload, int32_t stage)
 {
-    const nb_model_config *config = &workload->config;
-    if (nb_is_quantized(config->stored.linear_format)) {
-        c->format = config->stored.linear_format;
-        c->scales = (nb_rig_scales){.is_single_quantized = !config->stored.is_double_quantized,
-                                    .block = config->stored.block};
-        return;
+    nb_quant nearest = NB_QUANT_NF4;
+    long long least_gap = LLONG_MAX, size_bytes = (long long)workload->base_bytes.of_shard[stage];
+    for (nb_quant quant = NB_QUANT_NF4; quant <= NB_QUANT_FP8; quant++) {
+        long long gap =
+            llabs((long long)nb_expected_shard_bytes(&workload->config, quant, stage) - size_bytes);
+        if (gap < least_gap) {
+            nearest = quant;
+            least_gap = gap;
+        }
     }
-    int64_t value_bytes = (int64_t)workload->base_bytes.of_shard[nb_layer_stage(0)] /
-                          nb_layer_weight_count(nb_kind_of(config, 0));
-    c->format = value_bytes == 0   ? NB_WEIGHT_NF4
-                : value_bytes == 1 ? NB_WEIGHT_FP8
-                                   : config->stored.linear_format;
-    if (c->format == NB_WEIGHT_FP8)
-        c->scales.block = (nb_fp8_block){128, 128};
+    return nearest;
+}
+
+static nb_weight_record record_of(const nb_workload *workload, int32_t layer, nb_module_id module)
+{
+    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+    nb_shard_slots(slots, &workload->config, nb_layer_stage(layer));
+    const nb_slot *slot = slots;
+    while (slot->role != NB_ROLE_LINEAR || slot->module != module)
+        slot++;
+    return nb_expected_record(slot, &workload->config, quant_of(workload, slot->stage));
+}
+
+/* A case has one format, that of its first part, but for parts that stay in 16 bits. */
+static void add_part(nb_case *c, int part, const nb_workload *workload, int32_t layer,
+                     const nb_module *module)
+{
+    nb_weight_record record = record_of(workload, layer, module->id);
+    if (part == 0) {
+        c->width = module->inputs;
+        c->format = record.format;
+        c->scales.is_single_quantized = !record.is_double_quantized;
+        c->scales.block = record.block;
+    } else if (nb_is_quantized(c->format) && !nb_is_quantized(record.format)) {
+        c->bf16_parts |= 1U << part;
+    }
+    c->has_bias |= module->has_bias;
+    if (!nb_is_adapted(workload, layer, module->id))
+        c->unadapted_parts |= 1U << part;
+}
+
+static nb_case *add_product_case(nb_job_cases *cases, const char *name,
+                                 void (*run)(nb_rig *, const nb_case *))
+{
+    const nb_workload *workload = cases->workload;
+    return nb_add_case(cases, (nb_case){name, run, .tokens = OVER_A_WARP_TOKENS,
+                                        .rank = workload->lora.rank,
+                                        .skips_backward = workload->purpose != NB_TRAIN});
 }
 
 nb_case *nb_add_linear_case(nb_job_cases *cases, const char *name, int32_t layer,
                             nb_layer_linear linear)
 {
     const nb_workload *workload = cases->workload;
-    nb_case c = {name,
-                 nb_case_linear,
-                 .tokens = OVER_A_WARP_TOKENS,
-                 .rank = workload->lora.rank,
-                 .dropout = workload->purpose == NB_TRAIN ? (float)workload->lora.dropout : 0,
-                 .skips_backward = workload->purpose != NB_TRAIN,
-                 .keeps_decoded = true,
-                 .spare_cols = cases->kernels->spare_cols};
-    set_format(&c, workload);
     const nb_layer_kind *kind = nb_kind_of(&workload->config, layer);
+    nb_case *c = add_product_case(cases, name, nb_case_linear);
+    c->dropout = workload->purpose == NB_TRAIN ? (float)workload->lora.dropout : 0;
+    c->keeps_decoded = true;
+    c->spare_cols = cases->kernels->spare_cols;
     for (int i = 0, part = 0; i < kind->module_count; i++) {
-        const nb_module *module = &kind->modules[i];
-        if (module->linear != linear)
+        if (kind->modules[i].linear != linear)
             continue;
-        c.width = module->inputs;
-        c.has_bias |= module->has_bias;
-        if (!nb_is_adapted(workload, layer, module->id))
-            c.unadapted_parts |= 1U << part;
-        c.outputs[part++] = module->outputs;
+        add_part(c, part, workload, layer, &kind->modules[i]);
+        c->outputs[part++] = kind->modules[i].outputs;
     }
-    return nb_add_case(cases, c);
+    return c;
+}
+
+nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t layer)
+{
+    const nb_workload *workload = cases->workload;
+    const nb_layer_kind *kind = nb_kind_of(&workload->config, layer);
+    nb_case *c = add_product_case(cases, name, nb_case_experts);
+    add_part(c, 0, workload, layer, nb_find_module(kind, NB_EXPERTS_GATE_UP));
+    add_part(c, 1, workload, layer, nb_find_module(kind, NB_EXPERTS_DOWN));
+    c->experts = kind->experts.sizes;
+    c->activation = workload->config.activation;
+    c->clamp = kind->experts.clamp;
+    c->has_residual = kind->experts.beside != NB_NORMED_MLP;
+    return c;
 }

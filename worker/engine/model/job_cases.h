@@ -8,7 +8,7 @@
 /* Small sizes for the sides of an operation that a case is not about. */
 enum { NB_FEW_TOKENS = NB_DISTINCT_TOKENS, NB_FEW_WORDS = 1003, NB_NARROW_WIDTH = 64 };
 
-enum { NB_MAX_JOB_CASES = 8 + 20 * NB_MAX_LAYER_KINDS };
+enum { NB_MAX_JOB_CASES = 8 + 24 * NB_MAX_LAYER_KINDS };
 
 typedef struct {
     const nb_workload *workload;
@@ -30,6 +30,8 @@ nb_case *nb_add_glu_case(nb_job_cases *cases, const char *name, int64_t width,
 /* With the linear's widths, biases, weight format and adapter; without a source or a residual. */
 nb_case *nb_add_linear_case(nb_job_cases *cases, const char *name, int32_t layer,
                             nb_layer_linear linear);
+/* The same for the layer's experts. */
+nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t layer);
 
 /* Gives the case three examples, of which one is longer than any kernel's tile or chunk. */
 void nb_pack_examples(nb_case *c);

@@ -105,7 +105,7 @@ double nb_layer_flops_per_token(const nb_model_config *config, int32_t layer, do
 {
     const nb_layer_kind *kind = nb_kind_of(config, layer);
     const nb_branches branches = nb_branches_of(config, layer);
-    double flops = 2.0 * 2 * (double)nb_layer_weight_count(kind);
+    double flops = 2.0 * 2 * (double)nb_active_weight_count(kind);
     for (int b = 0; b < branches.count; b++)
         if (branches.items[b]->other_flops_per_token)
             flops += branches.items[b]->other_flops_per_token(kind, length);

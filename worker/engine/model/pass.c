@@ -21,7 +21,7 @@ static nb_tensor matrix_in(const nb_pass *p, nb_tensor flat, const nb_parameter 
     return nb_matrix(nb_tensor_at(flat, 0, at), flat.dtype, parameter->rows, parameter->cols);
 }
 
-static nb_linear_part bind_module(const nb_pass *p, int32_t layer, nb_module_id module)
+nb_linear_part nb_bind_module(const nb_pass *p, int32_t layer, nb_module_id module)
 {
     const nb_parameters *table = &p->workload->parameters;
     nb_linear_part part = {
@@ -53,7 +53,7 @@ nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which)
     const nb_layer_kind *kind = nb_kind_of(&p->workload->config, layer);
     for (int i = 0; i < kind->module_count; i++)
         if (kind->modules[i].linear == which)
-            linear.parts[linear.part_count++] = bind_module(p, layer, kind->modules[i].id);
+            linear.parts[linear.part_count++] = nb_bind_module(p, layer, kind->modules[i].id);
     return linear;
 }
 

@@ -60,6 +60,7 @@ void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor);
  * micro-batch's rows. */
 nb_branch_memory nb_bind_memory(const nb_pass *p, int32_t layer, nb_branch_id branch);
 /* With the layer's weights and adapter values, and when training the places for their gradient. */
+nb_linear_part nb_bind_module(const nb_pass *p, int32_t layer, nb_module_id module);
 nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which);
 nb_dropout nb_bind_dropout(const nb_pass *p);
 /* y = linear(rms_norm(x)), with which most branches begin. */

@@ -9,7 +9,10 @@ static int64_t most_features(const nb_model_config *config)
     for (const nb_layer_kind *kind = config->kinds; kind < config->kinds + config->kind_count;
          kind++) {
         int64_t outputs[NB_LINEAR_COUNT] = {0};
+        most = NB_MAX(most, kind->experts.sizes.count); /* the router's */
         for (const nb_module *m = kind->modules; m < kind->modules + kind->module_count; m++) {
+            if (m->linear == NB_NO_LINEAR)
+                continue;
             outputs[m->linear] += m->outputs;
             most = NB_MAX(most, NB_MAX(outputs[m->linear], m->inputs));
         }
@@ -38,6 +41,8 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
         limits.head_size = NB_MAX(limits.head_size, kind->attention.head_size);
         if (kind->mixer == NB_MIXER_GATED_DELTA)
             limits.delta = kind->delta;
+        if (kind->feed == NB_FEED_EXPERTS)
+            limits.experts = kind->experts.sizes;
     }
     return limits;
 }

@@ -214,7 +214,7 @@ static bool check_at_full_size(const nb_backend *backend, const nb_workload *wor
 /* Kinds of layer often differ in one branch alone, and at a model's widths these cases are slow. */
 static bool repeats_a_product(const nb_job_cases *cases, const nb_case *c)
 {
-    if (c->run != nb_case_linear && c->run != nb_case_mlp)
+    if (c->run != nb_case_linear && c->run != nb_case_mlp && c->run != nb_case_experts)
         return false;
     for (const nb_case *earlier = cases->items; earlier < c; earlier++)
         if (strcmp(earlier->name, c->name) == 0 && earlier->width == c->width &&
