@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 
-from support import adapters
+from support import adapters, tokenizer
 from support.adapters import Adapter
 from support.checkpoints import (
     Checkpoint,
@@ -69,6 +69,14 @@ def test_export_changes_only_the_text_models_modules(nibble, tmp_path, family, c
     written = read_json(out / "config.json")
     assert {key: written[key] for key in config} == config
     assert (out / "preprocessor_config.json").read_text() == '{"size": 896}'
+
+
+def test_merged_model_keeps_the_end_token_of_its_text_config(nibble, tmp_path):
+    config, out = multimodal(tiny_config("qwen3_5", eos_token_id=7)), tmp_path / "out"
+    base = Checkpoint(config).write(tmp_path / "base")
+    nibble.run("merge", model=base, adapter=Adapter().write(tmp_path / "a", config), output=out)
+    for file in ("config.json", "generation_config.json"):
+        assert read_json(out / file)["eos_token_id"] == [7, tokenizer.END_TOKEN]
 
 
 def test_quantized_model_lists_its_towers_as_skipped(nibble, tmp_path):

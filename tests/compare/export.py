@@ -10,8 +10,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from compare import layouts
 from compare.mathematics import live, nf4, outcome, peer
 from compare.mathematics.cases import Job
+from support.checkpoints import linear_shapes
 from support.program import Nibble
 
 # Relative errors between the losses that transformers and `nibble eval` find. The plain kinds
@@ -26,14 +28,8 @@ TOLERANCES = {
 
 
 def load(folder: Path) -> Any:
-    """With no more settings than the folder's own, but computing in fp32."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, device_map="cpu", output_loading_info=True
-    )
-    assert not any(report.values()), report
     transformers.AutoTokenizer.from_pretrained(folder)
-    peer.keep_in_fp32(model)
-    return model
+    return layouts.load(folder)
 
 
 def read_weights(folder: Path) -> dict[str, Any]:
@@ -43,12 +39,12 @@ def read_weights(folder: Path) -> dict[str, Any]:
 
 def share_of_other_codes(source: Path, quantized: Path) -> float:
     """Among the bytes that hold the codes of the weights and of their scales."""
-    written = read_weights(quantized)
+    original, written = read_weights(source), read_weights(quantized)
     differences = []
-    for name, weight in read_weights(source).items():
-        if name.endswith("_proj.weight"):
-            codes, state = nf4.quantize(weight)
-            differences += [written[name] != codes, written[f"{name}.absmax"] != state.absmax]
+    for module in linear_shapes(json.loads((source / "config.json").read_text())):
+        name = f"{module}.weight"
+        codes, state = nf4.quantize(original[name])
+        differences += [written[name] != codes, written[f"{name}.absmax"] != state.absmax]
     return float(sum(part.sum() for part in differences) / sum(map(torch.numel, differences)))
 
 
@@ -98,6 +94,7 @@ def main() -> None:
     print_row("tolerance", [live.show(tolerance) for tolerance in TOLERANCES.values()])
     if failures:
         sys.exit("Past the tolerance: " + ", ".join(failures))
+    layouts.main()
 
 
 if __name__ == "__main__":

@@ -118,6 +118,17 @@ static bool check_base(const nb_exporter *exporter, const nb_merge_options *merg
     return ok;
 }
 
+/* Whoever adds end tokens does so at the top of config.json, where they hide the text model's. */
+static void raise_special_tokens(json_t *config)
+{
+    static const char *const keys[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
+    for (size_t i = 0; i < NB_COUNT(keys); i++) {
+        json_t *token = nb_json_get(nb_json_get(config, "text_config"), keys[i]);
+        if (token && !nb_json_get(config, keys[i]))
+            json_object_set(config, keys[i], token);
+    }
+}
+
 bool nb_export_merged(const nb_export_options *options, const nb_merge_options *merge,
                       nb_error *err)
 {
@@ -125,6 +136,7 @@ bool nb_export_merged(const nb_export_options *options, const nb_merge_options *
     nb_adapter *adapter = nb_exporter_open(&exporter, options, err)
                               ? nb_peft_read(merge->adapter, &exporter.config, err)
                               : NULL;
+    raise_special_tokens(exporter.config_json);
     bool ok =
         adapter && nb_exporter_stage(&exporter, err) &&
         (!merge->amend || merge->amend(merge->context, nb_staging_folder(exporter.staging),
