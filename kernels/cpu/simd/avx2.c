@@ -47,18 +47,18 @@ INLINE vec load_f16(const uint16_t *from)
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 }
 
-INLINE uvec load_codes(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
 {
     uint32_t word;
     memcpy(&word, pairs, sizeof word);
-    return word >> (uvec){4, 0, 12, 8, 20, 16, 28, 24};
+    return word >> ((uvec){0, 4, 8, 12, 16, 20, 24, 28} ^ first_bit);
 }
 
-INLINE vec look_up_levels(uvec codes)
+INLINE vec look_up_levels(uvec codes, const float levels[16])
 {
     /* A permute reads the low three bits of a lane, and the fourth picks between two of them. */
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(nb_nf4_levels), (__m256i)codes),
-                            _mm256_permutevar8x32_ps(load(nb_nf4_levels + 8), (__m256i)codes),
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), (__m256i)codes),
+                            _mm256_permutevar8x32_ps(load(levels + 8), (__m256i)codes),
                             (vec)(codes << 28));
 }
 

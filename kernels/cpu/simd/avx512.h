@@ -47,15 +47,15 @@ INLINE vec load_f16(const uint16_t *from)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
 }
 
-INLINE uvec load_codes(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
 {
     __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((const void *)pairs));
-    return (uvec)(_mm512_srli_epi64(bytes, 4) | _mm512_slli_epi64(bytes, 32));
+    return (uvec)((bytes >> first_bit) | (bytes << (28 + first_bit)));
 }
 
-INLINE vec look_up_levels(uvec codes)
+INLINE vec look_up_levels(uvec codes, const float levels[16])
 {
-    return _mm512_permutexvar_ps((__m512i)codes, load(nb_nf4_levels));
+    return _mm512_permutexvar_ps((__m512i)codes, load(levels));
 }
 
 /* Interleaving row i with row i + 8, four times over, is a transposition. */

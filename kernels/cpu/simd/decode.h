@@ -5,9 +5,20 @@
 
 enum { BLOCK_BYTES = NB_NF4_BLOCK_VALUES / 2 };
 
-INLINE vec decode_codes(const uint8_t *pairs, float scale)
+/* In these three, `format` is NF4 or MXFP4, and a constant once they are inlined. */
+INLINE const float *levels_of(nb_weight_format format)
 {
-    return look_up_levels(load_codes(pairs)) * scale;
+    return format == NB_WEIGHT_NF4 ? nb_nf4_levels : nb_mxfp4_levels;
+}
+
+INLINE uint32_t first_bit_of(nb_weight_format format)
+{
+    return format == NB_WEIGHT_NF4 ? 4 : 0;
+}
+
+INLINE vec decode_codes(const uint8_t *pairs, nb_weight_format format, float scale)
+{
+    return look_up_levels(load_codes(pairs, first_bit_of(format)), levels_of(format)) * scale;
 }
 
 /* Whole vectors within a block are looked up; the definition does the values between them. */
@@ -21,10 +32,11 @@ INLINE void decode_nf4(float *out, const nb_weight *w, int64_t first, int64_t co
         if (run == NB_NF4_BLOCK_VALUES) {
             UNROLLED
             for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES; j += LANES)
-                store(out + j, decode_codes(pairs + block * BLOCK_BYTES + j / 2, scale));
+                store(out + j,
+                      decode_codes(pairs + block * BLOCK_BYTES + j / 2, NB_WEIGHT_NF4, scale));
         } else if (run >= LANES && i % 2 == 0) {
             run = LANES;
-            store(out, decode_codes(pairs + i / 2, scale));
+            store(out, decode_codes(pairs + i / 2, NB_WEIGHT_NF4, scale));
         } else {
             run = i % 2 ? 1 : run;
             nb_weight_decode(out, w, i, run);
@@ -81,6 +93,10 @@ static void decode(float *out, const nb_weight *w, int64_t first, int64_t count)
         decode_fp8(out, w, first, count);
         return;
     }
+    /* A vector that starts on a multiple of its length lies within one block. */
+    for (; w->format == NB_WEIGHT_MXFP4 && first % LANES == 0 && i + LANES <= count; i += LANES)
+        store(out + i, decode_codes((const uint8_t *)w->values + (first + i) / 2, NB_WEIGHT_MXFP4,
+                                    nb_mxfp4_block_scale(w, (first + i) / NB_MXFP4_BLOCK_VALUES)));
     for (; w->format == NB_WEIGHT_BF16 && i + LANES <= count; i += LANES)
         store(out + i, load_bf16(halves + first + i));
     for (; w->format == NB_WEIGHT_F16 && i + LANES <= count; i += LANES)

@@ -33,18 +33,18 @@ INLINE vec load_f16(const uint16_t *from)
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
 }
 
-INLINE uvec load_codes(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
 {
     uint16_t word;
     memcpy(&word, pairs, sizeof word);
-    return (uint32_t)word >> (uvec){4, 0, 12, 8};
+    return (uint32_t)word >> ((uvec){0, 4, 8, 12} ^ first_bit);
 }
 
-INLINE vec look_up_levels(uvec codes)
+INLINE vec look_up_levels(uvec codes, const float levels[16])
 {
     /* The table is looked up by bytes: level c is bytes 4 c to 4 c + 3. */
     uvec bytes = (codes & 15) * 0x04040404U + 0x03020100U;
-    return (vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)nb_nf4_levels), (uint8x16_t)bytes);
+    return (vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)levels), (uint8x16_t)bytes);
 }
 
 INLINE void transpose_square(vec rows[LANES])

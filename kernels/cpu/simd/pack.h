@@ -1,4 +1,4 @@
-/* How a right operand becomes panels of floats, or for NF4 also of bf16 pairs. */
+/* How a right operand becomes panels of floats, or for four-bit codes also of bf16 pairs. */
 #pragma once
 
 #include "kernels/cpu/simd/decode.h"
@@ -95,39 +95,46 @@ static void pack_band(patch p, const nb_right *right)
     }
 }
 
-/* -- NF4 whose rows are whole blocks, as in every real model. The weight is passed by value, so
- * that the compiler knows that no store changes it. -- */
+/* -- NF4 and MXFP4 whose rows are whole blocks, as in every real model. A block here is NF4's,
+ * which holds two of MXFP4's. `format` and the panels' `dtype` are constants once inlined. The
+ * weight is passed by value, so that the compiler knows that no store changes it. -- */
 
-static bool is_whole_nf4(const nb_right *right)
+static bool has_whole_blocks(const nb_right *right)
 {
     const nb_weight *w = right->weight;
-    return w && w->format == NB_WEIGHT_NF4 && !w->has_short_blocks &&
+    return w && nb_weight_bits(w->format) == 4 && !w->has_short_blocks &&
            w->cols % NB_NF4_BLOCK_VALUES == 0;
 }
 
+/* Of value i of the block. */
+INLINE float scale_in_block(const nb_weight *w, nb_weight_format format, int64_t block, int64_t i)
+{
+    return format == NB_WEIGHT_NF4 ? nb_nf4_block_scale(w, block)
+                                   : nb_mxfp4_block_scale(w, 2 * block + i / NB_MXFP4_BLOCK_VALUES);
+}
+
 /* Also asks for the block that is `ahead` blocks further on. */
-INLINE void decode_nf4_block(vec values[NB_NF4_BLOCK_VALUES / LANES], const nb_weight *w,
-                             int64_t block, int64_t ahead)
+INLINE void decode_block(vec values[NB_NF4_BLOCK_VALUES / LANES], const nb_weight *w,
+                         nb_weight_format format, int64_t block, int64_t ahead)
 {
     const uint8_t *pairs = (const uint8_t *)w->values + block * BLOCK_BYTES;
-    float scale = nb_nf4_block_scale(w, block);
     prefetch(pairs, ahead * BLOCK_BYTES);
     UNROLLED
     for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES / LANES; j++)
-        values[j] = decode_codes(pairs + j * LANES / 2, scale);
+        values[j] = decode_codes(pairs + j * LANES / 2, format,
+                                 scale_in_block(w, format, block, j * LANES));
 }
 
-INLINE void prefetch_nf4_scale(const nb_weight *w, int64_t block)
+INLINE void prefetch_scale(const nb_weight *w, nb_weight_format format, int64_t block)
 {
     if (w->scales)
         prefetch(w->scales, block * FLOAT_BYTES);
     else
-        prefetch(w->scale_codes, block);
+        prefetch(w->scale_codes, format == NB_WEIGHT_NF4 ? block : 2 * block);
 }
 
-/* `dtype` is that of the panels, and a constant once inlined. In bf16 the rows are an even number.
- */
-INLINE void pack_nf4_straight(patch p, nb_weight w, nb_dtype dtype)
+/* In bf16 the rows are an even number. */
+INLINE void pack_codes_straight_as(patch p, nb_weight w, nb_weight_format format, nb_dtype dtype)
 {
     enum { VECTORS = NB_NF4_BLOCK_VALUES / LANES };
     const int64_t word_depth = dtype == NB_BF16 ? 2 : 1, words = p.rows / word_depth;
@@ -137,12 +144,12 @@ INLINE void pack_nf4_straight(patch p, nb_weight w, nb_dtype dtype)
         int64_t row = p.first_row + word * word_depth;
         int64_t block = row * row_blocks + p.first_col / NB_NF4_BLOCK_VALUES;
         for (int64_t i = 0; i < word_depth; i++)
-            prefetch_nf4_scale(&w, block + i * row_blocks + ahead);
+            prefetch_scale(&w, format, block + i * row_blocks + ahead);
         for (int64_t col = 0; col < p.cols; col += NB_NF4_BLOCK_VALUES, block++) {
             vec values[VECTORS], next[VECTORS];
-            decode_nf4_block(values, &w, block, ahead);
+            decode_block(values, &w, format, block, ahead);
             if (dtype == NB_BF16)
-                decode_nf4_block(next, &w, block + row_blocks, ahead);
+                decode_block(next, &w, format, block + row_blocks, ahead);
             UNROLLED
             for (int64_t j = 0; j < VECTORS; j++)
                 store(in_panels(p.panels + col * words, words, word, j * LANES),
@@ -151,23 +158,34 @@ INLINE void pack_nf4_straight(patch p, nb_weight w, nb_dtype dtype)
     }
 }
 
-/* The value of one of the eight codes in each lane. */
-INLINE vec decode_code(vec words, int code, vec scale)
+INLINE void pack_codes_straight(patch p, const nb_weight *w, nb_dtype dtype)
 {
-    return look_up_levels((uvec)words >> 4 * (code ^ 1)) * scale;
+    if (w->format == NB_WEIGHT_NF4)
+        pack_codes_straight_as(p, *w, NB_WEIGHT_NF4, dtype);
+    else
+        pack_codes_straight_as(p, *w, NB_WEIGHT_MXFP4, dtype);
+}
+
+/* The value of one of the eight codes in each lane. */
+INLINE vec decode_code(vec words, uint32_t code, nb_weight_format format, vec scale)
+{
+    return look_up_levels((uvec)words >> (4 * code ^ first_bit_of(format)), levels_of(format)) *
+           scale;
 }
 
 /* Packs one block from each of LANES rows. It transposes the codes, eight to a word, rather than
  * their values, which is an eighth of the shuffles. */
-INLINE void pack_nf4_blocks(float *out, const nb_weight *w, int64_t first_block, int64_t row_blocks,
-                            nb_dtype dtype)
+INLINE void pack_blocks(float *out, const nb_weight *w, nb_weight_format format,
+                        int64_t first_block, int64_t row_blocks, nb_dtype dtype)
 {
     enum { WORD_CODES = 8, BLOCK_WORDS = NB_NF4_BLOCK_VALUES / WORD_CODES };
     const float *words = w->values; /* moved as floats, never computed with */
-    float scales[LANES];
-    for (int i = 0; i < LANES; i++)
-        scales[i] = nb_nf4_block_scale(w, first_block + i * row_blocks);
-    vec scale = load(scales);
+    float scales[2][LANES];         /* of each half of the blocks */
+    for (int i = 0; i < LANES; i++) {
+        int64_t block = first_block + i * row_blocks;
+        scales[0][i] = scale_in_block(w, format, block, 0);
+        scales[1][i] = scale_in_block(w, format, block, NB_MXFP4_BLOCK_VALUES);
+    }
     for (int first_word = 0; first_word < BLOCK_WORDS; first_word += LANES) {
         vec square[LANES];
         UNROLLED
@@ -179,10 +197,13 @@ INLINE void pack_nf4_blocks(float *out, const nb_weight *w, int64_t first_block,
         transpose_square(square);
         UNROLLED
         for (int word = 0; word < NB_MIN((int)LANES, (int)BLOCK_WORDS); word++) {
+            bool has_second_scale =
+                format == NB_WEIGHT_MXFP4 && first_word + word >= BLOCK_WORDS / 2;
+            vec scale = load(scales[has_second_scale]);
             UNROLLED
-            for (int code = 0; code < WORD_CODES; code += 2) {
-                vec low = decode_code(square[word], code, scale);
-                vec high = decode_code(square[word], code + 1, scale);
+            for (uint32_t code = 0; code < WORD_CODES; code += 2) {
+                vec low = decode_code(square[word], code, format, scale);
+                vec high = decode_code(square[word], code + 1, format, scale);
                 if (dtype == NB_F32) {
                     store(out, low);
                     out += PANEL_COLS;
@@ -194,24 +215,32 @@ INLINE void pack_nf4_blocks(float *out, const nb_weight *w, int64_t first_block,
     }
 }
 
-INLINE void pack_nf4_band(patch p, nb_weight w, nb_dtype dtype)
+INLINE void pack_codes_band_as(patch p, nb_weight w, nb_weight_format format, nb_dtype dtype)
 {
     const int64_t row_blocks = w.cols / NB_NF4_BLOCK_VALUES;
     int64_t block = p.first_row * row_blocks + p.first_col / NB_NF4_BLOCK_VALUES;
     for (int64_t k = 0; k < p.cols; k += NB_NF4_BLOCK_VALUES)
-        pack_nf4_blocks(p.panels + (dtype == NB_BF16 ? k / 2 : k) * PANEL_COLS, &w, block++,
-                        row_blocks, dtype);
+        pack_blocks(p.panels + (dtype == NB_BF16 ? k / 2 : k) * PANEL_COLS, &w, format, block++,
+                    row_blocks, dtype);
+}
+
+INLINE void pack_codes_band(patch p, const nb_weight *w, nb_dtype dtype)
+{
+    if (w->format == NB_WEIGHT_NF4)
+        pack_codes_band_as(p, *w, NB_WEIGHT_NF4, dtype);
+    else
+        pack_codes_band_as(p, *w, NB_WEIGHT_MXFP4, dtype);
 }
 
 static void pack_floats(float *panels, const nb_right *right, int64_t first_k, int64_t depth,
                         int64_t first_col, int64_t cols)
 {
     const nb_weight *w = right->weight;
-    bool whole_blocks = is_whole_nf4(right);
+    bool whole_blocks = has_whole_blocks(right);
     if (!right->transposed) {
         patch all = {panels, right->first_row + first_k, depth, first_col, cols};
         if (whole_blocks)
-            pack_nf4_straight(all, *w, NB_F32);
+            pack_codes_straight(all, w, NB_F32);
         else
             pack_straight(all, right);
         return;
@@ -220,7 +249,7 @@ static void pack_floats(float *panels, const nb_right *right, int64_t first_k, i
         patch band = {in_panels(panels, depth, 0, col), right->first_row + first_col + col,
                       NB_MIN(cols - col, LANES), first_k, depth};
         if (whole_blocks && band.rows == LANES)
-            pack_nf4_band(band, *w, NB_F32);
+            pack_codes_band(band, w, NB_F32);
         else
             pack_band(band, right);
     }

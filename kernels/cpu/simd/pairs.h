@@ -131,14 +131,14 @@ static void pack_pairs(float *panels, const nb_right *right, int64_t first_k, in
                        int64_t first_col, int64_t cols)
 {
     nb_tensor t = stored_halves(right);
-    if (is_whole_nf4(right) && !right->transposed && depth % 2 == 0)
-        pack_nf4_straight((patch){panels, right->first_row + first_k, depth, first_col, cols},
-                          *right->weight, NB_BF16);
-    else if (is_whole_nf4(right) && right->transposed && cols % LANES == 0)
+    if (has_whole_blocks(right) && !right->transposed && depth % 2 == 0)
+        pack_codes_straight((patch){panels, right->first_row + first_k, depth, first_col, cols},
+                            right->weight, NB_BF16);
+    else if (has_whole_blocks(right) && right->transposed && cols % LANES == 0)
         for (int64_t col = 0; col < cols; col += LANES)
-            pack_nf4_band((patch){in_panels(panels, depth / 2, 0, col),
-                                  right->first_row + first_col + col, LANES, first_k, depth},
-                          *right->weight, NB_BF16);
+            pack_codes_band((patch){in_panels(panels, depth / 2, 0, col),
+                                    right->first_row + first_col + col, LANES, first_k, depth},
+                            right->weight, NB_BF16);
     else if (!t.data)
         pack_and_round(panels, right, first_k, depth, first_col, cols);
     else if (right->transposed)

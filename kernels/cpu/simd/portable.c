@@ -33,15 +33,17 @@ INLINE vec load_f16(const uint16_t *from)
                  nb_f16_to_float(from[3])};
 }
 
-INLINE uvec load_codes(const uint8_t *pairs)
+INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
 {
-    return (uvec){pairs[0] / 16U, pairs[0], pairs[1] / 16U, pairs[1]};
+    uint32_t first = pairs[0], second = pairs[1], second_bit = 4 - first_bit;
+    return (uvec){first >> first_bit, first >> second_bit, second >> first_bit,
+                  second >> second_bit};
 }
 
-INLINE vec look_up_levels(uvec codes)
+INLINE vec look_up_levels(uvec codes, const float levels[16])
 {
-    return (vec){nb_nf4_levels[codes[0] & 15], nb_nf4_levels[codes[1] & 15],
-                 nb_nf4_levels[codes[2] & 15], nb_nf4_levels[codes[3] & 15]};
+    return (vec){levels[codes[0] & 15], levels[codes[1] & 15], levels[codes[2] & 15],
+                 levels[codes[3] & 15]};
 }
 
 INLINE void transpose_square(vec rows[LANES])

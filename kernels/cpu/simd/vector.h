@@ -41,10 +41,11 @@ INLINE vec load_first(const float *from, int64_t count);
 INLINE void store_first(float *to, vec values, int64_t count);
 INLINE vec load_bf16(const uint16_t *from);
 INLINE vec load_f16(const uint16_t *from);
-/* The LANES codes of NF4's pairs[LANES / 2], each in the low four bits of a lane. */
-INLINE uvec load_codes(const uint8_t *pairs);
-/* The NF4 level that each lane's low four bits name. */
-INLINE vec look_up_levels(uvec codes);
+/* The LANES codes of pairs[LANES / 2], each in the low four bits of a lane. The first code of a
+ * pair starts at first_bit, which is 0 or 4. */
+INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit);
+/* The level that each lane's low four bits name. */
+INLINE vec look_up_levels(uvec codes, const float levels[16]);
 INLINE void transpose_square(vec rows[LANES]);
 #ifdef HAS_BF16_DOT
 /* c + the two products of the bf16 halves of a and b, in each lane. */
