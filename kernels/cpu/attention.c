@@ -240,6 +240,11 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
     float maxima[COLUMNS], sums[COLUMNS] = {0};
     for (int c = 0; c < COLUMNS; c++)
         maxima[c] = -FLT_MAX; /* finite, so that a tile of which a query sees nothing adds zero */
+    for (int64_t c = 0; job->attention->sinks.format && c < block.count; c++) {
+        /* A sink is a first score that has no value. The backward pass finds it in log_sums. */
+        nb_weight_decode(&maxima[c], &job->attention->sinks, block.heads[c], 1);
+        sums[c] = 1;
+    }
 
     for (int64_t key = first_key_of(job, &block), end = end_key_of(&block); key < end;) {
         nb_scores scores = tile_at(job, w, &block, key, end);
