@@ -51,11 +51,14 @@ static double measure_peak_flops(nb_device *device)
 static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_limits *limits)
 {
     const nb_routines *routines = device->routines;
-    const nb_scratch_need needs[] = {
-        nb_product_need(routines),           nb_rowwise_need(routines, limits),
-        nb_linear_need(routines, limits),    nb_attention_need(routines, limits),
-        nb_head_loss_need(routines, limits), nb_delta_need(routines, limits),
-        nb_experts_need(routines, limits)};
+    const nb_scratch_need needs[] = {nb_product_need(routines),
+                                     nb_rowwise_need(routines, limits),
+                                     nb_linear_need(routines, limits),
+                                     nb_attention_need(routines, limits),
+                                     nb_head_loss_need(routines, limits),
+                                     nb_delta_need(routines, limits),
+                                     nb_router_need(limits),
+                                     nb_experts_need(routines, limits)};
     nb_scratch_need most = {0};
     for (size_t i = 0; i < NB_COUNT(needs); i++) {
         most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));

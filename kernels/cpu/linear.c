@@ -150,7 +150,7 @@ static void backward_through_b(const nb_stream *s, nb_tensor dy, nb_tensor u,
                                const nb_linear *linear)
 {
     const nb_routines *routines = nb_routines_of(s);
-    nb_product products[NB_MAX_PRODUCTS];
+    nb_product products[2 * NB_MAX_LINEAR_PARTS];
     int count = 0;
     int64_t col = 0;
     for (int p = 0; p < linear->part_count; col += linear->parts[p++].weight.rows) {

@@ -164,7 +164,8 @@ static void compute_block(block b, float *scratch)
     float bias[NB_MAX_BLOCK_COLS];
     if (b.product->bias) {
         memset(bias, 0, sizeof bias);
-        b.routines->decode(bias, b.product->bias, b.first_col, b.cols);
+        b.routines->decode(bias, b.product->bias,
+                           b.product->bias_row * b.product->bias->cols + b.first_col, b.cols);
         b.bias = bias;
     }
     b.addend = part_of(b.product->addend, &b);

@@ -1,4 +1,4 @@
-/* The one matrix product, which serves the base weights, LoRA and the head.
+/* The one matrix product, which serves the base weights, the experts, LoRA and the head.
  *
  * A task owns a block of the output. It packs a slice of the right operand, dequantizing as it
  * goes, and runs the micro-kernel down its rows. How a sum is cut into slices, and
@@ -9,7 +9,7 @@
 #include "kernels/cpu/operands.h"
 #include "kernels/cpu/stream.h"
 
-enum { NB_MAX_PRODUCTS = 2 * NB_MAX_LINEAR_PARTS };
+enum { NB_MAX_PRODUCTS = 64 };
 _Static_assert(NB_MAX_TERMS >= 2 * NB_MAX_LINEAR_PARTS, "a base weight and a LoRA for each part");
 
 /* left[rows, depth] right[depth, cols], under a mask that the first term may not have. */
@@ -23,8 +23,9 @@ typedef struct {
 /* out = addend + bias + the sum of the terms, summed in fp32 and rounded once. */
 typedef struct {
     nb_tensor out;
-    nb_tensor addend;         /* absent, out itself or another matrix */
-    const nb_weight *bias;    /* [1, cols], or NULL */
+    nb_tensor addend;      /* absent, out itself or another matrix */
+    const nb_weight *bias; /* [*, cols], or NULL */
+    int64_t bias_row;
     nb_tensor out_transposed; /* absent, or where to store out^T as well; both in fp32 */
     nb_term terms[NB_MAX_TERMS];
     int term_count;

@@ -121,6 +121,13 @@ typedef struct {
     float decay;                                        /* over the whole chunk */
 } nb_chunk_weights;
 
+/* function(gate) (up + up_offset), once gate and the magnitude of up are cut to the limit, which
+ * may be infinite. The function carries x. */
+typedef struct {
+    nb_gate function;
+    float limit, up_offset;
+} nb_expert_glu;
+
 typedef struct {
     nb_dtype dtype; /* of activations, and of the operands of products */
     nb_blocking blocking;
@@ -220,6 +227,16 @@ typedef struct {
     /* One token, in place on an fp32 state, for q and k that have their units. It spoils v. */
     void (*delta_step)(float *o, float *v, nb_tensor state, const float *q, const float *k,
                        float decay, float beta);
+
+    /* -- The experts, for a row that holds `count` values of gate and then as many of up -- */
+
+    /* m = their glu. Both rows are of `dtype`. */
+    void (*expert_glu)(void *m, const void *gate_up, nb_expert_glu form, int64_t count,
+                       nb_dtype dtype);
+    /* In place: turns gate_up into its gradient for weight * dm, and the floats dm into weight * m,
+     * of `dtype`. Returns the dot product of dm and m. */
+    float (*expert_glu_backward)(void *gate_up, void *dm, float weight, nb_expert_glu form,
+                                 int64_t count, nb_dtype dtype);
 } nb_routines;
 
 /* Each is defined only where the processor family has it. The first four are indexed by dtype, and

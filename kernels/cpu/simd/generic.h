@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/simd/convolve.h"
 #include "kernels/cpu/simd/delta.h"
+#include "kernels/cpu/simd/experts.h"
 #include "kernels/cpu/simd/pack.h"
 #include "kernels/cpu/simd/pairs.h"
 #include "kernels/cpu/simd/rows.h"
@@ -20,7 +21,7 @@
     .softmax_backward = softmax_backward, .convolve = convolve,                                  \
     .convolve_backward = convolve_backward, .sum_taps = sum_taps, .add_scaled = add_scaled,      \
     .weigh_chunk = weigh_chunk, .weigh_chunk_backward = weigh_chunk_backward,                    \
-    .delta_step = delta_step
+    .delta_step = delta_step, .expert_glu = expert_glu, .expert_glu_backward = expert_glu_backward
 
 /* The fields of an nb_routines initializer. */
 #define FP32_ROUTINES                                                                  \
