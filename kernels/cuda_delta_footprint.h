@@ -13,10 +13,11 @@ enum {
 };
 
 typedef struct {
-    /* A row for each token of a segment's chunks, with the value heads side by side. */
-    nb_tensor k_decayed, q_net, w, r; /* K~, Q~, W and R: [n, H d] */
-    nb_tensor n, m;                   /* N, and M in fp32: [n, H chunk] */
-    nb_tensor decays;                 /* fp32 [n, H]: a whole chunk's, in its first row */
+    /* Each value head has n rows, one for each token that a chunk of the segment could have. */
+    int64_t head_row_count;           /* n */
+    nb_tensor k_decayed, q_net, w, r; /* K~, Q~, W and R: [H n, d] */
+    nb_tensor n, m;                   /* N, and D * M in fp32: [H n, chunk] */
+    nb_tensor decays;                 /* fp32 [H n, 1]: a whole chunk's, in its first row */
     /* The transposes of S and of its gradient, between two chunks of an example: [n / chunk, H d
      * d]. Short examples take none, however many there are. */
     nb_tensor states, d_states;

@@ -5,19 +5,19 @@ nb_cuda_delta_scratch nb_cuda_take_delta_scratch(nb_cuda_arena *arena, int64_t t
 {
     const int64_t size = NB_CUDA_DELTA_HEAD_SIZE, chunk = NB_CUDA_DELTA_CHUNK_TOKENS;
     const int64_t width = head_count * size;
-    /* A segment's last chunk may reach past it. */
-    int64_t rows = NB_MIN(token_count, NB_CUDA_DELTA_SEGMENT_TOKENS + chunk - 1);
-    int64_t state_count = NB_CEIL_DIV(NB_MIN(token_count, NB_CUDA_DELTA_SEGMENT_TOKENS), chunk);
+    int64_t segment_tokens = NB_MIN(token_count, NB_CUDA_DELTA_SEGMENT_TOKENS);
+    int64_t state_count = NB_CEIL_DIV(segment_tokens, chunk);
     int64_t border_count = NB_MAX(token_count - 1, 0) / NB_CUDA_DELTA_SEGMENT_TOKENS;
 
-    nb_cuda_delta_scratch s;
-    s.k_decayed = nb_cuda_take(arena, NB_BF16, rows, width);
-    s.q_net = nb_cuda_take(arena, NB_BF16, rows, width);
-    s.w = nb_cuda_take(arena, NB_BF16, rows, width);
-    s.r = nb_cuda_take(arena, NB_BF16, rows, width);
-    s.n = nb_cuda_take(arena, NB_BF16, rows, head_count * chunk);
-    s.m = nb_cuda_take(arena, NB_F32, rows, head_count * chunk);
-    s.decays = nb_cuda_take(arena, NB_F32, rows, head_count);
+    nb_cuda_delta_scratch s = {.head_row_count = segment_tokens + chunk - 1};
+    int64_t rows = head_count * s.head_row_count;
+    s.k_decayed = nb_cuda_take(arena, NB_BF16, rows, size);
+    s.q_net = nb_cuda_take(arena, NB_BF16, rows, size);
+    s.w = nb_cuda_take(arena, NB_BF16, rows, size);
+    s.r = nb_cuda_take(arena, NB_BF16, rows, size);
+    s.n = nb_cuda_take(arena, NB_BF16, rows, chunk);
+    s.m = nb_cuda_take(arena, NB_F32, rows, chunk);
+    s.decays = nb_cuda_take(arena, NB_F32, rows, 1);
     s.states = nb_cuda_take(arena, NB_BF16, state_count, width * size);
     s.d_states = nb_cuda_take(arena, NB_BF16, state_count, width * size);
     s.carried = nb_cuda_take(arena, NB_F32, border_count * width, size);

@@ -47,7 +47,7 @@ struct segment {
     {
         return static_cast<const int32_t *>(rule.example_starts.data)[example];
     }
-    __device__ int group_size() const
+    __host__ __device__ int group_size() const
     {
         return head_count() / rule.heads.key_head_count;
     }
@@ -72,6 +72,53 @@ struct segment {
         return most_examples() - 1 + NB_CEIL_DIV(end - first, CHUNK);
     }
 };
+
+/* -- Scratch memory -- */
+
+/* Rows with no gaps between them. A thread's vectors are then a constant apart, so their addresses
+ * take no registers. Memory goes on past `count` rows, to the end of a tile. */
+template <class T, int Cols> struct dense_rows {
+    T *data;
+    int count;
+
+    __device__ global_rows<T> as_global() const
+    {
+        return {data, Cols, count};
+    }
+
+    /* As for_each_vector, but calls visit(row, col, address). */
+    template <int Threads, int Rows, class Visit>
+    __device__ __forceinline__ void for_each(Visit visit) const
+    {
+        T *address = data + threadIdx.x * VECTOR_VALUES;
+        for_each_vector<Threads, Rows, Cols>([&](int row, int col) {
+            visit(row, col, address);
+            address += Threads * VECTOR_VALUES;
+        });
+    }
+};
+
+/* As copy_rows. */
+template <int Threads, int Rows, int Cols, int Stride>
+__device__ __forceinline__ void copy_dense(shared_rows<Rows, Cols, Stride> to,
+                                           dense_rows<bf16, Cols> from)
+{
+    from.template for_each<Threads, Rows>([&](int row, int col, const bf16 *vector) {
+        cp_async(to.at(row, col), vector, row < from.count);
+    });
+}
+
+/* As store_tile. */
+template <int Rows, int Cols, int Stride>
+__device__ __forceinline__ void store_dense(dense_rows<bf16, Cols> to, const accumulator<Cols> &c,
+                                            shared_rows<Rows, Cols, Stride> via)
+{
+    share_tile(via, c);
+    to.template for_each<Rows / BAND_ROWS * WARP_LANES, Rows>([&](int row, int col, bf16 *vector) {
+        if (row < to.count)
+            store_bits(vector, load_bits(via.at(row, col)));
+    });
+}
 
 /* -- Chunks -- */
 
@@ -100,24 +147,30 @@ struct chunk {
     }
 
     /* Its rows of one head of an operation's tensor. */
-    template <class T = bf16>
-    __device__ global_rows<T> rows_of(const nb_tensor &t, int head, int width = HEAD) const
+    __device__ global_rows<bf16> rows_of(const nb_tensor &t, int head) const
     {
-        return {at<T>(t, first, head * width), static_cast<int>(t.stride), token_count()};
+        return {at<bf16>(t, first, head * HEAD), static_cast<int>(t.stride), token_count()};
     }
-    /* The same of a tensor in scratch memory, which starts at the segment. */
-    template <class T = bf16>
-    __device__ global_rows<T> scratch_rows(const segment &call, const nb_tensor &t, int head,
-                                           int width = HEAD) const
+    /* The same of a tensor in scratch memory. */
+    template <class T = bf16, int Cols = HEAD>
+    __device__ dense_rows<T, Cols> scratch_rows(const segment &call, const nb_tensor &t,
+                                                int head) const
     {
-        return {at<T>(t, first - call.first, head * width), static_cast<int>(t.stride),
-                token_count()};
+        int64_t row = head * call.scratch.head_row_count + first - call.first;
+        return {static_cast<T *>(t.data) + row * Cols, token_count()};
+    }
+    /* Where its e is. */
+    __device__ float *decay_in(const segment &call, int head) const
+    {
+        return scratch_rows<float, 1>(call, call.scratch.decays, head).data;
     }
     /* Its place in `states` if it has an earlier chunk, or in `d_states` if it has a later one.
      * Such chunks start a whole chunk apart or more, so no two share a place. */
-    __device__ global_rows<bf16> state_in(const segment &call, const nb_tensor &t, int head) const
+    __device__ dense_rows<bf16, HEAD> state_in(const segment &call, const nb_tensor &t, int head,
+                                               int first_row = 0) const
     {
-        return {at<bf16>(t, (first - call.first) / CHUNK, head * HEAD * HEAD), HEAD, HEAD};
+        return {at<bf16>(t, (first - call.first) / CHUNK, (head * HEAD + first_row) * HEAD),
+                HEAD - first_row};
     }
 };
 
@@ -157,6 +210,9 @@ __device__ __forceinline__ chunk find_chunk(const segment &call, int index)
 
 using tile_rows = shared_rows<CHUNK, HEAD, shared_block<CHUNK, HEAD>::STRIDE>;
 
+/* [CHUNK, CHUNK] rounded, and the remainder. It has the size of a tile. */
+using split_square = shared_block<CHUNK, CHUNK, 2>;
+
 /* The row of a block's tile that one of a lane's halves is. */
 __device__ __forceinline__ int own_row(int half)
 {
@@ -171,6 +227,18 @@ __device__ __forceinline__ void scale_own_rows(accumulator<Cols> &c, Factor fact
     for_each_value(c, [&](int i, int half, int) { c.values[i] *= factors[half]; });
 }
 
+/* The warp's own columns of a shared matrix, as rows. */
+template <int Rows, int Cols, int Stride>
+__device__ __forceinline__ operand<Rows> load_transposed(shared_rows<Rows, Cols, Stride> stored)
+{
+    shared_transpose<decltype(stored)> tile{stored};
+    operand<Rows> a;
+#pragma unroll
+    for (int k = 0; k < Rows; k += 16)
+        a.fragments[0][k / 16] = own_fragment<1>(tile, 0, k);
+    return a;
+}
+
 template <int Cols> __device__ __forceinline__ accumulator<Cols> widened(const operand<Cols> &a)
 {
     accumulator<Cols> c;
@@ -181,13 +249,56 @@ template <int Cols> __device__ __forceinline__ accumulator<Cols> widened(const o
     return c;
 }
 
-/* What rounding to bf16 leaves out. A second product with it gives a factor 16 bits in all. */
+/* What rounding to bf16 leaves out. */
 template <int Cols>
 __device__ __forceinline__ accumulator<Cols> remainder_of(const accumulator<Cols> &c)
 {
     accumulator<Cols> rest = widened(to_operand(c));
     for_each_value(c, [&](int i, int, int) { rest.values[i] = c.values[i] - rest.values[i]; });
     return rest;
+}
+
+/* A factor with 16 bits of precision, as the sum of two in bf16. */
+template <class Own> struct split {
+    Own rounded, remainder;
+};
+
+template <int Cols>
+__device__ __forceinline__ split<operand<Cols>> to_split(const accumulator<Cols> &c)
+{
+    return {to_operand(c), to_operand(remainder_of(c))};
+}
+
+/* With this, the products of tile.cuh take a split factor. Each load of b serves both parts. */
+template <int Length, int Cols, class Own, class LoadB>
+__device__ __forceinline__ void add_product(accumulator<Cols> &c, const split<Own> &own,
+                                            LoadB load_b)
+{
+#pragma unroll
+    for (int k = 0; k < Length; k += 16) {
+        const fragment parts[] = {own_fragment<1>(own.rounded, 0, k),
+                                  own_fragment<1>(own.remainder, 0, k)};
+#pragma unroll
+        for (int n = 0; n < Cols; n += 16) {
+            fragment b;
+            load_b(b.registers, k, n);
+#pragma unroll
+            for (const fragment &a : parts) {
+                mma(&c.values[n / 2], a.registers, &b.registers[0]);
+                mma(&c.values[n / 2 + 4], a.registers, &b.registers[2]);
+            }
+        }
+    }
+}
+
+/* c += own step^T, as dot_rows but without a second accumulator. */
+template <class Own, int Rows, int Cols, int Stride>
+__device__ __forceinline__ void add_dot_rows(accumulator<Rows> &c, const Own &own,
+                                             shared_rows<Rows, Cols, Stride> step)
+{
+    int row = lane_index() % 8 + lane_index() / 16 * 8, col = lane_index() / 8 % 2 * 8;
+    nb::add_product<Cols>(
+        c, own, [&](uint32_t *b, int k, int n) { ldmatrix(b, step.at(n + row, k + col)); });
 }
 
 /* -- The kernels, in the order of their use -- */

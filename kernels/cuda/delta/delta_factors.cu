@@ -9,9 +9,12 @@ namespace
 
 struct factor_memory {
     shared_block<CHUNK, HEAD> q, k;
-    /* [j][i] is how much of row j of M is taken from row i. The padding spreads a warp's stores. */
-    alignas(16) float overlaps[CHUNK][CHUNK + 8];
-    shared_block<CHUNK, CHUNK, 2> m_transposed; /* rounded, and the remainder */
+    union {
+        /* [j][i] is how much of row j of M is taken from row i. Padding spreads the stores. */
+        alignas(16) float overlaps[CHUNK][CHUNK + 8];
+        shared_block<CHUNK, CHUNK> n;
+    };
+    split_square m_transposed;
     token_scales scales;
 };
 
@@ -27,8 +30,8 @@ __device__ __forceinline__ void share_overlaps(factor_memory &shared)
 }
 
 /* Thread j finds column j of M by forward substitution, in its registers. All lanes read the same
- * overlaps at once. `kept` gets D * M, unless it has no rows. */
-__device__ __forceinline__ void solve_for_m(factor_memory &shared, global_rows<float> kept)
+ * overlaps at once. */
+__device__ __forceinline__ void solve_for_m(factor_memory &shared)
 {
     const token_scales &scales = shared.scales;
     const int j = thread_index();
@@ -61,22 +64,28 @@ __device__ __forceinline__ void solve_for_m(factor_memory &shared, global_rows<f
         *reinterpret_cast<uint4 *>(shared.m_transposed[0].at(j, first)) = rounded;
         *reinterpret_cast<uint4 *>(shared.m_transposed[1].at(j, first)) = narrow(x);
     }
-    if (kept.count == 0)
-        return;
-#pragma unroll
-    for (int i = 0; i < CHUNK; i++)
-        if (i < kept.count)
-            kept[i][j] = j <= i ? column[i] * scales.decay_between(j, i) : 0;
 }
 
-__device__ __forceinline__ void store_decayed_keys(global_rows<bf16> to, factor_memory &shared)
+/* D * M, for the backward pass. */
+__device__ __forceinline__ void store_decayed_m(global_rows<float> to, factor_memory &shared)
 {
-    for_each_vector<CHUNK_THREADS, CHUNK, HEAD>([&](int row, int col) {
+    accumulator<CHUNK> m = widened(load_transposed(shared.m_transposed[0]));
+    const accumulator<CHUNK> rest = widened(load_transposed(shared.m_transposed[1]));
+    for_each_value(m, [&](int i, int half, int col) {
+        m.values[i] =
+            (m.values[i] + rest.values[i]) * shared.scales.decay_between(col, own_row(half));
+    });
+    store_part(to, m);
+}
+
+__device__ __forceinline__ void store_decayed_keys(dense_rows<bf16, HEAD> to, factor_memory &shared)
+{
+    to.for_each<CHUNK_THREADS, CHUNK>([&](int row, int col, bf16 *vector) {
         float8 key = {};
         add_scaled(key, shared.scales.decay_to(row) * shared.scales.k_unit[row],
                    load(shared.k[0].at(row, col)));
         if (row < to.count)
-            store(to[row] + col, key);
+            store(vector, key);
     });
 }
 
@@ -89,14 +98,22 @@ __device__ __forceinline__ accumulator<CHUNK> undecayed_n(factor_memory &shared)
         if (col > own_row(half))
             scores.values[i] = 0;
     });
-    operand<CHUNK> rounded = to_operand(scores);
-    accumulator<CHUNK> n = dot_rows<1>(rounded, shared.m_transposed[0]);
-    accumulator<CHUNK> of_m = dot_rows<1>(rounded, shared.m_transposed[1]);
-    accumulator<CHUNK> of_scores =
-        dot_rows<1>(to_operand(remainder_of(scores)), shared.m_transposed[0]);
-    for_each_value(n,
-                   [&](int i, int, int) { n.values[i] += of_m.values[i] + of_scores.values[i]; });
+    const auto weights = to_split(scores);
+    accumulator<CHUNK> n = dot_rows<1>(weights, shared.m_transposed[0]);
+    add_dot_rows(n, weights.rounded, shared.m_transposed[1]);
     return n;
+}
+
+/* Q~. The decays in N K~ multiply to e_i, so it is diag(e) (Q - N K) for N without its own. */
+__device__ __forceinline__ accumulator<HEAD> net_queries(accumulator<CHUNK> n,
+                                                         factor_memory &shared)
+{
+    const token_scales &scales = shared.scales;
+    for_each_value(n, [&](int i, int, int col) { n.values[i] *= -scales.k_unit[col]; });
+    accumulator<HEAD> q = widened(load_operand<1>(shared.q[0]));
+    add_weighted_rows(q, to_split(n), shared.k[0]);
+    scale_own_rows(q, [&](int i) { return scales.q_scale(i) * scales.decay_to(i); });
+    return q;
 }
 
 /* A block for each chunk and value head. */
@@ -117,37 +134,31 @@ __global__ void __launch_bounds__(CHUNK_THREADS, 3) delta_factors(segment call, 
     await_copies();
     shared.scales.fill(own, shared.q[0], shared.k[0]);
     if (thread_index() == 0)
-        *c.scratch_rows<float>(call, out.decays, head, 1)[0] = scales.decay_to(CHUNK - 1);
+        *c.decay_in(call, head) = scales.decay_to(CHUNK - 1);
     store_decayed_keys(c.scratch_rows(call, out.k_decayed, head), shared);
 
     share_overlaps(shared);
     __syncthreads();
     if (thread_index() < CHUNK)
-        solve_for_m(shared, purpose == pass::BACKWARD
-                                ? c.scratch_rows<float>(call, out.m, head, CHUNK)
-                                : global_rows<float>{});
+        solve_for_m(shared);
     __syncthreads();
+    if (purpose == pass::BACKWARD)
+        store_decayed_m(c.scratch_rows<float, CHUNK>(call, out.m, head).as_global(), shared);
 
-    /* The decays of N K~ multiply to e_i, so Q~ = diag(e) (Q - N K) for N without its own. */
-    accumulator<CHUNK> n = undecayed_n(shared), weights;
-    for_each_value(n, [&](int i, int half, int col) {
-        int row = own_row(half);
-        weights.values[i] = -n.values[i] * scales.k_unit[col];
-        n.values[i] *= col <= row ? scales.q_scale(row) * scales.decay_between(col, row) : 0;
-    });
-    accumulator<HEAD> q_net = widened(load_operand<1>(shared.q[0]));
-    add_weighted_rows(q_net, to_operand(weights), shared.k[0]);
-    scale_own_rows(q_net, [&](int i) { return scales.q_scale(i) * scales.decay_to(i); });
+    accumulator<CHUNK> n = undecayed_n(shared);
+    const accumulator<HEAD> q_net = net_queries(n, shared);
     __syncwarp();
-    store_tile(c.scratch_rows(call, out.q_net, head), q_net, shared.q[0]);
+    store_dense(c.scratch_rows(call, out.q_net, head), q_net, shared.q[0]);
+    for_each_value(n, [&](int i, int half, int col) {
+        n.values[i] *= scales.q_scale(own_row(half)) * scales.decay_between(col, own_row(half));
+    });
+    store_dense(c.scratch_rows<bf16, CHUNK>(call, out.n, head), n, shared.n[0]);
 
     accumulator<HEAD> w = {};
-    for (int part = 0; part < 2; part++)
-        add_weighted_rows(w, shared.m_transposed[part], shared.k[0]);
+    using part = decltype(shared.m_transposed[0]);
+    add_weighted_rows(w, split<part>{shared.m_transposed[0], shared.m_transposed[1]}, shared.k[0]);
     scale_own_rows(w, [&](int j) { return scales.decay_from(j); });
-    __syncthreads();
-    store_tile(c.scratch_rows(call, out.w, head), w, shared.k[0]);
-    store_tile(c.scratch_rows(call, out.n, head, CHUNK), n, shared.m_transposed[0]);
+    store_dense(c.scratch_rows(call, out.w, head), w, shared.q[0]);
 }
 
 } // namespace

@@ -18,8 +18,7 @@ namespace nb::delta
 namespace
 {
 
-/* Rounded, and the remainder. It has the size of a tile. */
-using split_square = shared_block<CHUNK, CHUNK, 2>;
+using band_rows = shared_rows<BAND_ROWS, HEAD, shared_block<CHUNK, HEAD>::STRIDE>;
 using state_rows = shared_rows<HEAD, HEAD, shared_block<HEAD, HEAD>::STRIDE>;
 
 struct gradient_memory {
@@ -61,45 +60,37 @@ __device__ __forceinline__ row_values row_dots(const accumulator<HEAD> &c, const
     return {{quad_sum(sums[0]), quad_sum(sums[1])}};
 }
 
-struct split_operand {
-    operand<HEAD> rounded, remainder;
-};
+__device__ __forceinline__ accumulator<CHUNK> load_own_rows(dense_rows<float, CHUNK> from)
+{
+    accumulator<CHUNK> c;
+    for_each_pair(c, [&](int i, int half, int col) {
+        const auto *at = reinterpret_cast<const float2 *>(from.data + own_row(half) * CHUNK + col);
+        float2 pair = own_row(half) < from.count ? *at : float2{};
+        c.values[i] = pair.x;
+        c.values[i + 1] = pair.y;
+    });
+    return c;
+}
 
 /* U, with each row times the scale that makes its key a unit vector. */
-__device__ __forceinline__ split_operand make_u(global_rows<float> m, tile_rows r)
+__device__ __forceinline__ split<operand<HEAD>> make_u(const accumulator<CHUNK> &m, tile_rows r)
 {
-    accumulator<CHUNK> weights;
-    for_each_pair(weights, [&](int i, int half, int col) {
-        int row = own_row(half);
-        float2 pair = row < m.count ? *reinterpret_cast<const float2 *>(m[row] + col) : float2{};
-        weights.values[i] = pair.x;
-        weights.values[i + 1] = pair.y;
-    });
-    await_copies();
     accumulator<HEAD> u = {};
-    add_weighted_rows(u, to_operand(weights), r);
-    add_weighted_rows(u, to_operand(remainder_of(weights)), r);
-    return {to_operand(u), to_operand(remainder_of(u))};
+    add_weighted_rows(u, to_split(m), r);
+    return to_split(u);
 }
 
 /* This thread's part of the sum of all elements of a * b. */
-__device__ __forceinline__ float part_of_dot(state_rows a, global_rows<bf16> b)
+__device__ __forceinline__ float part_of_dot(state_rows a, dense_rows<bf16, HEAD> b)
 {
     float sum = 0;
-    for_each_vector<CHUNK_THREADS, HEAD, HEAD>([&](int row, int col) {
-        float8 x = load(a.at(row, col)), y = load(b[row] + col);
+    b.for_each<CHUNK_THREADS, HEAD>([&](int row, int col, const bf16 *vector) {
+        float8 x = load(a.at(row, col)), y = load(vector);
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++)
             sum += x[i] * y[i];
     });
     return sum;
-}
-
-__device__ __forceinline__ accumulator<CHUNK> dots_with_u(const split_operand &u, tile_rows rows)
-{
-    accumulator<CHUNK> dots = dot_rows<1>(u.rounded, rows), rest = dot_rows<1>(u.remainder, rows);
-    for_each_value(dots, [&](int i, int, int) { dots.values[i] += rest.values[i]; });
-    return dots;
 }
 
 __device__ __forceinline__ void share_split(split_square &to, const accumulator<CHUNK> &c)
@@ -111,22 +102,24 @@ __device__ __forceinline__ void share_split(split_square &to, const accumulator<
 /* Shares E^T and G^T, with the scales that let them be multiplied with q and k as they are. It
  * returns the warp's rows of dV, as G^T takes their place. */
 __device__ __forceinline__ operand<HEAD> share_e_and_g(gradient_memory &shared,
-                                                       const split_operand &u)
+                                                       const split<operand<HEAD>> &u)
 {
     const token_scales &scales = shared.scales;
-    accumulator<CHUNK> e = dots_with_u(u, shared.d_o[0]);
+    accumulator<CHUNK> e = dot_rows<1>(u, shared.d_o[0]);
     for_each_value(e, [&](int at, int half, int i) {
         int j = own_row(half);
-        e.values[at] *= j <= i ? scales.decay_between(j, i) * scales.q_scale(i) : 0;
+        float weight = scales.decay_between(j, i) * scales.q_scale(i);
+        e.values[at] *= j <= i ? weight : 0;
     });
     share_split(shared.e_transposed, e);
 
-    accumulator<CHUNK> g = dots_with_u(u, shared.between.dv[0]);
+    accumulator<CHUNK> g = dot_rows<1>(u, shared.between.dv[0]);
     for_each_value(g, [&](int at, int half, int i) {
         int j = own_row(half);
         if (j == i)
             shared.u_dot_dv[j] = g.values[at];
-        g.values[at] *= j < i ? -scales.decay_between(j, i) * scales.k_unit[i] : 0;
+        float weight = -scales.decay_between(j, i) * scales.k_unit[i];
+        g.values[at] *= j < i ? weight : 0;
     });
     const operand<HEAD> dv = load_operand<1>(shared.between.dv[0]);
     __syncthreads();
@@ -138,28 +131,39 @@ __device__ __forceinline__ operand<HEAD> share_e_and_g(gradient_memory &shared,
 __device__ __forceinline__ void add_earlier_rows(accumulator<HEAD> &c, split_square &transposed,
                                                  tile_rows rows)
 {
-    using band_of_square = shared_rows<BAND_ROWS, CHUNK, split_square::STRIDE>;
-    using band_of_tile = shared_rows<BAND_ROWS, HEAD, shared_block<CHUNK, HEAD>::STRIDE>;
+    using part = shared_transpose<shared_rows<BAND_ROWS, CHUNK, split_square::STRIDE>>;
 #pragma unroll 1
     for (int first = 0; first <= warp_row(); first += BAND_ROWS)
-#pragma unroll
-        for (int part = 0; part < 2; part++)
-            add_weighted_rows(c, shared_transpose<band_of_square>{{transposed[part].at(first, 0)}},
-                              band_of_tile{rows.at(first, 0)});
+        add_weighted_rows(
+            c, split<part>{{{transposed[0].at(first, 0)}}, {{transposed[1].at(first, 0)}}},
+            band_rows{rows.at(first, 0)});
 }
 
 /* c += A^T rows. */
 __device__ __forceinline__ void add_later_rows(accumulator<HEAD> &c, split_square &transposed,
                                                tile_rows rows)
 {
-    using cols_of_square = shared_rows<CHUNK, BAND_ROWS, split_square::STRIDE>;
-    using band_of_tile = shared_rows<BAND_ROWS, HEAD, shared_block<CHUNK, HEAD>::STRIDE>;
+    using part = shared_rows<CHUNK, BAND_ROWS, split_square::STRIDE>;
 #pragma unroll 1
     for (int first = warp_row(); first < CHUNK; first += BAND_ROWS)
+        add_weighted_rows(c,
+                          split<part>{{transposed[0].at(0, first)}, {transposed[1].at(0, first)}},
+                          band_rows{rows.at(first, 0)});
+}
+
+/* dk -= diag(e) dV S^T, half of the columns at a time, as there are no registers for more. */
+__device__ __forceinline__ void subtract_read_state(accumulator<HEAD> &dk, const operand<HEAD> &dv,
+                                                    gradient_memory &shared)
+{
+    using half_of_state = shared_rows<HEAD, HEAD / 2, shared_block<HEAD, HEAD>::STRIDE>;
+    const token_scales &scales = shared.scales;
 #pragma unroll
-        for (int part = 0; part < 2; part++)
-            add_weighted_rows(c, cols_of_square{transposed[part].at(0, first)},
-                              band_of_tile{rows.at(first, 0)});
+    for (int first = 0; first < HEAD; first += HEAD / 2) {
+        accumulator<HEAD / 2> read = {};
+        add_weighted_rows(read, dv, half_of_state{shared.state[0].at(0, first)});
+        scale_own_rows(read, [&](int i) { return scales.decay_to(i) * scales.k_unit[i]; });
+        for_each_value(read, [&](int i, int, int) { dk.values[first / 2 + i] -= read.values[i]; });
+    }
 }
 
 /* Turns the gradient of x for a fixed scale into the whole one, in which x's length has no effect.
@@ -176,7 +180,7 @@ __device__ __forceinline__ row_values through_unit(accumulator<HEAD> &gradient,
     return dots;
 }
 
-/* The value heads of a group take turns, and the same thread adds to what it wrote before. */
+/* The value heads of a group take turns, a launch each, and add to what is there. */
 __device__ __forceinline__ void add_to_output(global_rows<bf16> to, bool is_first,
                                               const accumulator<HEAD> &c, tile_rows via)
 {
@@ -192,8 +196,8 @@ __device__ __forceinline__ void add_to_output(global_rows<bf16> to, bool is_firs
 }
 
 /* Thread t writes token t's. Its log decay is a part of the sums up to it and to all later ones. */
-__device__ __forceinline__ void store_gate_gradients(const gradient_memory &shared, gate own,
-                                                     bf16 *d_b, bf16 *d_a)
+__device__ __forceinline__ void store_gate_gradients(const gradient_memory &shared, bf16 *d_b,
+                                                     bf16 *d_a)
 {
     const int token = thread_index();
     float d_log_decay = 0;
@@ -201,40 +205,49 @@ __device__ __forceinline__ void store_gate_gradients(const gradient_memory &shar
         d_log_decay += part;
     for (int t = CHUNK - 1; t >= token; t--)
         d_log_decay += shared.d_log_decay_sums[t];
-    *d_a = __float2bfloat16_rn(d_log_decay * own.decay_slope);
+    *d_a = __float2bfloat16_rn(d_log_decay * shared.scales.decay_slope[token]);
     /* A token's u is in proportion to its strength, and so is its dv. */
     float u_dot_dv = __fdividef(shared.u_dot_dv[token], shared.scales.k_unit[token]);
-    *d_b = __float2bfloat16_rn(u_dot_dv * own.odds_against);
+    *d_b = __float2bfloat16_rn(u_dot_dv * shared.scales.odds_against[token]);
 }
 
-__device__ __forceinline__ void head_gradients(gradient_memory &shared, const segment &call,
-                                               const gradient_tensors &t, chunk c, int head)
+/* A block for each chunk and key head. It works for one `member` of that head's group of value
+ * heads. */
+__global__ void __launch_bounds__(CHUNK_THREADS)
+    delta_gradients(segment call, gradient_tensors t, int member)
 {
+    auto &shared = *static_cast<gradient_memory *>(shared_memory());
     const nb_cuda_delta_scratch &scratch = call.scratch;
     const token_scales &scales = shared.scales;
-    const int key_head = head / call.group_size();
-    const bool is_first = head % call.group_size() == 0;
+    const int block = static_cast<int>(blockIdx.x), key_head_count = call.rule.heads.key_head_count;
+    const int key_head = block % key_head_count, head = key_head * call.group_size() + member;
+    const bool is_first = member == 0;
+    const chunk c = find_chunk(call, block / key_head_count);
+    if (!c.starts_in(call))
+        return;
 
     /* What reaches the keys through the state after the chunk. */
-    copy_rows<CHUNK_THREADS>(shared.r[0], c.scratch_rows(call, scratch.r, head));
+
+    copy_dense<CHUNK_THREADS>(shared.r[0], c.scratch_rows(call, scratch.r, head));
     if (c.has_later())
-        copy_rows<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.d_states, head));
-    const gate own = own_gate(call, c, head);
-    const split_operand u =
-        make_u(c.scratch_rows<float>(call, scratch.m, head, CHUNK), shared.r[0]);
-    accumulator<HEAD> dk = {};
+        copy_dense<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.d_states, head));
+
+    const accumulator<CHUNK> m = load_own_rows(c.scratch_rows<float, CHUNK>(call, scratch.m, head));
+    await_copies();
     float state_dot = 0;
-    if (c.has_later()) {
-        if (c.has_earlier())
-            state_dot = part_of_dot(shared.state[0], c.state_in(call, scratch.states, head));
-        add_weighted_rows(dk, u.rounded, shared.state[0]);
-        add_weighted_rows(dk, u.remainder, shared.state[0]);
-    }
+    if (c.has_earlier() && c.has_later())
+        state_dot = part_of_dot(shared.state[0], c.state_in(call, scratch.states, head));
+    const auto u = make_u(m, shared.r[0]);
+    accumulator<HEAD> dk = {};
+    if (c.has_later())
+        add_weighted_rows(dk, u, shared.state[0]);
     __syncthreads();
 
     copy_rows<CHUNK_THREADS>(shared.between.q[0], c.rows_of(call.qkv, key_head));
+    copy_rows<CHUNK_THREADS>(shared.k[0], c.rows_of(call.qkv, call.k_head(key_head)));
     copy_rows<CHUNK_THREADS>(shared.between.dv[0], c.rows_of(t.dqkv, call.v_head(head)));
     copy_rows<CHUNK_THREADS>(shared.d_o[0], c.rows_of(t.d_o, head));
+    const gate own = own_gate(call, c, head);
     await_copies();
     shared.scales.fill(own, shared.between.q[0], shared.k[0]);
     scale_own_rows(dk, [&](int j) { return scales.decay_from(j); });
@@ -256,20 +269,18 @@ __device__ __forceinline__ void head_gradients(gradient_memory &shared, const se
     __syncthreads();
 
     /* What keys and queries read of the state before the chunk. */
-    accumulator<HEAD> dq = {};
+
     if (c.has_earlier()) {
-        copy_rows<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.states, head));
+        copy_dense<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.states, head));
         await_copies();
-        accumulator<HEAD> read = {};
-        add_weighted_rows(read, dv, shared.state[0]);
-        scale_own_rows(read, [&](int i) { return scales.decay_to(i) * scales.k_unit[i]; });
-        for_each_value(dk, [&](int i, int, int) { dk.values[i] -= read.values[i]; });
+        subtract_read_state(dk, dv, shared);
     }
     const row_values of_k = through_unit(dk, load_operand<1>(shared.k[0]), scales.k_unit);
     const operand<HEAD> d_o = load_operand<1>(shared.d_o[0]);
     __syncwarp();
     add_to_output(c.rows_of(t.dqkv, call.k_head(key_head)), is_first, dk, shared.d_o[0]);
 
+    accumulator<HEAD> dq = {};
     if (c.has_earlier()) {
         add_weighted_rows(dq, d_o, shared.state[0]);
         scale_own_rows(dq, [&](int i) { return scales.decay_to(i) * scales.q_scale(i); });
@@ -286,24 +297,8 @@ __device__ __forceinline__ void head_gradients(gradient_memory &shared, const se
 
     if (thread_index() < c.token_count()) {
         bf16 *row = at<bf16>(t.d_gates, c.first + thread_index(), 0);
-        store_gate_gradients(shared, own, row + head, row + call.head_count() + head);
+        store_gate_gradients(shared, row + head, row + call.head_count() + head);
     }
-    __syncthreads();
-}
-
-/* A block for each chunk and key head. */
-__global__ void __launch_bounds__(CHUNK_THREADS) delta_gradients(segment call, gradient_tensors t)
-{
-    auto &shared = *static_cast<gradient_memory *>(shared_memory());
-    const int block = static_cast<int>(blockIdx.x), key_head_count = call.rule.heads.key_head_count;
-    const int key_head = block % key_head_count;
-    const chunk c = find_chunk(call, block / key_head_count);
-    if (!c.starts_in(call))
-        return;
-    copy_rows<CHUNK_THREADS>(shared.k[0], c.rows_of(call.qkv, call.k_head(key_head)));
-#pragma unroll 1
-    for (int member = 0; member < call.group_size(); member++)
-        head_gradients(shared, call, t, c, key_head * call.group_size() + member);
 }
 
 } // namespace
@@ -312,9 +307,10 @@ void make_gradients(nb_stream *s, const segment &call, nb_tensor dqkv, nb_tensor
                     nb_tensor d_o)
 {
     dim3 grid = grid_of(int64_t{call.most_chunks()} * call.rule.heads.key_head_count);
-    enqueue(s, "delta rule's gradients", delta_gradients,
-            {grid, CHUNK_THREADS, sizeof(gradient_memory)}, call,
-            gradient_tensors{dqkv, d_gates, d_o});
+    for (int member = 0; member < call.group_size(); member++)
+        enqueue(s, "delta rule's gradients", delta_gradients,
+                {grid, CHUNK_THREADS, sizeof(gradient_memory)}, call,
+                gradient_tensors{dqkv, d_gates, d_o}, member);
 }
 
 } // namespace nb::delta

@@ -79,17 +79,6 @@ struct scan_job {
     }
 };
 
-/* The warp's columns of the input, as rows. */
-__device__ __forceinline__ operand<CHUNK> transposed_input(scan_memory &shared)
-{
-    shared_transpose<decltype(shared.input[0])> input{shared.input[0]};
-    operand<CHUNK> a;
-#pragma unroll
-    for (int token = 0; token < CHUNK; token += 16)
-        a.fragments[0][token / 16] = own_fragment<1>(input, 0, token);
-    return a;
-}
-
 /* The warps' rows become the slice's columns. */
 __device__ __forceinline__ void store_transposed(global_rows<bf16> to, const accumulator<CHUNK> &c,
                                                  scan_memory &shared)
@@ -108,12 +97,7 @@ template <int Cols>
 __device__ __forceinline__ void copy_factor(shared_block<CHUNK, Cols> &to, const nb_tensor &from,
                                             const segment &call, chunk c, int head)
 {
-    copy_rows<SCAN_THREADS>(to[0], c.scratch_rows(call, from, head, Cols));
-}
-
-__device__ __forceinline__ float decay_of(const segment &call, chunk c, int head)
-{
-    return *c.scratch_rows<float>(call, call.scratch.decays, head, 1)[0];
+    copy_dense<SCAN_THREADS>(to[0], c.scratch_rows<bf16, Cols>(call, from, head));
 }
 
 /* R = V - K~ S and S' = e S + W^T R. For the forward pass it writes O = Q~ S + N V, and for the
@@ -137,25 +121,27 @@ __global__ void __launch_bounds__(SCAN_THREADS)
                                 job.slice_of(of.rows_of(call.qkv, call.v_head(job.head))));
     };
     copy_first_half(c);
-    const nb_tensor initial = call.rule.resumes ? call.rule.state : nb_tensor{};
-    accumulator<HEAD> state = job.load_state(c.has_earlier() ? states.start : initial);
+    nb_tensor initial = states.start;
+    if (!c.has_earlier())
+        initial = call.rule.resumes ? call.rule.state : nb_tensor{};
+    accumulator<HEAD> state = job.load_state(initial);
 
     for (; c.starts_in(call); c = c.moved(1)) {
         await_copies();
         copy_factor(shared.w, scratch.w, call, c, job.head);
         if (Purpose == pass::FORWARD)
             copy_factor(shared.n, scratch.n, call, c, job.head);
-        const float decay = decay_of(call, c, job.head);
+        const float decay = *c.decay_in(call, job.head);
         const operand<HEAD> before = to_operand(state);
-        const operand<CHUNK> v = transposed_input(shared);
+        const operand<CHUNK> v = load_transposed(shared.input[0]);
         accumulator<CHUNK> r = dot_rows<1>(before, shared.k_decayed[0]), output;
         const accumulator<CHUNK> values = widened(v);
         for_each_value(r, [&](int i, int, int) { r.values[i] = values.values[i] - r.values[i]; });
         if (Purpose == pass::FORWARD)
             output = dot_rows<1>(before, shared.q_net[0]);
         else if (c.has_earlier())
-            store_tile(c.state_in(call, scratch.states, job.head).from(job.first_col), state,
-                       shared.state[0]);
+            store_dense(c.state_in(call, scratch.states, job.head, job.first_col), state,
+                        shared.state[0]);
 
         await_copies();
         if (c.moved(1).starts_in(call))
@@ -163,14 +149,17 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         scale_own_rows(state, [&](int) { return decay; });
         add_weighted_rows(state, to_operand(r), shared.w[0]);
         if (Purpose == pass::FORWARD) {
-            const accumulator<CHUNK> within = dot_rows<1>(v, shared.n[0]);
-            for_each_value(output, [&](int i, int, int) { output.values[i] += within.values[i]; });
+            add_dot_rows(output, v, shared.n[0]);
             store_transposed(job.slice_of(c.rows_of(o, job.head)), output, shared);
         } else {
-            store_transposed(job.slice_of(c.scratch_rows(call, scratch.r, job.head)), r, shared);
+            store_transposed(job.slice_of(c.scratch_rows(call, scratch.r, job.head).as_global()), r,
+                             shared);
         }
     }
-    job.store_state(c.first < c.example_end ? states.end : call.rule.state, state);
+    nb_tensor final = states.end;
+    if (c.first >= c.example_end)
+        final = call.rule.state;
+    job.store_state(final, state);
 }
 
 /* With Y = W dS', it writes dV = Y + N^T dO, and steps back to dS = e dS' + Q~^T dO - K~^T Y. */
@@ -198,14 +187,14 @@ __global__ void __launch_bounds__(SCAN_THREADS)
             copy_factor(shared.q_net, scratch.q_net, call, c, job.head);
             copy_factor(shared.k_decayed, scratch.k_decayed, call, c, job.head);
         }
-        const float decay = decay_of(call, c, job.head);
-        const operand<CHUNK> d_output = transposed_input(shared);
+        const float decay = *c.decay_in(call, job.head);
+        const operand<CHUNK> d_output = load_transposed(shared.input[0]);
         accumulator<CHUNK> y = dot_rows<1>(to_operand(d_state), shared.w[0]), dv = y;
         add_weighted_rows(dv, d_output, shared.n[0]);
         store_transposed(job.slice_of(c.rows_of(dqkv, call.v_head(job.head))), dv, shared);
         if (c.has_later())
-            store_tile(c.state_in(call, scratch.d_states, job.head).from(job.first_col), d_state,
-                       shared.state[0]);
+            store_dense(c.state_in(call, scratch.d_states, job.head, job.first_col), d_state,
+                        shared.state[0]);
         if (!c.has_earlier())
             return;
 

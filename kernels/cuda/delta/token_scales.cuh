@@ -52,7 +52,7 @@ __device__ __forceinline__ gate own_gate(const segment &call, chunk c, int head)
 
 /* In shared memory. */
 struct alignas(16) token_scales {
-    float strength[CHUNK];
+    float strength[CHUNK], odds_against[CHUNK], decay_slope[CHUNK];
     float log_decay[CHUNK], log_decay_sum[CHUNK]; /* to base 2; the sum includes the token's own */
     float q_unit[CHUNK], k_unit[CHUNK];
 
@@ -72,6 +72,8 @@ struct alignas(16) token_scales {
         (is_first_half ? q_unit : k_unit)[token] = rsqrtf(squares);
         if (is_first_half) {
             strength[token] = own.strength;
+            odds_against[token] = own.odds_against;
+            decay_slope[token] = own.decay_slope;
             log_decay[token] = own.log_decay * LOG2_E;
         }
         __syncthreads();
@@ -93,10 +95,10 @@ struct alignas(16) token_scales {
     {
         return exp2_approx(log_decay_sum[i]);
     }
-    /* D_ij, which means nothing unless j <= i. */
+    /* D_ij if j <= i. Otherwise it is 1 rather than huge, so that it leaves a zero as it is. */
     __device__ float decay_between(int j, int i) const
     {
-        return exp2_approx(log_decay_sum[i] - log_decay_sum[j]);
+        return exp2_approx(fminf(log_decay_sum[i] - log_decay_sum[j], 0));
     }
     /* f_j */
     __device__ float decay_from(int j) const
