@@ -289,14 +289,14 @@ def rope_case(position: int = 30_000, layer: int = 0, **overrides: Any) -> Json:
 def newer_rope_cases() -> Json:
     heads: Json = {"num_key_value_heads": 2, "pad_token_id": None}
     factors = {"short_factor": [1, 1.1, 1.3, 2, 2.5, 3], "long_factor": [1.1, 2, 5, 9, 30, 60.5]}
-    phi = heads | {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.75}
+    phi: Json = heads | {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.75}
     phi |= {"max_position_embeddings": 131072, "rope_scaling": {"type": "su"} | factors}
     phi_options = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 9}
-    gemma3 = heads | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
-    old_gemma3 = gemma3 | {"rope_theta": 5e5, "rope_local_base_freq": 2e4}
+    gemma3: Json = heads | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
+    old_gemma3: Json = gemma3 | {"rope_theta": 5e5, "rope_local_base_freq": 2e4}
     old_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
     by_type = {"sliding_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 3e4}}
-    gemma4 = heads | {"model_type": "gemma4_unified_text", "global_head_dim": 32}
+    gemma4: Json = heads | {"model_type": "gemma4_unified_text", "global_head_dim": 32}
     yarn = {"rope_type": "yarn", "factor": 3.0, "mscale": 0.7}
     return {
         "yarn_mscale_alone": rope_case(rope_parameters=yarn),
