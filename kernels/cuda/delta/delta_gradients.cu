@@ -64,8 +64,9 @@ __device__ __forceinline__ accumulator<CHUNK> load_own_rows(dense_rows<float, CH
 {
     accumulator<CHUNK> c;
     for_each_pair(c, [&](int i, int half, int col) {
-        const auto *at = reinterpret_cast<const float2 *>(from.data + own_row(half) * CHUNK + col);
-        float2 pair = own_row(half) < from.count ? *at : float2{};
+        const auto *place =
+            reinterpret_cast<const float2 *>(from.data + own_row(half) * CHUNK + col);
+        float2 pair = own_row(half) < from.count ? *place : float2{};
         c.values[i] = pair.x;
         c.values[i + 1] = pair.y;
     });
