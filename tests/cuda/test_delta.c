@@ -179,8 +179,8 @@ static uint16_t *packed_results(const int32_t *starts, int example_count, int cl
 
 START_TEST(neither_neighbours_nor_borders_of_segments_change_an_examples_bits)
 {
-    /* Alone it crosses one border, and packed two. */
-    enum { LENGTH = SEGMENT + 100, FIRST = SEGMENT - 70 };
+    /* Alone, its chunks start in two segments, and packed in three. */
+    enum { LENGTH = SEGMENT + 150, FIRST = SEGMENT - 70 };
     uint16_t *alone = packed_results((int32_t[]){0, LENGTH}, 1, 0);
     uint16_t *packed =
         packed_results((int32_t[]){0, FIRST - 1, FIRST, FIRST + LENGTH, FIRST + LENGTH + 9}, 4, 2);
