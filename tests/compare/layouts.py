@@ -124,6 +124,7 @@ def compare(nibble: Nibble, config: Config, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     failures = []
+    torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as path, Nibble(Path(path), live.TIME_LIMIT_S) as nibble:
         for family in CONFIGS:
             for name, error in compare(nibble, CONFIGS[family], Path(path) / family).items():

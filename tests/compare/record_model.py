@@ -292,6 +292,7 @@ def newer_rope_cases() -> Json:
     phi: Json = heads | {"model_type": "phi3", "hidden_size": 32, "partial_rotary_factor": 0.75}
     phi |= {"max_position_embeddings": 131072, "rope_scaling": {"type": "su"} | factors}
     phi_options = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 9}
+    other_phi: Json = phi | {"rope_scaling": phi_options | factors}
     gemma3: Json = heads | {"model_type": "gemma3_text", "sliding_window_pattern": 2}
     old_gemma3: Json = gemma3 | {"rope_theta": 5e5, "rope_local_base_freq": 2e4}
     old_gemma3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -304,7 +305,7 @@ def newer_rope_cases() -> Json:
         "ministral3": rope_case(40_000, model_type="ministral3", **heads),
         "longrope_last_short": rope_case(4095, **phi),
         "longrope_first_long": rope_case(4096, **phi),
-        "longrope_options": rope_case(100, **phi | {"rope_scaling": phi_options | factors}),
+        "longrope_options": rope_case(100, **other_phi),
         "qwen3_5": rope_case(
             layer=1, model_type="qwen3_5_text", full_attention_interval=2, **heads
         ),
