@@ -9,11 +9,23 @@ namespace nb
 /* A weight, as a kernel's argument. */
 struct packed_weight {
     nb_weight w;
-    float nf4_levels[16];
+    float levels[16]; /* of the codes, if they have four bits */
 
     explicit packed_weight(const nb_weight &weight) : w(weight)
     {
-        memcpy(nf4_levels, nb_nf4_levels, sizeof nf4_levels);
+        memcpy(levels, w.format == NB_WEIGHT_MXFP4 ? nb_mxfp4_levels : nb_nf4_levels,
+               sizeof levels);
+    }
+
+    /* In shared memory they lie one to a bank, whereas constant memory serves a warp one address at
+     * a time. A barrier must follow. */
+    __device__ void share_levels(float *to) const
+    {
+        if (threadIdx.x == 0) {
+#pragma unroll
+            for (unsigned code = 0; code < NB_COUNT(levels); code++)
+                to[code] = levels[code];
+        }
     }
 };
 
@@ -35,21 +47,33 @@ struct fp8_decoder {
     {
     }
 
-    /* As nb_weight_decode. Rows and columns fit 32 bits, in which division is far cheaper. */
-    __device__ float8 operator()(const nb_weight &w, int64_t row, int64_t col) const
+    /* As nb_fp8_to_float. */
+    __device__ static float8 values_of(uint64_t codes)
     {
-        auto block_rows = static_cast<uint32_t>(w.block.rows);
-        auto block_cols = static_cast<uint32_t>(w.block.cols), first = static_cast<uint32_t>(col);
-        uint64_t row_blocks = NB_CEIL_DIV(static_cast<uint32_t>(w.cols), block_cols);
-        const float *scales = w.scales + static_cast<uint32_t>(row) / block_rows * row_blocks;
-        uint64_t codes =
-            static_cast<const uint64_t *>(w.values)[(row * w.cols + col) / VECTOR_VALUES];
         float8 x;
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++) {
             auto half = static_cast<uint16_t>(static_cast<int8_t>(codes >> 8 * i) * 128 & 0xbf80);
             x[i] = __half2float(__half_raw{half}) * 256;
         }
+        return x;
+    }
+
+    /* As nb_fp8_row_scales. Rows and columns fit 32 bits, in which division is far cheaper. */
+    __device__ static const float *row_scales(const nb_weight &w, int64_t row)
+    {
+        uint64_t row_blocks =
+            NB_CEIL_DIV(static_cast<uint32_t>(w.cols), static_cast<uint32_t>(w.block.cols));
+        return w.scales +
+               static_cast<uint32_t>(row) / static_cast<uint32_t>(w.block.rows) * row_blocks;
+    }
+
+    __device__ float8 operator()(const nb_weight &w, int64_t row, int64_t col) const
+    {
+        auto block_cols = static_cast<uint32_t>(w.block.cols), first = static_cast<uint32_t>(col);
+        const float *scales = row_scales(w, row);
+        float8 x = values_of(
+            static_cast<const uint64_t *>(w.values)[(row * w.cols + col) / VECTOR_VALUES]);
         if (block_cols % VECTOR_VALUES == 0) {
             float scale = scales[first / block_cols];
 #pragma unroll
@@ -64,29 +88,29 @@ struct fp8_decoder {
     }
 };
 
+/* As nb_nf4_block_scale. The intrinsics keep the product and the sum from being fused. */
+__device__ __forceinline__ float double_quantized_scale(const nb_weight &w, uint32_t scale_code,
+                                                        float group_scale)
+{
+    return __fadd_rn(__fmul_rn(w.scale_levels[scale_code], group_scale), w.scale_offset);
+}
+
 template <bool is_double_quantized> struct nf4_decoder {
-    /* In shared memory, one to a bank. Constant memory serves a warp one address at a time. */
     float *levels;
 
     __device__ explicit nf4_decoder(const packed_weight &packed)
         : levels(static_cast<float *>(shared_memory()) + WARP_LANES)
     {
-        if (threadIdx.x == 0) {
-#pragma unroll
-            for (unsigned code = 0; code < NB_COUNT(packed.nf4_levels); code++)
-                levels[code] = packed.nf4_levels[code];
-        }
+        packed.share_levels(levels);
         __syncthreads();
     }
 
-    /* As nb_nf4_block_scale. The intrinsics keep the product and the sum from being fused. */
     __device__ static float block_scale(const nb_weight &w, uint64_t block)
     {
         if (!is_double_quantized)
             return w.scales[block];
-        return __fadd_rn(__fmul_rn(w.scale_levels[w.scale_codes[block]],
-                                   w.group_scales[block / NB_NF4_GROUP_BLOCKS]),
-                         w.scale_offset);
+        return double_quantized_scale(w, w.scale_codes[block],
+                                      w.group_scales[block / NB_NF4_GROUP_BLOCKS]);
     }
 
     __device__ float8 operator()(const nb_weight &w, int64_t row, int64_t col) const
