@@ -81,12 +81,18 @@ __device__ __forceinline__ void copy_step(stage &to, const nb_tensor &x,
     const int row = thread_index() / STEP_VECTORS,
               col = thread_index() % STEP_VECTORS * VECTOR_VALUES;
     const bool has_col = k + col < x.cols;
-    const bf16 *from = at<bf16>(x, 0, has_col ? k + col : 0);
+    const int rows_inside = has_col ? row_count - row : 0;
+    /* So that a row's address takes one instruction. */
+    const auto *from = reinterpret_cast<const char *>(at<bf16>(x, 0, has_col ? k + col : 0));
+    const auto stride_bytes = static_cast<uint32_t>(x.stride * int64_t{sizeof(bf16)});
 #pragma unroll
     for (int band = 0; band < TILE_BANDS; band++) {
-        if (band * BAND_ROWS < row_count)
-            cp_async(to.x[0].at(band * BAND_ROWS + row, col), from + indices[band] * x.stride,
-                     has_col && band * BAND_ROWS + row < row_count);
+        /* A branch for each band would cost more than the zeros that it saves. */
+        if (band == TILE_BANDS / 2 && row_count <= band * BAND_ROWS)
+            break;
+        cp_async(to.x[0].at(band * BAND_ROWS + row, col),
+                 from + uint64_t{static_cast<uint32_t>(indices[band])} * stride_bytes,
+                 band * BAND_ROWS < rows_inside);
     }
 }
 
@@ -290,6 +296,7 @@ __global__ void __launch_bounds__(THREADS, 2) grouped_product_kernel(const produ
 
 void run(nb_stream *s, direction way, const product_job &job)
 {
+    NB_ASSERT(job.x.t.stride <= INT32_MAX);
     enqueue(s, "a product of the experts",
             way == direction::forward ? grouped_product_kernel<direction::forward>
                                       : grouped_product_kernel<direction::backward>,

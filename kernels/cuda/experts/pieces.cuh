@@ -82,7 +82,7 @@ struct piece {
         uint4 vectors[PIECE_VECTORS];
 #pragma unroll
         for (int v = 0; v < PIECE_VECTORS; v++) {
-            /* A code to a byte, so that one instruction picks out each. */
+            /* Each byte's first code, and each byte's second. */
             const uint32_t spread[] = {words[v] >> first_shift & 0x0f0f0f0fU,
                                        words[v] >> (4 - first_shift) & 0x0f0f0f0fU};
             float8 x;
