@@ -54,11 +54,14 @@ INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
     return word >> ((uvec){0, 4, 8, 12, 16, 20, 24, 28} ^ first_bit);
 }
 
-INLINE vec look_up_levels(uvec codes, const float levels[16])
+INLINE vec look_up_levels(uvec codes, nb_weight_format format)
 {
-    /* A permute reads the low three bits of a lane, and the fourth picks between two of them. */
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), (__m256i)codes),
-                            _mm256_permutevar8x32_ps(load(levels + 8), (__m256i)codes),
+    /* A permute reads the low three bits of a lane. The fourth is MXFP4's sign, and in NF4 picks
+     * between two permutes. */
+    vec low = _mm256_permutevar8x32_ps(load(levels_of(format)), (__m256i)codes);
+    if (format == NB_WEIGHT_MXFP4)
+        return (vec)((uvec)low | (codes << 28 & 1U << 31));
+    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(nb_nf4_levels + 8), (__m256i)codes),
                             (vec)(codes << 28));
 }
 

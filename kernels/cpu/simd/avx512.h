@@ -53,9 +53,9 @@ INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
     return (uvec)((bytes >> first_bit) | (bytes << (28 + first_bit)));
 }
 
-INLINE vec look_up_levels(uvec codes, const float levels[16])
+INLINE vec look_up_levels(uvec codes, nb_weight_format format)
 {
-    return _mm512_permutexvar_ps((__m512i)codes, load(levels));
+    return _mm512_permutexvar_ps((__m512i)codes, load(levels_of(format)));
 }
 
 /* Interleaving row i with row i + 8, four times over, is a transposition. */

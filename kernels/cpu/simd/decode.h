@@ -5,12 +5,7 @@
 
 enum { BLOCK_BYTES = NB_NF4_BLOCK_VALUES / 2 };
 
-/* In these three, `format` is NF4 or MXFP4, and a constant once they are inlined. */
-INLINE const float *levels_of(nb_weight_format format)
-{
-    return format == NB_WEIGHT_NF4 ? nb_nf4_levels : nb_mxfp4_levels;
-}
-
+/* In these two, `format` is NF4 or MXFP4, and a constant once they are inlined. */
 INLINE uint32_t first_bit_of(nb_weight_format format)
 {
     return format == NB_WEIGHT_NF4 ? 4 : 0;
@@ -18,7 +13,7 @@ INLINE uint32_t first_bit_of(nb_weight_format format)
 
 INLINE vec decode_codes(const uint8_t *pairs, nb_weight_format format, float scale)
 {
-    return look_up_levels(load_codes(pairs, first_bit_of(format)), levels_of(format)) * scale;
+    return look_up_levels(load_codes(pairs, first_bit_of(format)), format) * scale;
 }
 
 /* Whole vectors within a block are looked up; the definition does the values between them. */

@@ -40,11 +40,11 @@ INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
     return (uint32_t)word >> ((uvec){0, 4, 8, 12} ^ first_bit);
 }
 
-INLINE vec look_up_levels(uvec codes, const float levels[16])
+INLINE vec look_up_levels(uvec codes, nb_weight_format format)
 {
     /* The table is looked up by bytes: level c is bytes 4 c to 4 c + 3. */
     uvec bytes = (codes & 15) * 0x04040404U + 0x03020100U;
-    return (vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)levels), (uint8x16_t)bytes);
+    return (vec)vqtbl4q_u8(vld1q_u8_x4((const uint8_t *)levels_of(format)), (uint8x16_t)bytes);
 }
 
 INLINE void transpose_square(vec rows[LANES])

@@ -169,8 +169,7 @@ INLINE void pack_codes_straight(patch p, const nb_weight *w, nb_dtype dtype)
 /* The value of one of the eight codes in each lane. */
 INLINE vec decode_code(vec words, uint32_t code, nb_weight_format format, vec scale)
 {
-    return look_up_levels((uvec)words >> (4 * code ^ first_bit_of(format)), levels_of(format)) *
-           scale;
+    return look_up_levels((uvec)words >> (4 * code ^ first_bit_of(format)), format) * scale;
 }
 
 /* Packs one block from each of LANES rows. It transposes the codes, eight to a word, rather than

@@ -40,8 +40,9 @@ INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit)
                   second >> second_bit};
 }
 
-INLINE vec look_up_levels(uvec codes, const float levels[16])
+INLINE vec look_up_levels(uvec codes, nb_weight_format format)
 {
+    const float *levels = levels_of(format);
     return (vec){levels[codes[0] & 15], levels[codes[1] & 15], levels[codes[2] & 15],
                  levels[codes[3] & 15]};
 }

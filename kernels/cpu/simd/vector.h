@@ -44,8 +44,8 @@ INLINE vec load_f16(const uint16_t *from);
 /* The LANES codes of pairs[LANES / 2], each in the low four bits of a lane. The first code of a
  * pair starts at first_bit, which is 0 or 4. */
 INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit);
-/* The level that each lane's low four bits name. */
-INLINE vec look_up_levels(uvec codes, const float levels[16]);
+/* The level that each lane's low four bits name, for a constant format: NF4 or MXFP4. */
+INLINE vec look_up_levels(uvec codes, nb_weight_format format);
 INLINE void transpose_square(vec rows[LANES]);
 #ifdef HAS_BF16_DOT
 /* c + the two products of the bf16 halves of a and b, in each lane. */
@@ -58,6 +58,11 @@ INLINE vec round_to_pairs(vec low, vec high);
 #endif
 
 /* -- The same for all -- */
+
+INLINE const float *levels_of(nb_weight_format format)
+{
+    return format == NB_WEIGHT_NF4 ? nb_nf4_levels : nb_mxfp4_levels;
+}
 
 /* Asks for the cache line at base + offset_bytes, which may lie outside any object. */
 INLINE void prefetch(const void *base, int64_t offset_bytes)
