@@ -186,7 +186,7 @@ const nb_case nb_cases[] = {
      .scales.is_single_quantized = true, .experts = {5, 2, 21}, .rank = 5,
      .activation = NB_GELU_TANH},
     {"experts in mxfp4, clamped", nb_case_experts, .tokens = 21, .width = 96,
-     .format = NB_WEIGHT_MXFP4, .experts = {4, 2, 32}, .has_bias = true, .clamp = {30, 1.702F},
+     .format = NB_WEIGHT_MXFP4, .experts = {4, 2, 32}, .has_bias = true, .clamp = {7, 1.702F},
      .rank = 16},
     {"experts in fp8, down adapted", nb_case_experts, .tokens = 9, .width = 136,
      .format = NB_WEIGHT_FP8, .scales.block = {128, 128}, .experts = {3, 1, 128}, .rank = 33,

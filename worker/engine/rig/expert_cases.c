@@ -69,6 +69,20 @@ static nb_linear_part make_stack(nb_rig *rig, const nb_case *c, int part_index, 
     return part;
 }
 
+/* Takes two in seven of gate and up far past the clamp. One that lay near it could be rounded to
+ * the other side, where its gradient is wholly different. */
+static nb_weight make_clamping_bias(nb_rig *rig, const nb_case *c)
+{
+    int64_t rows = c->experts.count, cols = 2 * (int64_t)c->experts.width;
+    uint16_t *values = nb_alloc((size_t)(rows * cols), sizeof *values);
+    const float in_limits[] = {2, 0.1F, 0, -0.05F, -2, 0.03F, -0.1F};
+    for (int64_t i = 0; i < rows * cols; i++)
+        values[i] = nb_bf16_from_float(c->clamp.limit * in_limits[(size_t)i % NB_COUNT(in_limits)]);
+    nb_tensor bias = nb_rig_upload(rig, "bias", NB_BF16, 1, rows * cols, values);
+    free(values);
+    return (nb_weight){NB_WEIGHT_BF16, rows, cols, .values = bias.data};
+}
+
 void nb_case_experts(nb_rig *rig, const nb_case *c)
 {
     int64_t width = c->experts.width, row_count = c->tokens * c->experts.chosen_count;
@@ -76,6 +90,8 @@ void nb_case_experts(nb_rig *rig, const nb_case *c)
     nb_experts experts = {c->experts, .lora_scale = 0.3F, .activation = c->activation,
                           .clamp = c->clamp};
     experts.gate_up = make_stack(rig, c, 0, 2 * width, c->width);
+    if (c->clamp.limit > 4) /* which random values do not reach */
+        experts.gate_up.bias = make_clamping_bias(rig, c);
     experts.down = make_stack(rig, c, 1, c->width, width);
     experts.kept_gate_up = nb_rig_random(rig, "kept gate and up", row_count, 2 * width);
     /* By default, such that gate and up are of the order of 1. */
