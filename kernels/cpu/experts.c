@@ -13,7 +13,7 @@
 
 /* -- Scratch -- */
 
-/* All fp32. */
+/* Each is laid out as fp32. An operand in bf16 takes the first half of each row. */
 typedef struct {
     nb_tensor outer;      /* [rows, D]: the wave's x or dy, and later its results */
     nb_tensor inner;      /* [rows, F]: m or dm */
@@ -58,6 +58,8 @@ nb_scratch_need nb_experts_need(const nb_routines *routines, const nb_kernel_lim
                              .shared = lay_out(NULL, routines, limits).float_count};
 }
 
+typedef enum { FORWARD, BACKWARD } direction;
+
 typedef struct {
     const nb_stream *stream;
     const nb_routines *routines;
@@ -65,7 +67,7 @@ typedef struct {
     nb_expert_glu form;
     nb_tensor weights, d_weights;
     nb_tensor out, addend; /* y and the residual, or dx */
-    bool is_forward;
+    direction pass;
     workspace w;
     nb_wave wave;
 } experts_job;
@@ -139,7 +141,8 @@ static void add_to_token(const void *context, int64_t t, int thread)
             continue;
         if (i == 0 && job->addend.data)
             nb_load_row(job->routines, sum, job->addend, token);
-        float weight = job->is_forward ? *element_of(job->weights, nb_choice_of(wave, row)) : 1;
+        float weight =
+            job->pass == FORWARD ? *element_of(job->weights, nb_choice_of(wave, row)) : 1;
         job->routines->add_scaled(sum, i > 0 || job->addend.data ? sum : NULL,
                                   nb_row(job->w.outer, row), weight, job->out.cols);
         if (i == k - 1)
@@ -205,8 +208,6 @@ static nb_term term_of(nb_tensor left, const nb_group *group, nb_right right)
 {
     return (nb_term){nb_left_of(rows_of_group(left, group)), right, .depth = left.cols};
 }
-
-typedef enum { FORWARD, BACKWARD } direction;
 
 /* Returns u = lora_scale x A^T, or backward du = lora_scale dy B, in the routines' dtype. It is
  * absent if the part is not adapted. */
@@ -330,7 +331,7 @@ void nb_cpu_experts(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
     experts_job job = job_of(s, x, routing, experts);
     job.out = y;
     job.addend = residual;
-    job.is_forward = true;
+    job.pass = FORWARD;
     const nb_tensor m = nb_narrowed_view(job.routines, job.w.inner);
     while (nb_wave_advance(&job.wave)) {
         apply(&job, kept_of(&job), gather(&job, x), &experts->gate_up);
@@ -348,6 +349,7 @@ void nb_cpu_experts_backward(nb_stream *s, nb_tensor dx, nb_tensor d_weights, nb
     const nb_linear_part *gate_up = &experts->gate_up, *down = &experts->down;
     experts_job job = job_of(s, x, routing, experts);
     job.out = dx;
+    job.pass = BACKWARD;
     job.d_weights = d_weights;
     clear_gradients(s, gate_up);
     clear_gradients(s, down);
