@@ -102,9 +102,6 @@ __device__ __forceinline__ void store_through_glu(const outputs &out, tile_sums 
         store(at<bf16>(out.y, own.first_row + row, up_col), up);
         if (!out.glu.m.data)
             continue;
-        /* From the values that the backward pass will see. */
-        gate = widen(narrow(gate));
-        up = widen(narrow(up));
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++)
             m[i] = apply_glu(out.glu.form, gate[i], up[i]).m;
