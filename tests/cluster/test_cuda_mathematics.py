@@ -8,14 +8,22 @@ from compare.mathematics import ours, outcome
 from compare.mathematics.cases import CUDA_CASES
 from support.checkpoints import FAMILIES
 from support.emulator import emulated_gpus
+from support.layers import family_of
+
+# What these add does not repay the emulator's time on every run, so tests/long has them.
+LONG_NAMES = {
+    *("qwen3_5-upper", "gemma3", "phi3-partial", "mistral3-fp8"),
+    *("gemma4", "gemma4-multimodal", "gemma4-lenders", "gemma4-k-as-v"),
+}
+LONG_CASES = [case for case in CUDA_CASES if case.name in LONG_NAMES]
+SHORT_CASES = [case for case in CUDA_CASES if case.name not in LONG_NAMES]
 
 
 def test_every_family_has_a_case():
-    assert {case.checkpoint.config["model_type"] for case in CUDA_CASES} == set(FAMILIES)
+    assert {family_of(case.checkpoint.config) for case in SHORT_CASES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("case", CUDA_CASES, ids=lambda case: case.name)
-def test_train_eval_and_generate_match_the_python_stack(nibble, tmp_path, case):
+def check_against_the_python_stack(nibble, tmp_path, case):
     job = case.write(tmp_path)
     expected = outcome.load(case.name, job)
 
@@ -26,3 +34,8 @@ def test_train_eval_and_generate_match_the_python_stack(nibble, tmp_path, case):
     texts = [(actual.base.text, expected.base.text), (actual.adapted.text, expected.adapted.text)]
     shared_length = sum(len(os.path.commonprefix(pair)) for pair in texts)  # noqa: RUF071 (texts)
     assert shared_length > sum(len(text) for _, text in texts) / 3
+
+
+@pytest.mark.parametrize("case", SHORT_CASES, ids=lambda case: case.name)
+def test_train_eval_and_generate_match_the_python_stack(nibble, tmp_path, case):
+    check_against_the_python_stack(nibble, tmp_path, case)

@@ -105,8 +105,8 @@ def _has_bias(text: Config, module: str) -> bool:
 
 
 def _is_tied(config: Config) -> bool:
-    by_default = family_of(config) in ("smollm3", *GEMMAS) or config["model_type"] == "mistral3"
-    return bool(config.get("tie_word_embeddings", by_default))
+    """mistral3 is tied by default too, but Mistral Small stores a head, which then prevails."""
+    return bool(config.get("tie_word_embeddings", family_of(config) in ("smollm3", *GEMMAS)))
 
 
 def _generate_text_weights(text: Config, is_tied: bool) -> Weights:

@@ -17,17 +17,25 @@ def masked_row(ids: list[int], prompt_length: int) -> Row:
     return {"input_ids": ids, "labels": [IGNORED] * prompt_length + ids[prompt_length:]}
 
 
-def token_rows(
-    count: int, shortest: int = 5, longest: int = 40, vocab_size: int = TINY_VOCAB_SIZE
+def rows_of_lengths(
+    lengths: Iterable[int], vocab_size: int = TINY_VOCAB_SIZE, longest_prompt: int | None = None
 ) -> list[Row]:
-    """Rows of uneven lengths, each with a masked prompt and at least one target."""
+    """Each has a masked prompt and at least one target."""
     rows = []
-    for index, length in enumerate(draws.integers("lengths", count, shortest, longest + 1)):
-        (prompt_length,) = draws.integers(f"prompt {index}", 1, 1, length)
+    for index, length in enumerate(lengths):
+        limit = min(length, longest_prompt + 1) if longest_prompt else length
+        (prompt_length,) = draws.integers(f"prompt {index}", 1, 1, limit)
         rows.append(
             masked_row(draws.integers(f"row {index}", length, 0, vocab_size), prompt_length)
         )
     return rows
+
+
+def token_rows(
+    count: int, shortest: int = 5, longest: int = 40, vocab_size: int = TINY_VOCAB_SIZE
+) -> list[Row]:
+    """Rows of uneven lengths."""
+    return rows_of_lengths(draws.integers("lengths", count, shortest, longest + 1), vocab_size)
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> Path:

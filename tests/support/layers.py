@@ -101,7 +101,7 @@ def linear_shapes(text: Config) -> Shapes:
     """Every linear module but the head, named within the text model."""
     hidden, layer_count = text["hidden_size"], text["num_hidden_layers"]
     own_input = layer_input_size(text)
-    shapes = {}
+    shapes: Shapes = {}
     for layer in range(layer_count):
         is_delta = has_delta_rule(text, layer)
         modules = _delta_rule_shapes(text) if is_delta else _attention_shapes(text, layer)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from support import draws
 from support.adapters import Adapter
-from support.checkpoints import Checkpoint, tiny_config
-from support.data import token_rows, write_rows
-from support.layers import head_size
+from support.checkpoints import Checkpoint, Config, linear_shapes, tiny_config
+from support.data import rows_of_lengths, write_rows
+from support.layers import family_of, head_size
+from support.multimodal import multimodal
 from support.quantized import Fp8, Nf4
 
 
@@ -44,17 +47,20 @@ class Case:
     checkpoint: Checkpoint
     adapter: Adapter = field(default_factory=Adapter)
     settings: Settings = field(default_factory=Settings)
-    row_count: int = 10  # so each epoch ends with a short step
+    # Ten, so each epoch ends with a short step.
+    row_lengths: tuple[int, ...] = tuple(draws.integers("lengths", 10, 5, 41))
     prompt: str = "The moon is not at home."
+    longest_masked: int | None = None
 
     def write(self, folder: Path) -> Job:
+        rows = rows_of_lengths(self.row_lengths, longest_prompt=self.longest_masked)
         return Job(
             model=self.checkpoint.write(folder / "model"),
             adapter=self.adapter.write(folder / "adapter", self.checkpoint.config),
-            data=write_rows(folder / "data.jsonl", token_rows(self.row_count)),
+            data=write_rows(folder / "data.jsonl", rows),
             settings=self.settings,
             prompt=self.prompt,
-            new_token_count=24,  # longer than every window, as most rows are
+            new_token_count=24,  # longer than most windows, as most rows are
         )
 
 
@@ -68,6 +74,65 @@ def _packed_case(name: str, checkpoint: Checkpoint, quant: str = "nf4") -> Case:
 _UNEVEN = tiny_config("qwen3", intermediate_size=192)
 _FOR_CUDA = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 _OTHER_PROMPT = "The sun is not at home."  # where two tokens nearly tie after the usual one
+
+# For a subject after which no two tokens nearly tie. The long one outlasts a chunk of the delta
+# rule, a tile of attention and every window.
+_SHORT_PROMPT = "The {} is not at home."
+_LONG_PROMPT = (
+    "The {} is not at home, and the sun has gone to look for it behind the hills, "
+    "where the old river turns north."
+)
+# On either side of LongRoPE's original length, and one that is longer than a tile of attention.
+_ROWS = (32, 9, 12, 33, 5, 20, 70)
+# Of three chunks, one and just over one, and shorter than the convolution.
+_DELTA_ROWS = (64, 3, 12, 2, 65, 20, 135)
+_PAIR = ["sliding_attention", "full_attention"]
+_SOFT_CAP = {"final_logit_softcapping": 10.0}  # a lower one brings the likeliest tokens to ties
+_ONE_KV_HEAD = {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def _long_case(
+    name: str,
+    checkpoint: Checkpoint,
+    adapter: Adapter,
+    quant: str = "nf4",
+    prompt: str = Case.prompt,
+) -> Case:
+    """With fewer and longer rows, which still share micro-batches."""
+    rows = _DELTA_ROWS if family_of(checkpoint.config) == "qwen3_5" else _ROWS
+    settings = Settings(quant=quant, batch_size=3, micro_batch_tokens=96)
+    # A step with few targets would not average out bf16's rounding.
+    return Case(name, checkpoint, adapter, settings, rows, prompt, longest_masked=4)
+
+
+def _longrope(pair_count: int) -> Config:
+    return {
+        "short_factor": [1 + pair / 32 for pair in range(pair_count)],
+        "long_factor": [1.25 + pair / 2 for pair in range(pair_count)],
+    }
+
+
+def _sharing_gemma4(layer_types: list[str], borrower_count: int, **changes: Any) -> Config:
+    """With the smallest heads that CUDA takes, unless `changes` has others."""
+    layers = {
+        "num_hidden_layers": len(layer_types),
+        "layer_types": layer_types,
+        "num_kv_shared_layers": borrower_count,
+    }
+    return tiny_config("gemma4", **_FOR_CUDA, **_SOFT_CAP, global_head_dim=128) | layers | changes
+
+
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2.0,
+    "beta_slow": 0.25,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 
 CASES = (
     Case(
@@ -368,7 +433,272 @@ CASES = (
         ),
     ),
     _packed_case("quantized-to-fp8", Checkpoint(tiny_config(intermediate_size=192)), quant="fp8"),
+    _long_case(
+        "qwen3_5",
+        # By default a quarter of each head is turned.
+        Checkpoint(
+            tiny_config(
+                "qwen3_5",
+                **_ONE_KV_HEAD,
+                head_dim=256,
+                linear_num_key_heads=2,
+                linear_num_value_heads=8,
+                rms_norm_eps=1e-4,
+            )
+        ),
+        Adapter(rank=2),
+        prompt=_LONG_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "qwen3_5-multimodal",
+        Checkpoint(
+            multimodal(
+                tiny_config(
+                    "qwen3_5",
+                    **_FOR_CUDA,
+                    num_hidden_layers=3,
+                    layer_types=["linear_attention", "linear_attention", "full_attention"],
+                    linear_num_key_heads=2,
+                    tie_word_embeddings=True,
+                    rope_parameters={
+                        "rope_type": "default",
+                        "rope_theta": 500,
+                        "partial_rotary_factor": 0.5,
+                        "mrope_interleaved": True,
+                        "mrope_section": [6, 5, 5],
+                    },
+                )
+            ),
+            file_count=2,
+            quantization=Fp8(skipped=("lm_head", "in_proj_a", "in_proj_b")),
+        ),
+        Adapter(rank=2, targets=("in_proj_a", "in_proj_z", "q_proj", "down_proj")),
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "qwen3_5-upper",
+        Checkpoint(
+            tiny_config(
+                "qwen3_5",
+                **_FOR_CUDA,
+                num_hidden_layers=3,
+                linear_num_value_heads=8,
+                attention_bias=True,
+            ),
+            dtype="float16",
+        ),
+        Adapter(rank=2, targets=("in_proj_b", "out_proj", "k_proj"), layers=(1, 2)),
+        quant="none",
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "gemma3",
+        # With the keys of the first releases, and a hidden size whose root bf16 cannot hold.
+        Checkpoint(
+            tiny_config(
+                "gemma3",
+                **_ONE_KV_HEAD,
+                hidden_size=128,
+                head_dim=256,
+                query_pre_attn_scalar=168,
+                layer_types=None,
+                sliding_window_pattern=2,
+                rope_theta=5000.0,
+                rope_local_base_freq=100.0,
+                rope_scaling={"rope_type": "linear", "factor": 8.0},
+                **_SOFT_CAP,
+            )
+        ),
+        Adapter(rank=2),
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "gemma3-multimodal",
+        Checkpoint(
+            multimodal(
+                tiny_config(
+                    "gemma3",
+                    **_FOR_CUDA,
+                    query_pre_attn_scalar=64,
+                    sliding_window=40,
+                    rope_parameters={
+                        "full_attention": {"rope_type": "linear", "factor": 4.0},
+                        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+                    },
+                )
+            ),
+            quantization=Nf4(),
+        ),
+        Adapter(rank=2, targets=("q_proj", "v_proj", "gate_proj")),
+        prompt=_LONG_PROMPT.format("king"),
+    ),
+    _long_case(
+        "gemma4",
+        # Layers 1 and 2 each lend to two others. Only a large epsilon shows the scales of the
+        # per-layer inputs, as a norm follows each.
+        Checkpoint(
+            _sharing_gemma4(
+                ["sliding_attention", *_PAIR * 3], 4, intermediate_size=64, rms_norm_eps=0.1
+            )
+        ),
+        Adapter(rank=1, alpha=2),  # larger steps through seven layers magnify bf16's rounding
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "gemma4-multimodal",
+        Checkpoint(
+            multimodal(
+                _sharing_gemma4(
+                    _PAIR * 2, 2, head_dim=256, global_head_dim=512, use_double_wide_mlp=True
+                )
+            ),
+            file_count=3,
+        ),
+        Adapter(rank=1),
+        prompt=_SHORT_PROMPT.format("tailor"),
+    ),
+    _long_case(
+        "gemma4-lenders",
+        Checkpoint(_sharing_gemma4(_PAIR * 2, 2, sliding_window=40, hidden_size=128)),
+        Adapter(rank=2, targets=("k_proj", "v_proj")),
+        quant="none",
+        prompt=_LONG_PROMPT.format("cat"),
+    ),
+    _long_case(
+        "gemma4-upper",
+        # One lender is adapted, and the other is below the lowest adapted layer.
+        Checkpoint(_sharing_gemma4(_PAIR * 2, 2, use_double_wide_mlp=True)),
+        Adapter(
+            rank=2, targets=("q_proj", "k_proj", "up_proj", "per_layer_input_gate"), layers=(1, 3)
+        ),
+        quant="fp8",
+    ),
+    _long_case(
+        "gemma4-k-as-v",
+        Checkpoint(
+            _sharing_gemma4(
+                _PAIR * 2,
+                2,
+                hidden_size_per_layer_input=0,
+                attention_k_eq_v=True,
+                num_global_key_value_heads=2,
+                tie_word_embeddings=False,
+                final_logit_softcapping=None,
+                rope_parameters={
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+                    "full_attention": {
+                        "rope_type": "proportional",
+                        "rope_theta": 50.0,
+                        "partial_rotary_factor": 0.5,
+                        "factor": 2.0,
+                    },
+                },
+            ),
+            quantization=Nf4(),
+        ),
+        Adapter(rank=2, targets=("k_proj", "o_proj")),
+    ),
+    _long_case(
+        "gemma4_unified",
+        Checkpoint(
+            multimodal(
+                tiny_config(
+                    "gemma4_unified",
+                    **_SOFT_CAP,
+                    num_attention_heads=2,
+                    head_dim=256,
+                    global_head_dim=512,
+                )
+            )
+        ),
+        Adapter(rank=1),
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "phi3",
+        # The prompt is shorter than the original length, and its continuation passes that.
+        Checkpoint(
+            tiny_config(
+                "phi3",
+                hidden_size=192,
+                num_attention_heads=2,
+                sliding_window=20,
+                original_max_position_embeddings=32,
+                rope_scaling={"type": "longrope", **_longrope(48)},
+            )
+        ),
+        Adapter(rank=2),
+    ),
+    _long_case(
+        "phi3-partial",
+        # As Phi-4-mini: 96 of a head's 128 are turned.
+        Checkpoint(
+            tiny_config(
+                "phi3",
+                **_ONE_KV_HEAD,
+                hidden_size=256,
+                tie_word_embeddings=True,
+                original_max_position_embeddings=32,
+                rope_parameters={
+                    "rope_type": "longrope",
+                    "rope_theta": 500.0,
+                    "partial_rotary_factor": 0.75,
+                    "original_max_position_embeddings": 32,
+                    **_longrope(48),
+                },
+            )
+        ),
+        Adapter(rank=2, targets=("qkv_proj",)),
+        quant="none",
+        prompt=_LONG_PROMPT.format("moon"),
+    ),
+    _long_case(
+        "phi3-prequantized",
+        Checkpoint(tiny_config("phi3"), quantization=Nf4()),
+        Adapter(rank=2, targets=("o_proj", "gate_up_proj")),
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "ministral3",
+        Checkpoint(
+            tiny_config(
+                "ministral3",
+                **_ONE_KV_HEAD,
+                head_dim=128,
+                rope_parameters=_MINISTRAL_ROPE | {"mscale_all_dim": 0.5},
+            )
+        ),
+        Adapter(rank=2),
+    ),
+    _long_case(
+        "mistral3-fp8",
+        Checkpoint(
+            multimodal(
+                tiny_config(
+                    "ministral3",
+                    **_FOR_CUDA,
+                    tie_word_embeddings=True,
+                    rope_parameters=_MINISTRAL_ROPE,
+                )
+            ),
+            quantization=Fp8("fp8", "tensor", "bfloat16"),
+        ),
+        Adapter(rank=2, targets=("q_proj", "k_proj", "down_proj")),
+        prompt=_LONG_PROMPT.format("moon"),
+    ),
+    _long_case(
+        "mistral3",
+        # As Mistral Small: the config ties the head by default, but the files hold another.
+        Checkpoint(multimodal(tiny_config("mistral", sliding_window=None))),
+        Adapter(rank=2, targets=("q_proj", "v_proj")),
+    ),
 )
 
-# The CUDA attention takes no other head sizes.
-CUDA_CASES = tuple(case for case in CASES if head_size(case.checkpoint.config) in (64, 128))
+
+def _suits_cuda(config: Config) -> bool:
+    """It takes only some head sizes, and only linears whose sizes are multiples of 8."""
+    sizes = [size for shape in linear_shapes(config).values() for size in shape]
+    return head_size(config) in (64, 96, 128, 256, 512) and all(size % 8 == 0 for size in sizes)
+
+
+CUDA_CASES = tuple(case for case in CASES if _suits_cuda(case.checkpoint.config))

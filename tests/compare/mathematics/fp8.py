@@ -31,13 +31,13 @@ def dequantize(codes: Any, scales: Any, block: tuple[int, int] | None) -> Any:
 
 
 def round_layers(model: Any) -> None:
-    """Leaves each layer's linear weights as `--quant fp8` does."""
-    for module in model.model.layers.modules():
+    """Leaves the text model's linear weights as `--quant fp8` does."""
+    for module in model.get_decoder().modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = dequantize(*quantize(module.weight.data), OWN_BLOCK)
 
 
-def load_dequantized(folder: Path) -> Any:
+def load_dequantized(model_class: Any, folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
     stated = config.quantization_config
     del config.quantization_config
@@ -52,6 +52,8 @@ def load_dequantized(folder: Path) -> Any:
         if codes.dtype == torch.float8_e4m3fn:
             scales = tensors.get(f"{name}_scale_inv", tensors.get(f"{name}_scale"))
             tensors[name] = dequantize(codes, scales, block)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.load_state_dict({name: tensors[name] for name in model.state_dict()})
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"], report
     return model

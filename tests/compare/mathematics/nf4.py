@@ -40,7 +40,7 @@ def quantize(weight: Any) -> tuple[Any, Any]:
 
 
 def round_layers(model: Any) -> None:
-    """Leaves each layer's linear weights as `--quant nf4` does."""
-    for module in model.model.layers.modules():
+    """Leaves the text model's linear weights as `--quant nf4` does."""
+    for module in model.get_decoder().modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = bnb.dequantize_4bit(*quantize(module.weight.data))

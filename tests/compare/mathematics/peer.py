@@ -2,10 +2,12 @@
 
 The steps are Trainer's own, so that batching, the loss's divisor, clipping, AdamW and the schedule
 are not ours. It pads each step into one batch, where nibble packs several micro-batches.
+Under LongRoPE, where a batch's length chooses the frequencies, each row is a batch of its own.
 """
 
 import json
 import math
+import statistics
 import tempfile
 import warnings
 from pathlib import Path
@@ -46,13 +48,20 @@ def keep_in_fp32(model: Any) -> None:
             module.support_avx512bf16_for_cpu = False  # or evaluation switches to a bf16 kernel
 
 
+def named_class(folder: Path) -> Any:
+    """For a multimodal checkpoint, an auto class may load the text model alone."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name)
+
+
 def load_base(folder: Path, quant: str) -> Any:
     stated = json.loads((folder / "config.json").read_text()).get("quantization_config")
     if stated and stated["quant_method"] != "bitsandbytes":
-        return fp8.load_dequantized(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, device_map="cpu"
+        return fp8.load_dequantized(named_class(folder), folder)
+    model, report = named_class(folder).from_pretrained(
+        folder, dtype=torch.float32, device_map="cpu", output_loading_info=True
     )
+    assert not report["missing_keys"], report
     if stated:
         keep_in_fp32(model)
     elif quant == "nf4":
@@ -98,16 +107,21 @@ def _pad(rows: list[Row]) -> dict[str, Any]:
     return {"input_ids": padded("input_ids", 0), "labels": padded("labels", IGNORED)}
 
 
+def takes_rows_alone(model: Any) -> bool:
+    return bool(model.config.get_text_config().rope_parameters.get("rope_type") == "longrope")
+
+
 def evaluate(model: Any, job: Job) -> tuple[float, int]:
     return evaluate_rows(model, read_rows(job.data))
 
 
 def evaluate_rows(model: Any, rows: list[Row]) -> tuple[float, int]:
     """The mean loss over the rows' targets, and their number."""
-    batch = _pad(rows)
+    batches = [_pad([row]) for row in rows] if takes_rows_alone(model) else [_pad(rows)]
+    counts = [int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches]
     with torch.no_grad():
-        loss = model.eval()(**batch).loss.item()
-    return loss, int((batch["labels"][:, 1:] != IGNORED).sum())
+        losses = [model.eval()(**batch).loss.item() for batch in batches]
+    return statistics.fmean(losses, counts), sum(counts)
 
 
 def _continue_prompt(model: Any, job: Job, refuse_near_ties: bool) -> str:
@@ -137,9 +151,11 @@ def _read(job: Job, adapter: Path | None, refuse_near_ties: bool) -> Reading:
 
 def train(model: Any, job: Job, output: Path) -> list[Step]:
     settings = job.settings
+    batch_size = 1 if takes_rows_alone(model) else settings.batch_size
     arguments = transformers.TrainingArguments(
         output_dir=output,
-        per_device_train_batch_size=settings.batch_size,
+        per_device_train_batch_size=batch_size,
+        gradient_accumulation_steps=settings.batch_size // batch_size,
         num_train_epochs=settings.epochs,
         max_steps=settings.max_steps or -1,
         learning_rate=settings.learning_rate,

@@ -1,6 +1,8 @@
 """Shows that the cases would notice a fault: spoils one feature of a job at a time, trains it with
 the Python stack, and prints by how many tolerances the outcome leaves the stored one.
 
+A feature that no setting or weight can switch off is patched out of transformers.
+
 PYTHONPATH=tests .venv/peer/bin/python -m compare.mathematics.sensitivity [CASE...]
 """
 
@@ -10,15 +12,22 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import torch
+import transformers
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from compare.mathematics import outcome, peer
 from compare.mathematics.cases import CASES, Case, Job
 from support.adapters import CONFIG_FILE
 from support.checkpoints import generate_weights
+from support.draws import Floats
+from support.layers import text_config
 from support.quantized import Dtype
 
 Fault = Callable[[Case, Job], Job]
@@ -33,7 +42,9 @@ def _edit_json(path: Path, changes: dict[str, Any]) -> None:
 
 def config(**changes: Any) -> Fault:
     def spoil(_: Case, job: Job) -> Job:
-        _edit_json(job.model / "config.json", changes)
+        path = job.model / "config.json"
+        text = json.loads(path.read_text()).get("text_config")
+        _edit_json(path, {"text_config": text | changes} if text else changes)
         return job
 
     return spoil
@@ -48,24 +59,156 @@ def adapter(**changes: Any) -> Fault:
 
 
 def rope(key: str, **changes: Any) -> Fault:
-    return lambda case, job: config(**{key: {**case.checkpoint.config[key], **changes}})(case, job)
+    def spoil(case: Case, job: Job) -> Job:
+        return config(**{key: text_config(case.checkpoint.config)[key] | changes})(case, job)
+
+    return spoil
+
+
+def rope_of(layer_type: str, **changes: Any) -> Fault:
+    def spoil(case: Case, job: Job) -> Job:
+        stated = transformers.AutoConfig.from_pretrained(job.model).get_text_config()
+        ropes = stated.rope_parameters
+        return config(rope_parameters=ropes | {layer_type: ropes[layer_type] | changes})(case, job)
+
+    return spoil
 
 
 def settings(**changes: Any) -> Fault:
     return lambda _, job: replace(job, settings=replace(job.settings, **changes))
 
 
-def filled(suffix: str, value: float) -> Fault:
-    """As if the tensors whose names end in `suffix` were not applied."""
+def altered(suffix: str, change: Callable[[Floats], Floats]) -> Fault:
+    """Of the tensors whose names end in `suffix`."""
 
     def spoil(case: Case, job: Job) -> Job:
         weights = generate_weights(case.checkpoint.config)
-        for name in weights:
-            if name.endswith(suffix):
-                weights[name] = np.full_like(weights[name], value)
+        changed = {name: change(each) for name, each in weights.items() if name.endswith(suffix)}
+        assert changed, suffix
         shutil.rmtree(job.model)
-        case.checkpoint.write(job.model, weights)
+        case.checkpoint.write(job.model, weights | changed)
         return job
+
+    return spoil
+
+
+def filled(suffix: str, value: float) -> Fault:
+    """As if those tensors were not applied."""
+    return altered(suffix, lambda values: np.full_like(values, value))
+
+
+def patched(family: str, name: str, replacement: Any) -> Fault:
+    """Replaces `name` in the family's modeling file, until the job has run."""
+
+    def spoil(_: Case, job: Job) -> Job:
+        mock.patch(f"transformers.models.{family}.modeling_{family}.{name}", replacement).start()
+        return job
+
+    return spoil
+
+
+def in_modules(suffix: str, change: Callable[[Any], object]) -> Fault:
+    """Applies `change` to each module whose name ends in `suffix`, whenever a model is loaded."""
+    load_model = peer.load_model
+
+    def load_and_change(job: Job, adapter: Path | None) -> Any:
+        model = load_model(job, adapter)
+        modules = [module for name, module in model.named_modules() if name.endswith(suffix)]
+        assert modules, suffix
+        for module in modules:
+            change(module)
+        return model
+
+    def spoil(_: Case, job: Job) -> Job:
+        mock.patch.object(peer, "load_model", load_and_change).start()
+        return job
+
+    return spoil
+
+
+def attribute(suffix: str, name: str, value: Any) -> Fault:
+    return in_modules(suffix, lambda module: setattr(module, name, value))
+
+
+def output(suffix: str, change: Callable[[Any, Any], Any]) -> Fault:
+    """Those modules give change(input, output)."""
+    return in_modules(
+        suffix, lambda module: module.register_forward_hook(lambda _, x, y: change(x[0], y))
+    )
+
+
+def skipped(suffix: str) -> Fault:
+    return output(suffix, lambda x, _: x)
+
+
+def newest_taps(count: int) -> Fault:
+    return altered("conv1d.weight", lambda taps: taps * (np.arange(4) >= 4 - count))
+
+
+def open_gates(_: Any, queries: Any) -> Any:
+    heads = queries.unflatten(-1, (-1, 2, 256)).clone()
+    heads[..., 1, :] = 30
+    return heads.flatten(-3)
+
+
+def delta_rule(change: Callable[..., Any]) -> Fault:
+    """`change` is given the true rule, and then its arguments."""
+    name = "torch_chunk_gated_delta_rule"
+    return patched("qwen3_5", name, partial(change, getattr(modeling_qwen3_5, name)))
+
+
+def forget_at_each_chunk(rule: Any, q: Any, k: Any, v: Any, g: Any, **others: Any) -> Any:
+    return rule(q, k, v, g=g.index_fill(1, torch.arange(0, g.shape[1], 64), -50), **others)
+
+
+def step_from_no_state(*arguments: Any, **named: Any) -> Any:
+    named |= {"initial_state": None}
+    return modeling_qwen3_5.torch_chunk_gated_delta_rule(*arguments, **named)
+
+
+def deal_key_heads_in_turn(rule: Any, q: Any, k: Any, v: Any, **others: Any) -> Any:
+    turns = (1, 1, v.shape[2] // q.shape[2], 1)
+    return rule(q.repeat(turns), k.repeat(turns), v, **others)
+
+
+def lend_without_gradient(layer: int) -> Fault:
+    """That borrower's attention sends nothing back to its keys and values."""
+
+    def detach(_: Any, arguments: Any, named: Any) -> Any:
+        lent = named["shared_kv_states"].items()
+        copies = {kind: tuple(tensor.detach() for tensor in pair) for kind, pair in lent}
+        return arguments, named | {"shared_kv_states": copies}
+
+    return in_modules(
+        f"layers.{layer}.self_attn",
+        lambda module: module.register_forward_pre_hook(detach, with_kwargs=True),
+    )
+
+
+def values_from_normed_keys(attention: Any) -> None:
+    if getattr(attention, "v_proj", True) is None:
+        attention.v_norm.register_forward_pre_hook(lambda _, x: attention.k_norm(x[0]))
+
+
+def pad_rows_together(_: Case, job: Job) -> Job:
+    mock.patch.object(peer, "takes_rows_alone", return_value=False).start()
+    return job
+
+
+def long_after(length: int) -> Fault:
+    """The amplitude, which follows from that length too, stays."""
+
+    def move(rotary: Any) -> None:
+        rotary.config.original_max_position_embeddings = length
+        rotary.config.rope_parameters["original_max_position_embeddings"] = length
+
+    return in_modules("rotary_emb", move)
+
+
+def longrope_factors(used: str, unused: str) -> Fault:
+    def spoil(case: Case, job: Job) -> Job:
+        factors = case.checkpoint.config["rope_scaling"][used]
+        return rope("rope_scaling", **{unused: factors})(case, job)
 
     return spoil
 
@@ -86,6 +229,13 @@ def untied(head_factor: float | None = None) -> Fault:
     return spoil
 
 
+def without_head(case: Case, job: Job) -> Job:
+    shutil.rmtree(job.model)
+    tied = case.checkpoint.config | {"tie_word_embeddings": True}
+    replace(case.checkpoint, config=tied).write(job.model)
+    return job
+
+
 def stored_as(dtype: Dtype) -> Fault:
     def spoil(case: Case, job: Job) -> Job:
         shutil.rmtree(job.model)
@@ -99,6 +249,25 @@ NO_MULTIPLIERS = {
     "no embedding multiplier": config(embedding_multiplier=1.0),
     "no residual multiplier": config(residual_multiplier=1.0),
     "no logits scaling": config(logits_scaling=1.0),
+}
+GEMMA_NORMS = (
+    *(f"{place}_layernorm" for place in ("input", "post_attention")),
+    *(f"{place}_feedforward_layernorm" for place in ("pre", "post")),
+    *("q_norm", "k_norm"),
+)
+ANY_GEMMA = {
+    **{f"no {norm}": skipped(norm) for norm in GEMMA_NORMS},
+    "SiLU for GELU": config(hidden_activation="silu"),
+    "no embedding scale": attribute("embed_tokens", "embed_scale", torch.tensor(1.0)),
+    "no soft cap": config(final_logit_softcapping=None),
+    "window one too long": config(sliding_window=7),
+}
+ANY_GEMMA_4 = {
+    "no v norm": skipped("v_norm"),
+    "no layer scalar": filled("layer_scalar", 1),
+    "scores scaled": attribute("self_attn", "scaling", 256**-0.5),
+    "whole heads turned": rope_of("full_attention", partial_rotary_factor=1.0),
+    "one theta": rope_of("full_attention", rope_theta=10000.0),
 }
 
 FAULTS: dict[str, dict[str, Fault]] = {
@@ -182,27 +351,154 @@ FAULTS: dict[str, dict[str, Fault]] = {
         "not tied": untied(),
         "multiplier in the head": untied(head_factor=2.5),
     },
+    "qwen3_5": {
+        "no attention gate": output("q_proj", open_gates),
+        "whole heads turned": config(partial_rotary_factor=1.0),
+        **{
+            f"no 1 in {norm}": altered(f"{norm}.weight", lambda weight: weight - 1)
+            for norm in ("input_layernorm", "post_attention_layernorm", "q_norm", "model.norm")
+        },
+        "no k norm weight": filled("k_norm.weight", 0),
+        "1 in the gated norm": altered("linear_attn.norm.weight", lambda weight: weight + 1),
+        "no gated norm weight": filled("linear_attn.norm.weight", 1),
+        "no z gate": output("in_proj_z", lambda _, z: 0 * z + 1),
+        "no convolution": newest_taps(1),
+        "oldest tap dropped": newest_taps(3),
+        "taps reversed": altered("conv1d.weight", lambda taps: taps[..., ::-1].copy()),
+        "no SiLU after the taps": attribute("linear_attn", "activation", "linear"),
+        "no decay": filled("A_log", -30),
+        "no A_log": filled("A_log", 0),
+        "no dt_bias": filled("dt_bias", 0),
+        "decay ignores the token": output("in_proj_a", lambda _, a: 0 * a),
+        "beta always 1": output("in_proj_b", lambda _, b: 0 * b + 30),
+        "no L2 norm": patched("qwen3_5", "l2norm", lambda x, **_: x / 8),
+        "state lost between chunks": delta_rule(forget_at_each_chunk),
+        "key heads dealt in turn": delta_rule(deal_key_heads_in_turn),
+        "default epsilon": config(rms_norm_eps=1e-6),
+    },
+    "qwen3_5-multimodal": {
+        "default turned part": rope("rope_parameters", partial_rotary_factor=0.25),
+        "default theta": rope("rope_parameters", rope_theta=10000.0),
+    },
+    "qwen3_5-upper": {f"no {m} bias": filled(f"{m}_proj.bias", 0) for m in "qkvo"},
+    "gemma3": {
+        **ANY_GEMMA,
+        **{
+            f"no 1 in {norm}": altered(f"{norm}.weight", lambda weight: weight - 1)
+            for norm in (*GEMMA_NORMS, "model.norm")
+        },
+        "scaled by the head size": config(query_pre_attn_scalar=256),
+        "default pattern": config(sliding_window_pattern=6),
+        "no linear scaling": config(rope_scaling=None),
+        "default theta": config(rope_theta=1e6),
+        "default local theta": config(rope_local_base_freq=1e4),
+    },
+    "gemma3-multimodal": {
+        "local RoPE scaled too": rope_of("sliding_attention", rope_type="linear", factor=4.0),
+        "llama's default theta": rope_of("full_attention", rope_theta=10000.0),
+        "window one too long": config(sliding_window=41),
+    },
+    "gemma4": {
+        **ANY_GEMMA,
+        **ANY_GEMMA_4,
+        **{f"no gradient from layer {n}": lend_without_gradient(n) for n in (3, 4, 5, 6)},
+        "no per-layer embeddings": filled("embed_tokens_per_layer.weight", 0),
+        "those not scaled": attribute("embed_tokens_per_layer", "embed_scale", torch.tensor(1.0)),
+        "no model projection": output("per_layer_model_projection", lambda _, y: 0 * y),
+        "that not scaled": output("per_layer_model_projection", lambda _, y: 8 * y),
+        "that not normed": skipped("per_layer_projection_norm"),
+        "their sum not scaled": attribute("model", "per_layer_input_scale", 1.0),
+        "no per-layer gate": output("per_layer_input_gate", lambda _, y: 0 * y + 1),
+        "no per-layer output norm": skipped("post_per_layer_input_norm"),
+    },
+    "gemma4-multimodal": {
+        "no soft cap": config(final_logit_softcapping=None),
+        "wide MLP cut to half": output(
+            "layers.3.mlp.up_proj", lambda _, y: y * (torch.arange(256) < 128)
+        ),
+    },
+    "gemma4-lenders": {f"no gradient from layer {n}": lend_without_gradient(n) for n in (2, 3)},
+    "gemma4-upper": {"no gradient from layer 3": lend_without_gradient(3)},
+    "gemma4-k-as-v": {
+        "v from the normed k": in_modules("self_attn", values_from_normed_keys),
+        "no RoPE factor": rope_of("full_attention", factor=1.0),
+        # Frequencies by the turned part's size, as other families have them.
+        "partial for proportional": rope_of("full_attention", rope_theta=50.0**2),
+    },
+    "gemma4_unified": {
+        **ANY_GEMMA_4,
+        "v from the normed k": in_modules("self_attn", values_from_normed_keys),
+        "no soft cap": config(final_logit_softcapping=None),
+    },
+    "phi3": {
+        "k and v swapped": output("qkv_proj", lambda _, y: y[..., np.r_[:192, 384:576, 192:384]]),
+        "gate and up swapped": output("gate_up_proj", lambda _, y: y.roll(128, -1)),
+        "window one too long": config(sliding_window=21),
+        "always the short factors": longrope_factors("short_factor", "long_factor"),
+        "always the long factors": longrope_factors("long_factor", "short_factor"),
+        "factors by the batch": pad_rows_together,
+        "long a token early": long_after(31),
+        "long a token late": long_after(33),
+        "no amplitude": rope("rope_scaling", attention_factor=1.0),
+    },
+    "phi3-partial": {"default theta": rope("rope_parameters", rope_theta=10000.0)},
+    "ministral3": {
+        "no query scale": rope("rope_parameters", llama_4_scaling_beta=0.0),
+        "no mscale": rope("rope_parameters", mscale=None),
+        "no amplitude": rope("rope_parameters", attention_factor=1.0),
+        "default betas": rope("rope_parameters", beta_fast=32.0, beta_slow=1.0),
+    },
+    "mistral3-fp8": {
+        "no query scale": rope("rope_parameters", llama_4_scaling_beta=0.0),
+        "no mscale": rope("rope_parameters", mscale=None),
+    },
+    "mistral3": {"tied": without_head},
+}
+
+# Those that only generation can have. Each must change a text.
+FAULTS_IN_TEXT: dict[str, dict[str, Fault]] = {
+    "qwen3_5": {
+        "no recurrent state": patched(
+            "qwen3_5", "torch_recurrent_gated_delta_rule", step_from_no_state
+        ),
+    },
+    "phi3": {
+        "short keys kept": patched(
+            "phi3",
+            "Phi3ForCausalLM.prepare_inputs_for_generation",
+            transformers.GenerationMixin.prepare_inputs_for_generation,
+        ),
+    },
 }
 
 
-def margin(case: Case, fault: Fault) -> float:
+def errors_with(case: Case, fault: Fault) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         job = case.write(Path(folder))
         expected = outcome.load(case.name, job)
-        errors = outcome.errors(peer.run(fault(case, job), refuse_near_ties=False), expected)
-    return max(errors[kind] / outcome.TOLERANCES[kind] for kind in KINDS)
+        actual = peer.run(fault(case, job), refuse_near_ties=False)
+    mock.patch.stopall()
+    return outcome.errors(actual, expected)
 
 
 def main() -> None:
-    margins = []
+    unnoticed = []
     for case in CASES:
         if sys.argv[1:] and case.name not in sys.argv[1:]:
             continue
         for name, fault in FAULTS.get(case.name, {}).items():
-            margins.append(margin(case, fault))
-            print(f"{case.name:18} {name:26} {margins[-1]:8.1f}", flush=True)
-    if min(margins) < LEAST_MARGIN:
-        sys.exit(f"A fault moves its case by less than {LEAST_MARGIN} tolerances.")
+            errors = errors_with(case, fault)
+            margin = max(errors[kind] / outcome.TOLERANCES[kind] for kind in KINDS)
+            print(f"{case.name:18} {name:34} {margin:8.1f}", flush=True)
+            if not margin >= LEAST_MARGIN:
+                unnoticed.append(f"{name} in {case.name}")
+        for name, fault in FAULTS_IN_TEXT.get(case.name, {}).items():
+            is_changed = errors_with(case, fault)["text"] > 0
+            print(f"{case.name:18} {name:34} {'another' if is_changed else 'the same'} text")
+            if not is_changed:
+                unnoticed.append(f"{name} in {case.name}")
+    if unnoticed:
+        sys.exit(f"Under {LEAST_MARGIN} tolerances, or the same text: {', '.join(unnoticed)}")
 
 
 if __name__ == "__main__":
