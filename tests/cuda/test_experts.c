@@ -283,6 +283,21 @@ START_TEST(a_linear_makes_the_logits_of_180_experts_in_either_precision)
 }
 END_TEST
 
+/* -- Sinks, which come with gpt-oss's experts -- */
+
+static const nb_case sink_cases[] = {
+    {"a window that hides a whole step", nb_case_attention, .tokens = 131, .has_sinks = true,
+     NB_HEADS(2, 1, 128), .window = 3, .lengths = {130, 1}},
+    {"a head in strips", nb_case_attention, .tokens = 7, .has_sinks = true, NB_HEADS(2, 2, 256),
+     .lengths = {7}},
+};
+
+START_TEST(a_sink_takes_its_share_of_the_softmax)
+{
+    assert_matches(&sink_cases[_i], nb_plain_kernels());
+}
+END_TEST
+
 /* -- Refusals -- */
 
 START_TEST(sizes_that_do_not_fit_are_named)
@@ -321,5 +336,6 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, an_expert_beyond_2_to_the_32_values_gives_the_same_bits);
     tcase_add_test(tests, ties_go_to_the_first_and_a_nan_spoils_only_the_weights);
     tcase_add_loop_test(tests, a_linear_makes_the_logits_of_180_experts_in_either_precision, 0, 2);
+    tcase_add_loop_test(tests, a_sink_takes_its_share_of_the_softmax, 0, NB_COUNT(sink_cases));
     tcase_add_test(tests, sizes_that_do_not_fit_are_named);
 }

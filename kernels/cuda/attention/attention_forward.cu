@@ -1,6 +1,7 @@
 /* Flash attention's forward pass: O = softmax(S) V for S = scale Q K^T, without storing S. */
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/attention/attention_rope.cuh"
+#include "kernels/cuda/products/decoders.cuh"
 #include "kernels/cuda/rows/operations.cuh"
 
 namespace nb::flash
@@ -11,6 +12,7 @@ namespace
 struct forward_tensors {
     nb_tensor o, log_sums, q, k, v;
     nb_rope rope = {}; /* unless it is zeroed, q has yet to go through it */
+    nb_weight sinks = {};
 };
 
 /* A softmax that sees its row a step at a time. For each of the lane's rows it keeps the largest
@@ -18,14 +20,19 @@ struct forward_tensors {
 template <class Tiling> struct online_softmax {
     static constexpr int HALVES = 2 * Tiling::BANDS;
     float largest[HALVES];
-    float sum[HALVES] = {};        /* of 2^(score - largest), over this lane's columns only */
+    float sum[HALVES];             /* of 2^(score - largest), over this lane's columns only */
     typename Tiling::sum out = {}; /* of 2^(score - largest) v */
 
-    __device__ __forceinline__ online_softmax()
+    /* It starts from a sink's score, which one lane of a row counts. L then includes the sink, so
+     * the backward pass needs nothing more. A score of -inf is no sink: the first step shrinks it
+     * to 0. */
+    __device__ __forceinline__ explicit online_softmax(float sink)
     {
 #pragma unroll
-        for (int half = 0; half < HALVES; half++)
-            largest[half] = -INFINITY;
+        for (int half = 0; half < HALVES; half++) {
+            largest[half] = sink;
+            sum[half] = lane_index() % 4 == 0 ? 1 : 0;
+        }
     }
 
     template <class Values> __device__ __forceinline__ void add(typename Tiling::dots s, Values v)
@@ -94,7 +101,7 @@ __global__ void __launch_bounds__(Tiling::THREADS)
     await_copies();
     const auto own_q = Tiling::own(shared.tile[0]);
 
-    online_softmax<Tiling> softmax;
+    online_softmax<Tiling> softmax(value_or(t.sinks, head, -INFINITY) * LOG2_E);
     for_each_key_step<Tiling>(
         shared, t.k, t.v, job, head, plan,
         [&](auto k, auto) { return dot_rows<Tiling::BANDS>(own_q, k); },
@@ -128,8 +135,10 @@ void choose_forward(nb_stream *s, const forward_tensors &t, const nb_attention *
     enqueue_forward<two_bands>(s, t, attention);
 }
 
-void forward(nb_stream *s, const forward_tensors &t, const nb_attention *attention)
+void forward(nb_stream *s, forward_tensors t, const nb_attention *attention)
 {
+    assert_unquantized(attention->sinks);
+    t.sinks = attention->sinks;
     if (!require_vectors(s, "attention", {t.o, t.q, t.k, t.v}))
         return;
     nb_error err;

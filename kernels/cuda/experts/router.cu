@@ -1,6 +1,7 @@
 /* The router, with a warp for each token. Its lane j holds choice j. */
 #include "kernels/cuda/experts/operations.cuh"
 #include "kernels/cuda/primitives/tile.cuh"
+#include "kernels/cuda/products/decoders.cuh"
 #include "kernels/cuda/products/product.cuh"
 #include "kernels/cuda/products/weights.cuh"
 
@@ -79,15 +80,6 @@ struct softmax {
     }
 };
 
-__device__ __forceinline__ float scale_of(const nb_weight &scales, int expert)
-{
-    if (scales.format == NB_WEIGHT_BF16)
-        return __bfloat162float(static_cast<const bf16 *>(scales.values)[expert]);
-    if (scales.format == NB_WEIGHT_F16)
-        return __half2float(static_cast<const __half *>(scales.values)[expert]);
-    return scales.format ? static_cast<const float *>(scales.values)[expert] : 1;
-}
-
 __global__ void route_kernel(const nb_routing routing, const nb_router router)
 {
     const int64_t token = token_of_warp();
@@ -106,7 +98,7 @@ __global__ void route_kernel(const nb_routing routing, const nb_router router)
         return;
     *at<int32_t>(routing.choices, token, lane_index()) = choice;
     *at<float>(routing.weights, token, lane_index()) =
-        p[choice] * scale_of(router.expert_scales, choice);
+        p[choice] * value_or(router.expert_scales, choice, 1);
 }
 
 __global__ void route_backward_kernel(nb_tensor d_logits, nb_tensor d_weights, nb_tensor choices,
@@ -120,7 +112,7 @@ __global__ void route_backward_kernel(nb_tensor d_logits, nb_tensor d_weights, n
     const softmax p(router, token, choice);
     float dp = 0, mean_dp = 0;
     if (choice >= 0) {
-        dp = *at<float>(d_weights, token, lane_index()) * scale_of(router.expert_scales, choice);
+        dp = *at<float>(d_weights, token, lane_index()) * value_or(router.expert_scales, choice, 1);
         mean_dp = p[choice] * dp;
     }
     mean_dp = lane_reduce(sum_of{}, mean_dp, WARP_LANES);
