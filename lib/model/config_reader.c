@@ -11,7 +11,7 @@
 #define CAUSAL_CLASS_SUFFIX "ForCausalLM"
 
 /* Far above any published model, and low enough that no product of sizes overflows. */
-enum { MAX_VOCAB_SIZE = 1 << 22, MAX_HIDDEN_SIZE = 1 << 16, MAX_INTERMEDIATE_SIZE = 1 << 18 };
+enum { MAX_VOCAB_SIZE = 1 << 22, MAX_HIDDEN_SIZE = 1 << 16 };
 
 /* -- Which model it is -- */
 
@@ -133,14 +133,15 @@ static bool check_options(const json_t *root, const nb_family *family, nb_error 
     return causal || nb_fail(err, "is_causal false is not supported; use a causal language model");
 }
 
-static bool parse_sizes(nb_model_config *c, nb_layer_design *layer, const json_t *root,
-                        nb_error *err)
+static bool parse_sizes(nb_model_config *c, nb_layer_design *layer, const nb_family *family,
+                        const json_t *root, nb_error *err)
 {
     nb_attention_kind *heads = &layer->attention;
+    const char *width_key = family->mlp_width_key ? family->mlp_width_key : "intermediate_size";
     double norm_eps = 1e-6;
     if (!nb_field_size(&c->vocab_size, root, "vocab_size", MAX_VOCAB_SIZE, err) ||
         !nb_field_size(&c->hidden_size, root, "hidden_size", MAX_HIDDEN_SIZE, err) ||
-        !nb_field_size(&layer->mlp_width, root, "intermediate_size", MAX_INTERMEDIATE_SIZE, err) ||
+        !nb_field_size(&layer->mlp_width, root, width_key, NB_MAX_MLP_WIDTH, err) ||
         !nb_field_size(&c->layer_count, root, "num_hidden_layers", NB_MAX_LAYERS, err) ||
         !nb_field_size(&heads->head_count, root, "num_attention_heads", NB_MAX_HEAD_COUNT, err) ||
         !nb_field_size(&c->max_positions, root, "max_position_embeddings", NB_MAX_POSITIONS, err) ||
@@ -190,7 +191,7 @@ static bool parse_text_model(nb_model_config *c, const nb_family *family, json_t
     c->activation = family->activation;
     c->embedding_scale = c->head_input_scale = 1;
     add_defaults(root, family);
-    return check_options(root, family, err) && parse_sizes(c, &layer, root, err) &&
+    return check_options(root, family, err) && parse_sizes(c, &layer, family, root, err) &&
            family->describe_layers(c, layer, root, err) && nb_add_end_tokens(c, root, err) &&
            nb_field_flag(&c->tied_embeddings, root, "tie_word_embeddings", err) &&
            nb_stored_formats_parse(c, root, err);

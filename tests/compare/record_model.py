@@ -121,7 +121,7 @@ def describe_attention(config: Any, layers: Any, index: int) -> list[float]:
     attention = getattr(layers[index], "self_attn", None)
     if attention is None:
         return []
-    has_one_window = config.model_type in ("mistral", "ministral3", "phi3")
+    has_one_window = config.model_type in ("mistral", "ministral3", "phi3", "mixtral")
     window = getattr(config if has_one_window else attention, "sliding_window", None) or 0
     lenders = [
         number
@@ -132,6 +132,23 @@ def describe_attention(config: Any, layers: Any, index: int) -> list[float]:
     ]
     kv_head_count = config.num_attention_heads // attention.num_key_value_groups
     return [attention.head_dim, kv_head_count, window, max(lenders, default=-1), attention.scaling]
+
+
+def describe_experts(config: Any, layer: Any) -> list[float]:
+    """Their count, the chosen count, the logits' scale, 1 for a softmax over all, and the clamp's
+    limit and slope. Empty for a dense layer."""
+    router = next((m for m in layer.modules() if type(m).__name__.endswith("Router")), None)
+    if router is None:
+        return []
+    experts = next(m for m in layer.modules() if type(m).__name__.endswith("Experts"))
+    return [
+        experts.num_experts,
+        getattr(router, "top_k", None) or config.top_k_experts,
+        getattr(router, "scalar_root_size", 1),
+        int(not getattr(router, "norm_topk_prob", True)),
+        getattr(experts, "limit", 0),
+        getattr(experts, "alpha", 0),
+    ]
 
 
 def describe_model(whole: Any) -> Json:
@@ -150,6 +167,7 @@ def describe_model(whole: Any) -> Json:
         "tied": whole.tie_word_embeddings,
         "end_tokens": end_tokens if isinstance(end_tokens, list) else [end_tokens],
         "attention": [describe_attention(config, layers, i) for i in range(len(layers))],
+        "experts": [describe_experts(config, layer) for layer in layers],
         "tensor_count": len(tensors),
         "tensors": {
             name: shape
@@ -221,6 +239,48 @@ def newer_config_cases() -> Json:
     }
 
 
+def expert_config_cases() -> Json:
+    families = ["qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "mixtral", "granitemoe"]
+    cases = {f"{family}_defaults": whole_case(model_type=family) for family in families}
+    heads: Json = {"num_key_value_heads": 2, "num_experts_per_tok": 2}
+    tiny = {key: size for key, size in TINY_CONFIG.items() if key != "model_type"}
+    gemma4 = tiny | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3}
+    gemma4 |= {"moe_intermediate_size": 6, "num_key_value_heads": 1, "pad_token_id": None}
+    return cases | {
+        "qwen3_moe_dense_layers": config_case(
+            model_type="qwen3_moe",
+            num_hidden_layers=6,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3, 9],
+            norm_topk_prob=True,
+            use_sliding_window=True,
+            max_window_layers=3,
+            **heads,
+        ),
+        "qwen3_moe_both_counts": config_case(
+            model_type="qwen3_moe", num_experts=5, num_local_experts=3, **heads
+        ),
+        "mixtral_both_counts": config_case(
+            model_type="mixtral", num_experts=5, num_local_experts=3, sliding_window=7, **heads
+        ),
+        "gpt_oss_options": config_case(
+            model_type="gpt_oss",
+            layer_types=["full_attention", "sliding_attention"],
+            attention_bias=False,
+            swiglu_limit=2.5,
+            swiglu_alpha=1.25,
+            **heads,
+        ),
+        "qwen3_5_moe_shared_width": whole_case(
+            model_type="qwen3_5_moe",
+            text_config=tiny | heads | {"shared_expert_intermediate_size": 10},
+        ),
+        "gemma4_experts": whole_case(
+            model_type="gemma4", text_config=gemma4 | {"hidden_size_per_layer_input": 0}
+        ),
+    }
+
+
 def record_configs() -> None:
     wide = {"hidden_size": 128, "num_attention_heads": 64}
     qwen2 = {"model_type": "qwen2", "num_key_value_heads": 1}
@@ -258,7 +318,7 @@ def record_configs() -> None:
             layer_types=["sliding_attention", "full_attention"],
         ),
     }
-    write_cases("configs.json", cases | newer_config_cases())
+    write_cases("configs.json", cases | newer_config_cases() | expert_config_cases())
 
 
 def rope_case(position: int = 30_000, layer: int = 0, **overrides: Any) -> Json:
@@ -268,7 +328,8 @@ def rope_case(position: int = 30_000, layer: int = 0, **overrides: Any) -> Json:
     rotary = type(without_weights(config).model.rotary_emb)(config)
     layer_type = [config.layer_types[layer]] if "gemma" in config.model_type else []
     cosines, sines = rotary(torch.zeros(1), torch.tensor([[position]]), *layer_type)
-    row = torch.cat([cosines.flatten().chunk(2)[0], sines.flatten().chunk(2)[0]])
+    copies = 1 if config.model_type == "gpt_oss" else 2  # of each angle
+    row = torch.cat([cosines.flatten().chunk(copies)[0], sines.flatten().chunk(copies)[0]])
     query_scale = 1.0
     if config.model_type == "ministral3":
         stated = config.rope_parameters
@@ -309,6 +370,8 @@ def newer_rope_cases() -> Json:
         "qwen3_5": rope_case(
             layer=1, model_type="qwen3_5_text", full_attention_interval=2, **heads
         ),
+        "gpt_oss": rope_case(model_type="gpt_oss", **heads),
+        "mixtral": rope_case(model_type="mixtral", **heads),
         "gemma3_sliding": rope_case(**gemma3),
         "gemma3_full": rope_case(layer=1, **gemma3),
         "gemma3_old_sliding": rope_case(**old_gemma3),
@@ -373,14 +436,12 @@ def count_values(config: Any) -> int:
 
 
 def record_published() -> None:
-    """The size of each published model that has no experts."""
+    """The size of each published model of a family that nibble has."""
     cases = {}
     for file in sorted(
         [*PUBLISHED_CONFIGS.glob("*/config.json"), *PUBLISHED_MODELS.glob("*/config.json")]
     ):
-        stated = json.loads(file.read_text())
-        text = stated.get("text_config", stated)
-        if not any(value for key, value in text.items() if key.endswith("_experts")):
+        if not json.loads(file.read_text())["model_type"].startswith("nemotron"):
             cases[file.parent.name] = count_values(AutoConfig.from_pretrained(file.parent))
     write_cases("parameter_counts.json", cases)
 

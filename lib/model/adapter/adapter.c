@@ -12,6 +12,8 @@ nb_adapter *nb_adapter_zeroed(const nb_lora *lora, const nb_model_config *config
         nb_fail(err, "the adapter's rank is %d, but must be from 1 to %d", lora->rank, NB_MAX_RANK);
         return NULL;
     }
+    if (!nb_lora_check_dropout(lora, err))
+        return NULL;
     nb_adapter *adapter = nb_alloc(1, sizeof *adapter);
     adapter->lora = *lora;
     adapter->parameters = nb_parameters_new(lora, config);
@@ -52,7 +54,23 @@ void nb_adapter_free(nb_adapter *adapter)
     free(adapter);
 }
 
+float *nb_adapter_peft_values(const nb_adapter *adapter, const nb_parameter *parameter)
+{
+    float *values = nb_alloc((size_t)(parameter->rows * parameter->cols), sizeof *values);
+    nb_to_peft_order(values, adapter->values + parameter->offset, parameter);
+    return values;
+}
+
 nb_hash nb_adapter_hash(const nb_adapter *adapter)
 {
-    return nb_hash_of(adapter->values, (size_t)adapter->value_count * sizeof(float));
+    nb_hasher *hasher = nb_hasher_new();
+    for (int32_t i = 0; i < adapter->parameters.count; i++) {
+        const nb_parameter *p = &adapter->parameters.items[i];
+        float *values = nb_adapter_peft_values(adapter, p);
+        nb_hasher_add(hasher, values, (size_t)(p->rows * p->cols) * sizeof *values);
+        free(values);
+    }
+    nb_hash hash = nb_hasher_result(hasher);
+    nb_hasher_free(hasher);
+    return hash;
 }

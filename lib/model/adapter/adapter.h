@@ -17,4 +17,7 @@ nb_adapter *nb_adapter_new(const nb_lora *lora, const nb_model_config *config, u
                            nb_error *err);
 void nb_adapter_free(nb_adapter *adapter); /* accepts NULL */
 
-nb_hash nb_adapter_hash(const nb_adapter *adapter); /* of its values */
+/* One parameter's values in PEFT's order. The caller frees them. */
+float *nb_adapter_peft_values(const nb_adapter *adapter, const nb_parameter *parameter);
+/* Of all those values, so that PEFT's file alone gives the same hash. */
+nb_hash nb_adapter_hash(const nb_adapter *adapter);

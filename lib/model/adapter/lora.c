@@ -84,12 +84,31 @@ static const char *find_fused_module(const nb_module_set *all, const nb_model_co
     return NULL;
 }
 
+/* Adds either all the stacks of experts, or all the other modules. */
+static void add_all(nb_module_set *set, const nb_module_set *all, bool of_experts)
+{
+    for (int32_t layer = 0; layer < NB_MAX_LAYERS; layer++)
+        for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++)
+            set->has[layer][id] |= all->has[layer][id] && nb_is_stack(id) == of_experts;
+}
+
+static bool names_part_of_mlp(const char *name)
+{
+    static const nb_module_id parts[] = {NB_GATE_PROJ, NB_UP_PROJ, NB_DOWN_PROJ, NB_GATE_UP_PROJ};
+    for (size_t i = 0; i < NB_COUNT(parts); i++)
+        if (strcmp(name, nb_module_name(parts[i])) == 0)
+            return true;
+    return false;
+}
+
 static bool add_option(nb_module_set *set, const nb_model_config *config, const char *name,
                        nb_error *err)
 {
     nb_module_set all = all_modules(config);
-    if (strcmp(name, "all-linear") == 0) {
-        *set = all;
+    bool has_experts = nb_find_experts(config) != NULL;
+    bool names_experts = has_experts && strcmp(name, "experts") == 0;
+    if (names_experts || strcmp(name, "all-linear") == 0) {
+        add_all(set, &all, names_experts);
         return true;
     }
     if (add_by_name(set, config, name))
@@ -99,9 +118,14 @@ static bool add_option(nb_module_set *set, const nb_model_config *config, const 
         return nb_fail(
             err, "a %s model has %s only as part of %s, which is adapted whole; name %s instead",
             config->family, name, whole, whole);
+    if (names_part_of_mlp(name) && count_layers_with(&all, config, NB_DOWN_PROJ) == 0)
+        return nb_fail(err,
+                       "this %s model has %s only within its routed experts; leave it out, or name "
+                       "experts to adapt them all, which makes a far larger adapter",
+                       config->family, name);
     char *valid = module_names(&all, config);
-    nb_fail(err, "\"%.64s\" is not a module that can be adapted; use all-linear or any of %s", name,
-            valid);
+    nb_fail(err, "\"%.64s\" is not a module that can be adapted; use all-linear%s or any of %s",
+            name, has_experts ? ", experts" : "", valid);
     free(valid);
     return false;
 }
@@ -117,6 +141,22 @@ bool nb_lora_set_targets(nb_lora *lora, const nb_model_config *config, nb_list n
     return true;
 }
 
+bool nb_lora_adapts_experts(const nb_lora *lora)
+{
+    for (int32_t layer = 0; layer < NB_MAX_LAYERS; layer++)
+        if (lora->targets.has[layer][NB_EXPERTS_GATE_UP] ||
+            lora->targets.has[layer][NB_EXPERTS_DOWN])
+            return true;
+    return false;
+}
+
+bool nb_lora_check_dropout(const nb_lora *lora, nb_error *err)
+{
+    return lora->dropout == 0 || !nb_lora_adapts_experts(lora) ||
+           nb_fail(err, "an adapter on the experts cannot have dropout, here as in PEFT; set "
+                        "--lora-dropout to 0, or leave experts out of --target-modules");
+}
+
 json_t *nb_lora_list_targets(const nb_lora *lora, const nb_model_config *config)
 {
     json_t *list = json_array();
@@ -129,7 +169,8 @@ json_t *nb_lora_list_targets(const nb_lora *lora, const nb_model_config *config)
         }
         for (int32_t layer = 0; layer < config->layer_count; layer++)
             if (lora->targets.has[layer][id])
-                json_array_append_new(list, json_string(nb_module_path(layer, id).text));
+                json_array_append_new(
+                    list, json_string(nb_module_path(layer, nb_kind_of(config, layer), id).text));
     }
     return list;
 }
@@ -141,7 +182,7 @@ bool nb_lora_add_target(nb_lora *lora, const nb_model_config *config, const char
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         const nb_layer_kind *kind = nb_kind_of(config, layer);
         for (int i = 0; i < kind->module_count; i++) {
-            if (strcmp(entry, nb_module_path(layer, kind->modules[i].id).text) == 0) {
+            if (strcmp(entry, nb_module_path(layer, kind, kind->modules[i].id).text) == 0) {
                 lora->targets.has[layer][kind->modules[i].id] = true;
                 return true;
             }

@@ -5,43 +5,60 @@
 
 #include "base/memory.h"
 
-nb_tensor_name nb_parameter_name(const char *prefix, int32_t layer, nb_module_id module,
-                                 nb_parameter_role role)
+/* PEFT wraps the module "experts" once for each stack, first for gate and up, and the inner of two
+ * wrappers is the base_layer of the outer. */
+static nb_tensor_name wrapper_path(nb_tensor_name stack_path, bool is_inner)
 {
-    static const char *const suffixes[NB_PARAMETER_ROLE_COUNT] = {
-        [NB_LORA_A] = "lora_A.weight", [NB_LORA_B] = "lora_B.weight"};
-    nb_tensor_name path = nb_prefixed_name(prefix, nb_module_path(layer, module).text);
-    return nb_spell_name(NB_PEFT_PREFIX "%s.%s", path.text, suffixes[role]);
+    *strrchr(stack_path.text, '.') = '\0';
+    return nb_spell_name("%s%s", stack_path.text, is_inner ? ".base_layer" : "");
 }
 
-static void append(nb_parameters *table, const char *prefix, int32_t layer, nb_module_id module,
-                   nb_parameter_role role, int64_t rows, int64_t cols)
+nb_tensor_name nb_parameter_name(const char *prefix, const nb_model_config *config,
+                                 const nb_module_set *targets, int32_t layer, nb_module_id module,
+                                 nb_parameter_role role)
 {
-    table->items[table->count++] = (nb_parameter){
-        .name = nb_parameter_name(prefix, layer, module, role),
+    nb_tensor_name path =
+        nb_prefixed_name(prefix, nb_module_path(layer, nb_kind_of(config, layer), module).text);
+    if (nb_is_stack(module))
+        path = wrapper_path(path,
+                            module == NB_EXPERTS_GATE_UP && targets->has[layer][NB_EXPERTS_DOWN]);
+    return nb_spell_name(NB_PEFT_PREFIX "%s.lora_%c.weight", path.text,
+                         role == NB_LORA_A ? 'A' : 'B');
+}
+
+static void append(nb_parameters *table, const nb_lora *lora, const nb_model_config *config,
+                   int32_t layer, nb_module_id id, nb_parameter_role role)
+{
+    const nb_layer_kind *kind = nb_kind_of(config, layer);
+    const nb_module *module = nb_find_module(kind, id);
+    NB_ASSERT(module);
+    int32_t expert_count = nb_is_stack(id) ? kind->experts.sizes.count : 1;
+    nb_parameter *p = &table->items[table->count++];
+    *p = (nb_parameter){
+        .name = nb_parameter_name(nb_module_prefix(&config->layout), config, &lora->targets, layer,
+                                  id, role),
         .stage = nb_layer_stage(layer),
-        .module = module,
+        .module = id,
         .role = role,
         .offset = table->value_count,
-        .rows = rows,
-        .cols = cols,
+        .rows = (int64_t)expert_count * (role == NB_LORA_A ? lora->rank : module->outputs),
+        .cols = role == NB_LORA_A ? module->inputs : lora->rank,
+        .expert_count = expert_count,
+        .is_interleaved = id == NB_EXPERTS_GATE_UP && kind->experts.naming->is_transposed,
     };
-    table->value_count += rows * cols;
+    table->value_count += p->rows * p->cols;
 }
 
 nb_parameters nb_parameters_new(const nb_lora *lora, const nb_model_config *config)
 {
-    const char *prefix = nb_module_prefix(&config->layout);
     size_t most_count = (size_t)config->layer_count * NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT;
     nb_parameters table = {.items = nb_alloc(most_count, sizeof *table.items)};
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++) {
             if (!lora->targets.has[layer][id])
                 continue;
-            const nb_module *module = nb_find_module(nb_kind_of(config, layer), id);
-            NB_ASSERT(module);
-            append(&table, prefix, layer, id, NB_LORA_A, lora->rank, module->inputs);
-            append(&table, prefix, layer, id, NB_LORA_B, module->outputs, lora->rank);
+            append(&table, lora, config, layer, id, NB_LORA_A);
+            append(&table, lora, config, layer, id, NB_LORA_B);
         }
     }
     return table;
@@ -52,6 +69,46 @@ void nb_parameters_free(nb_parameters *table)
     free(table->items);
     *table = (nb_parameters){0};
 }
+
+/* -- PEFT's order -- */
+
+nb_shape nb_peft_shape(const nb_parameter *p)
+{
+    return p->role == NB_LORA_B
+               ? nb_matrix_shape(p->rows / p->expert_count, p->cols * p->expert_count)
+               : nb_matrix_shape(p->rows, p->cols);
+}
+
+static void reorder(float *out, const float *values, const nb_parameter *p, bool to_peft)
+{
+    if (p->role != NB_LORA_B || !nb_is_stack(p->module)) {
+        memcpy(out, values, (size_t)(p->rows * p->cols) * sizeof *out);
+        return;
+    }
+    int64_t count = p->expert_count, outputs = p->rows / count, rank = p->cols, half = outputs / 2;
+    for (int64_t o = 0; o < outputs; o++) {
+        int64_t peft_row = p->is_interleaved ? o % half * 2 + o / half : o;
+        for (int64_t e = 0; e < count; e++) {
+            for (int64_t k = 0; k < rank; k++) {
+                int64_t own = (e * outputs + o) * rank + k,
+                        peft = (peft_row * rank + k) * count + e;
+                out[to_peft ? peft : own] = values[to_peft ? own : peft];
+            }
+        }
+    }
+}
+
+void nb_to_peft_order(float *out, const float *values, const nb_parameter *parameter)
+{
+    reorder(out, values, parameter, true);
+}
+
+void nb_from_peft_order(float *out, const float *values, const nb_parameter *parameter)
+{
+    reorder(out, values, parameter, false);
+}
+
+/* -- Finding parameters -- */
 
 /* The index of the first parameter of this stage or a later one, or else the count. */
 static int32_t first_from(const nb_parameters *table, int32_t stage)

@@ -6,7 +6,8 @@
 #include "base/hash.h"
 #include "model/adapter/lora.h"
 
-/* A is [rank, inputs] and B is [outputs, rank]. */
+/* A is [rank, inputs] and B is [outputs, rank]. A stack has one of each for every expert, one below
+ * the other. */
 typedef enum { NB_LORA_A, NB_LORA_B, NB_PARAMETER_ROLE_COUNT } nb_parameter_role;
 
 typedef struct {
@@ -15,6 +16,8 @@ typedef struct {
     nb_module_id module;
     nb_parameter_role role;
     int64_t offset, rows, cols; /* row-major, from `offset` in the flat array */
+    int32_t expert_count;       /* 1 for a module that is no stack */
+    bool is_interleaved;        /* PEFT has gate's and up's outputs alternate */
 } nb_parameter;
 
 /* It never changes. A copy of the struct borrows the items, and a zeroed one is empty. */
@@ -30,12 +33,21 @@ void nb_parameters_free(nb_parameters *table); /* accepts a zeroed struct */
 /* What PEFT puts before a module's path. */
 #define NB_PEFT_PREFIX "base_model.model."
 
-/* "base_model.model.model.layers.3.mlp.up_proj.lora_A.weight", for the text prefix "model.". */
-nb_tensor_name nb_parameter_name(const char *prefix, int32_t layer, nb_module_id module,
+/* "base_model.model.model.layers.3.mlp.up_proj.lora_A.weight", for the text prefix "model.". That
+ * of a stack depends on whether the layer's other stack is among the targets. */
+nb_tensor_name nb_parameter_name(const char *prefix, const nb_model_config *config,
+                                 const nb_module_set *targets, int32_t layer, nb_module_id module,
                                  nb_parameter_role role);
 /* NULL if it is not trained. */
 const nb_parameter *nb_find_parameter(const nb_parameters *table, int32_t stage,
                                       nb_module_id module, nb_parameter_role role);
+
+/* PEFT holds a stack's B as [outputs, rank * experts], with the expert running fastest and the
+ * outputs in the checkpoint's order. All else it holds as the flat array does. */
+nb_shape nb_peft_shape(const nb_parameter *parameter);
+/* Both arrays hold the parameter's values alone. */
+void nb_to_peft_order(float *out, const float *values, const nb_parameter *parameter);
+void nb_from_peft_order(float *out, const float *values, const nb_parameter *parameter);
 
 /* A run of the flat array. */
 typedef struct {

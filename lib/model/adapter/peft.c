@@ -21,12 +21,17 @@ enum { PIECE_VALUES = 4096 };
 
 static bool check_variants_unused(const json_t *root, nb_error *err)
 {
-    static const char *const variants[] = {"use_dora",          "rank_pattern",
-                                           "alpha_pattern",     "modules_to_save",
-                                           "lora_bias",         "fan_in_fan_out",
-                                           "layer_replication", "trainable_token_indices",
-                                           "target_parameters", "alora_invocation_tokens",
-                                           "use_qalora",        "arrow_config",
+    static const char *const variants[] = {"use_dora",
+                                           "rank_pattern",
+                                           "alpha_pattern",
+                                           "modules_to_save",
+                                           "lora_bias",
+                                           "fan_in_fan_out",
+                                           "layer_replication",
+                                           "trainable_token_indices",
+                                           "alora_invocation_tokens",
+                                           "use_qalora",
+                                           "arrow_config",
                                            "megatron_config"};
     for (size_t i = 0; i < NB_COUNT(variants); i++)
         if (nb_field_is_set(root, variants[i]))
@@ -111,11 +116,11 @@ static void close_file(weights_file *file)
     free(file->path);
 }
 
-static const nb_stored_tensor *take(const weights_file *file, int32_t layer, nb_module_id id,
-                                    nb_parameter_role role)
+static nb_tensor_name name_in(const weights_file *file, const nb_model_config *config,
+                              const nb_lora *lora, int32_t layer, nb_module_id id,
+                              nb_parameter_role role)
 {
-    return nb_tensor_files_take(file->tensors,
-                                nb_parameter_name(file->prefix, layer, id, role).text);
+    return nb_parameter_name(file->prefix, config, &lora->targets, layer, id, role);
 }
 
 static bool check_untrained(const nb_stored_tensor *b, nb_error *err)
@@ -139,6 +144,12 @@ static bool check_untrained(const nb_stored_tensor *b, nb_error *err)
     return true;
 }
 
+static bool is_of_router_or_expert(const char *name)
+{
+    return strstr(name, ".gate.") || strstr(name, ".router.") ||
+           strstr(name, ".shared_expert_gate.") || strstr(name, ".experts.");
+}
+
 /* Training on text leaves B at zero in a tower, so such a pair changes nothing. */
 static bool check_leftovers(const weights_file *file, const nb_model_config *config, nb_error *err)
 {
@@ -147,6 +158,12 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
     while ((tensor = nb_tensor_files_take_leftover(file->tensors))) {
         const char *name = tensor->name;
         bool is_a = strstr(name, ".lora_A.weight"), is_b = strstr(name, ".lora_B.weight");
+        if (nb_find_experts(config) && is_of_router_or_expert(name))
+            return nb_fail(err,
+                           "%s holds %.200s, but routers and gates of shared experts cannot be "
+                           "adapted, and routed experts only through target_parameters; use an "
+                           "adapter without it",
+                           file->path, name);
         if (!(is_a || is_b) || strncmp(name, NB_PEFT_PREFIX, start) != 0 ||
             !nb_is_passed_over(config, file->prefix, name + start))
             return nb_fail(
@@ -154,7 +171,7 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
                 "%s holds %.200s, which is no LoRA matrix of this model; use an adapter for "
                 "its %d layers, with names like %s",
                 file->path, name, config->layer_count,
-                nb_parameter_name(nb_module_prefix(&config->layout), 0,
+                nb_parameter_name(nb_module_prefix(&config->layout), config, &(nb_module_set){0}, 0,
                                   nb_kind_of(config, 0)->modules[0].id, NB_LORA_A)
                     .text);
         if (is_b && !check_untrained(tensor, err))
@@ -164,7 +181,8 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
 }
 
 /* Leaves the targets that have tensors. PEFT starts the others at zero, and ignores a tensor that
- * has no target. */
+ * has no target. Only the targets tell which stack a tensor is for, so for experts the two must
+ * agree. */
 static bool find_targets(nb_lora *lora, const nb_model_config *config, const weights_file *file,
                          nb_error *err)
 {
@@ -174,9 +192,13 @@ static bool find_targets(nb_lora *lora, const nb_model_config *config, const wei
         for (int i = 0; i < kind->module_count; i++) {
             nb_module_id id = kind->modules[i].id;
             bool is_stored = false, is_target = lora->targets.has[layer][id];
+            if (nb_is_stack(id) && !is_target)
+                continue;
             for (nb_parameter_role role = 0; role < NB_PARAMETER_ROLE_COUNT; role++)
-                if (take(file, layer, id, role))
+                if (nb_tensor_files_take(file->tensors,
+                                         name_in(file, config, lora, layer, id, role).text))
                     is_stored = true;
+            is_stored |= nb_is_stack(id);
             lora->targets.has[layer][id] = is_stored && is_target;
             taken_count += is_stored && is_target;
             ignored_count += is_stored && !is_target;
@@ -194,19 +216,19 @@ static bool find_targets(nb_lora *lora, const nb_model_config *config, const wei
     return true;
 }
 
-static bool read_matrix(float *values, const nb_parameter *matrix, const weights_file *file,
-                        nb_error *err)
+static bool read_matrix(nb_adapter *adapter, const nb_parameter *matrix,
+                        const nb_model_config *config, const weights_file *file, nb_error *err)
 {
     const char *path = file->path;
-    nb_tensor_name name = nb_parameter_name(file->prefix, nb_stage_layer(matrix->stage),
-                                            matrix->module, matrix->role);
+    nb_tensor_name name = name_in(file, config, &adapter->lora, nb_stage_layer(matrix->stage),
+                                  matrix->module, matrix->role);
     const nb_stored_tensor *tensor = nb_tensor_files_take(file->tensors, name.text);
     nb_weight_format format;
     if (!tensor)
         return nb_fail(err, "%s lacks %s; save the adapter again", path, name.text);
     if (!nb_float_format_of(&format, tensor, err))
         return false;
-    nb_shape shape = nb_matrix_shape(matrix->rows, matrix->cols);
+    nb_shape shape = nb_peft_shape(matrix);
     if (!nb_shape_equal(&tensor->shape, &shape))
         return nb_fail(err,
                        "%s holds %s as %s, but this model and the adapter's r need %s; check that "
@@ -214,13 +236,17 @@ static bool read_matrix(float *values, const nb_parameter *matrix, const weights
                        path, name.text, nb_shape_format(&tensor->shape).text,
                        nb_shape_format(&shape).text);
 
-    void *raw = nb_try_alloc(tensor->size_bytes, 1, "reading the adapter", err);
-    bool ok = raw && nb_stored_tensor_read(raw, tensor, 0, tensor->size_bytes, err);
     int64_t count = matrix->rows * matrix->cols;
-    if (ok && !nb_widen_finite(values + matrix->offset, raw, format, count))
+    float *own =
+        adapter->values + matrix->offset; /* also serves for the bytes as they are stored */
+    float *values = nb_try_alloc((size_t)count, sizeof *values, "reading the adapter", err);
+    bool ok = values && nb_stored_tensor_read(own, tensor, 0, tensor->size_bytes, err);
+    if (ok && !nb_widen_finite(values, own, format, count))
         ok = nb_fail(err, "%s has an infinite or NaN value in %s; use an earlier checkpoint", path,
                      name.text);
-    free(raw);
+    if (ok)
+        nb_from_peft_order(own, values, matrix);
+    free(values);
     return ok;
 }
 
@@ -229,7 +255,7 @@ static nb_adapter *read_adapter(const nb_lora *lora, const nb_model_config *conf
 {
     nb_adapter *adapter = nb_adapter_zeroed(lora, config, err);
     for (int32_t i = 0; adapter && i < adapter->parameters.count; i++) {
-        if (!read_matrix(adapter->values, &adapter->parameters.items[i], file, err)) {
+        if (!read_matrix(adapter, &adapter->parameters.items[i], config, file, err)) {
             nb_adapter_free(adapter);
             return NULL;
         }
@@ -274,21 +300,52 @@ static bool add_values(nb_hasher *hasher, const nb_stored_tensor *tensor, nb_err
     return true;
 }
 
+static bool ends_with(const char *text, const char *end)
+{
+    size_t length = strlen(text), end_length = strlen(end);
+    return length >= end_length && strcmp(text + length - end_length, end) == 0;
+}
+
+enum { LAYER_PLACES = NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT };
+
+/* Where a tensor comes in the flat array, among all that any model could have; or -1. A stack that
+ * is adapted alone counts as the second, which leaves the order as it is. */
+static int find_place(const weights_file *file, const char *name)
+{
+    nb_tensor_name start = nb_spell_name(NB_PEFT_PREFIX "%s", file->prefix);
+    if (strncmp(name, start.text, strlen(start.text)) != 0)
+        return -1;
+    const char *rest = name + strlen(start.text);
+    bool is_in_layer = strncmp(rest, "layers.", strlen("layers.")) == 0;
+    long layer = is_in_layer ? strtol(rest + strlen("layers."), NULL, 10) : 0;
+    for (nb_module_id id = 0; layer >= 0 && layer < NB_MAX_LAYERS && id < NB_MODULE_COUNT; id++) {
+        const char *stack = id == NB_EXPERTS_GATE_UP ? "experts.base_layer" : "experts";
+        for (nb_parameter_role role = 0; role < NB_PARAMETER_ROLE_COUNT; role++) {
+            nb_tensor_name end =
+                nb_spell_name(".%s.lora_%c.weight", nb_is_stack(id) ? stack : nb_module_name(id),
+                              role == NB_LORA_A ? 'A' : 'B');
+            if (is_in_layer != (id == NB_PER_LAYER_MODEL_PROJECTION) && ends_with(name, end.text))
+                return (int)(layer * LAYER_PLACES + id * NB_PARAMETER_ROLE_COUNT + role);
+        }
+    }
+    return -1;
+}
+
 bool nb_peft_hash(nb_hash *hash, const char *folder, nb_error *err)
 {
+    enum { PLACE_COUNT = NB_MAX_LAYERS * LAYER_PLACES };
     weights_file file = {0};
     nb_hasher *hasher = nb_hasher_new();
     bool ok = open_file(&file, folder, err);
-    for (int32_t layer = 0; layer < NB_MAX_LAYERS; layer++) {
-        for (nb_module_id m = 0; m < NB_MODULE_COUNT; m++) {
-            if (m == NB_PER_LAYER_MODEL_PROJECTION && layer > 0)
-                continue;
-            for (nb_parameter_role role = 0; ok && role < NB_PARAMETER_ROLE_COUNT; role++) {
-                const nb_stored_tensor *tensor = take(&file, layer, m, role);
-                ok = !tensor || add_values(hasher, tensor, err);
-            }
-        }
+    const nb_stored_tensor *tensor, **ordered = nb_alloc(PLACE_COUNT, sizeof(nb_stored_tensor *));
+    for (size_t i = 0; ok && (tensor = nb_tensor_files_tensor_at(file.tensors, i)); i++) {
+        int place = find_place(&file, tensor->name);
+        if (place >= 0)
+            ordered[place] = tensor;
     }
+    for (int place = 0; ok && place < PLACE_COUNT; place++)
+        ok = !ordered[place] || add_values(hasher, ordered[place], err);
+    free(ordered);
     *hash = nb_hasher_result(hasher);
     nb_hasher_free(hasher);
     close_file(&file);
@@ -350,7 +407,7 @@ static bool write_options(const char *folder, const nb_lora *lora, const nb_mode
     json_object_set_new(root, "lora_alpha", format_alpha(lora->alpha));
     json_object_set_new(root, "use_rslora", json_boolean(lora->use_rslora));
     json_object_set_new(root, "lora_dropout", json_real(lora->dropout));
-    json_object_set_new(root, "target_modules", nb_peft_format_targets(lora, config));
+    nb_peft_format_targets(root, lora, config);
 
     char *path = nb_format("%s/" NB_PEFT_CONFIG_FILE, folder);
     bool ok = write_members(path, root, err);
@@ -363,13 +420,20 @@ static bool write_matrices(const char *folder, const nb_adapter *adapter, nb_err
 {
     size_t count = (size_t)adapter->parameters.count;
     nb_tensor_to_write *tensors = nb_alloc(count, sizeof *tensors);
-    for (size_t i = 0; i < count; i++) {
-        const nb_parameter *p = &adapter->parameters.items[i];
-        tensors[i] = (nb_tensor_to_write){p->name.text, "F32", nb_matrix_shape(p->rows, p->cols),
-                                          adapter->values + p->offset};
-    }
+    const nb_parameter *items = adapter->parameters.items;
+    for (size_t i = 0; i < count; i++)
+        tensors[i] =
+            (nb_tensor_to_write){items[i].name.text, "F32", nb_peft_shape(&items[i]), NULL};
     char *path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, folder);
-    bool ok = nb_safetensors_write(path, tensors, count, err);
+    nb_atomic_file *file = nb_safetensors_begin(path, tensors, count, err);
+    bool ok = file != NULL;
+    for (size_t i = 0; ok && i < count; i++) {
+        float *values = nb_adapter_peft_values(adapter, &items[i]);
+        ok = nb_atomic_file_write(file, values, nb_size_to_write(&tensors[i]), err);
+        free(values);
+    }
+    ok = ok && nb_atomic_file_commit(file, err);
+    nb_atomic_file_free(file);
     free(path);
     free(tensors);
     return ok;

@@ -64,10 +64,43 @@ static bool transforms(const json_t *layers, int32_t layer, nb_module_id id)
     return found && id != NB_PER_LAYER_MODEL_PROJECTION; /* to PEFT, that is in no layer */
 }
 
-static naming name_under(const module_choice *choice, const char *prefix, int32_t layer,
-                         nb_module_id id)
+/* PEFT renames the tensors that it loads, but not the targets. So the prefix of the adapter's
+ * tensors may be meant, or that of the checkpoint's class. */
+static naming find_module(const module_choice *choice, const nb_model_config *config,
+                          const char *prefix, int32_t layer, nb_module_id id)
 {
-    return find(choice, nb_prefixed_name(prefix, nb_module_path(layer, id).text).text);
+    nb_tensor_name path = nb_module_path(layer, nb_kind_of(config, layer), id);
+    naming in_file = find(choice, nb_prefixed_name(prefix, path.text).text);
+    naming in_class =
+        find(choice, nb_prefixed_name(nb_module_prefix(&config->layout), path.text).text);
+    return NB_MAX(in_file, in_class);
+}
+
+/* Neither exclude_modules nor layers_to_transform applies to these. */
+static bool add_parameters(nb_module_set *targets, const json_t *names,
+                           const nb_model_config *config, const char *prefix, nb_error *err)
+{
+    if (names && !json_is_array(names))
+        return nb_fail(err, "target_parameters must be a list of names");
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (!name)
+            return nb_fail(err, "target_parameters must be a list of names");
+        json_t *alone = json_pack("[O]", json_array_get(names, i));
+        bool is_found = false;
+        for (int32_t layer = 0; layer < config->layer_count; layer++)
+            for (nb_module_id id = NB_EXPERTS_GATE_UP; id <= NB_EXPERTS_DOWN; id++)
+                if (nb_find_module(nb_kind_of(config, layer), id) &&
+                    find_module(&(module_choice){.names = alone}, config, prefix, layer, id))
+                    is_found = targets->has[layer][id] = true;
+        json_decref(alone);
+        if (!is_found)
+            return nb_fail(err,
+                           "target_parameters has %.64s, but is supported only for a model's "
+                           "experts.gate_up_proj and experts.down_proj; use an adapter without it",
+                           name);
+    }
+    return true;
 }
 
 bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_model_config *config,
@@ -80,18 +113,14 @@ bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_mod
     bool ok =
         read_choice(&wanted, named ? named : usual, "target_modules", err) &&
         read_choice(&excluded, nb_json_get(options, "exclude_modules"), "exclude_modules", err);
-    /* PEFT renames the tensors that it loads, but not the targets. So either name may be meant. */
-    const char *own_prefix = nb_module_prefix(&config->layout);
     *targets = (nb_module_set){0};
     for (int32_t layer = 0; ok && layer < config->layer_count; layer++) {
         const nb_layer_kind *kind = nb_kind_of(config, layer);
         for (int i = 0; i < kind->module_count; i++) {
             nb_module_id id = kind->modules[i].id;
-            naming found = NB_MAX(name_under(&wanted, prefix, layer, id),
-                                  name_under(&wanted, own_prefix, layer, id));
-            if (name_under(&excluded, prefix, layer, id) ||
-                name_under(&excluded, own_prefix, layer, id))
+            if (nb_is_stack(id) || find_module(&excluded, config, prefix, layer, id))
                 continue;
+            naming found = find_module(&wanted, config, prefix, layer, id);
             targets->has[layer][id] =
                 found == NAMED_IN_FULL || (found == NAMED_BY_END && transforms(layers, layer, id));
         }
@@ -99,27 +128,65 @@ bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_mod
     pcre2_code_free(wanted.pattern);
     pcre2_code_free(excluded.pattern);
     json_decref(usual);
-    return ok;
+    return ok &&
+           add_parameters(targets, nb_json_get(options, "target_parameters"), config, prefix, err);
+}
+
+/* -- Writing -- */
+
+/* What a path has after "model.", which is alike in every class; or a name as it is. */
+static const char *skip_prefix(const char *entry)
+{
+    return strncmp(entry, "model.", strlen("model.")) == 0 ? entry + strlen("model.") : entry;
 }
 
 /* A plain name would match a tower's q_proj too, so a multimodal model gets a pattern. It also
  * matches in the text-only class, whose paths lack language_model. */
-json_t *nb_peft_format_targets(const nb_lora *lora, const nb_model_config *config)
+static json_t *format_pattern(const json_t *list)
 {
-    json_t *list = nb_lora_list_targets(lora, config);
-    if (!config->layout.is_multimodal)
-        return list;
     nb_buffer text = {0};
     nb_buffer_append_text(&text, "model\\.(language_model\\.)?(layers\\.\\d+\\.(\\w+\\.)?)?(");
     for (size_t i = 0; i < json_array_size(list); i++) {
-        const char *entry = json_string_value(json_array_get(list, i)), *dot = strchr(entry, '.');
         nb_buffer_append_text(&text, i > 0 ? "|" : "");
-        for (const char *c = dot ? dot + 1 : entry; *c; c++) /* of a path, what follows "model." */
+        for (const char *c = skip_prefix(json_string_value(json_array_get(list, i))); *c; c++)
             nb_buffer_append_text(&text, *c == '.' ? "\\." : (char[]){*c, '\0'});
     }
     nb_buffer_append_text(&text, ")");
     json_t *pattern = json_string(text.data);
     nb_buffer_free(&text);
-    json_decref(list);
     return pattern;
+}
+
+/* In some families PEFT takes a plain gate_proj, up_proj or down_proj to mean the routed experts'
+ * as well. With the name of their parent they cannot be mistaken. */
+static json_t *format_module(const char *entry, const nb_experts_kind *experts)
+{
+    bool is_of_mlp = false;
+    for (nb_module_id id = NB_GATE_PROJ; id <= NB_DOWN_PROJ; id++)
+        is_of_mlp |= strcmp(entry, nb_module_name(id)) == 0;
+    if (!experts || !is_of_mlp)
+        return json_string(entry);
+    return json_sprintf("%s%s", experts->naming->mlp, entry);
+}
+
+void nb_peft_format_targets(json_t *options, const nb_lora *lora, const nb_model_config *config)
+{
+    json_t *list = nb_lora_list_targets(lora, config);
+    json_t *modules = json_array(), *parameters = json_array();
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const char *entry = json_string_value(json_array_get(list, i));
+        if (strstr(entry, "experts."))
+            json_array_append_new(parameters, json_string(skip_prefix(entry)));
+        else
+            json_array_append_new(modules, format_module(entry, nb_find_experts(config)));
+    }
+    if (config->layout.is_multimodal && json_array_size(modules) > 0)
+        json_object_set_new(options, "target_modules", format_pattern(modules));
+    else
+        json_object_set(options, "target_modules", modules);
+    if (json_array_size(parameters) > 0)
+        json_object_set(options, "target_parameters", parameters);
+    json_decref(parameters);
+    json_decref(modules);
+    json_decref(list);
 }

@@ -41,10 +41,11 @@ typedef struct {
 } nb_rope_config;
 
 /* How config.json says that the weights are stored. It foretells sizes; a loader goes by each
- * tensor's own type, and needs only `linear_format` and `block`. */
+ * tensor's own type, and needs only the formats, `block`, and which experts are skipped. */
 typedef struct {
     nb_weight_format float_format;  /* of all that is not quantized */
     nb_weight_format linear_format; /* the same, or NF4 or FP8 for a prequantized model */
+    bool has_mxfp4_experts;         /* whatever linear_format is */
     bool is_double_quantized;       /* NF4 */
     nb_fp8_block block;             /* FP8; a size of 0 spans the weight */
     bool packs_head;                /* lm_head is quantized too */
@@ -88,6 +89,15 @@ typedef struct {
 static inline const nb_layer_kind *nb_kind_of(const nb_model_config *config, int32_t layer)
 {
     return &config->kinds[config->kind_of[layer]];
+}
+
+/* Those of any layer that has experts, in which they are all alike; or NULL. */
+static inline const nb_experts_kind *nb_find_experts(const nb_model_config *config)
+{
+    for (int i = 0; i < config->kind_count; i++)
+        if (config->kinds[i].feed == NB_FEED_EXPERTS)
+            return &config->kinds[i].experts;
+    return NULL;
 }
 
 /* -- Stages: the embedding, each layer and the head. They number shards and group an adapter. -- */

@@ -24,23 +24,40 @@ static const struct {
     [NB_PER_LAYER_INPUT_GATE] = {"", "per_layer_input_gate"},
     [NB_PER_LAYER_PROJECTION] = {"", "per_layer_projection"},
     [NB_PER_LAYER_MODEL_PROJECTION] = {"", "per_layer_model_projection"},
-    [NB_EXPERTS_GATE_UP] = {"mlp.experts.", "gate_up_proj"},
-    [NB_EXPERTS_DOWN] = {"mlp.experts.", "down_proj"},
+    [NB_EXPERTS_GATE_UP] = {"", "experts.gate_up_proj"},
+    [NB_EXPERTS_DOWN] = {"", "experts.down_proj"},
 };
+
+static nb_constant constant_if(bool is_present, const char *name, int32_t rows, int32_t cols)
+{
+    return is_present ? (nb_constant){name, rows, cols} : (nb_constant){0};
+}
 
 nb_constant nb_find_constant(const nb_layer_kind *kind, nb_constant_id id)
 {
-    int32_t head_count = kind->delta.value_head_count;
+    static const nb_expert_naming no_names;
+    const nb_experts_kind *experts = &kind->experts;
+    const nb_expert_naming *names = experts->naming ? experts->naming : &no_names;
+    bool is_delta = kind->mixer == NB_MIXER_GATED_DELTA;
+    int32_t delta_head_count = kind->delta.value_head_count, count = experts->sizes.count;
+    int32_t width = kind->norms[NB_FEED_NORM].size;
     const nb_constant constants[NB_CONSTANT_COUNT] = {
-        [NB_CONVOLUTION_TAPS] = {"linear_attn.conv1d.weight", nb_delta_qkv_width(kind->delta),
-                                 kind->convolution_taps},
-        [NB_DECAY_LOGS] = {"linear_attn.A_log", 1, head_count},
-        [NB_STEP_BIASES] = {"linear_attn.dt_bias", 1, head_count},
-        [NB_OUTPUT_SCALE] = {"layer_scalar", 1, 1},
+        [NB_CONVOLUTION_TAPS] =
+            constant_if(is_delta, "linear_attn.conv1d.weight", nb_delta_qkv_width(kind->delta),
+                        kind->convolution_taps),
+        [NB_DECAY_LOGS] = constant_if(is_delta, "linear_attn.A_log", 1, delta_head_count),
+        [NB_STEP_BIASES] = constant_if(is_delta, "linear_attn.dt_bias", 1, delta_head_count),
+        [NB_OUTPUT_SCALE] = constant_if(kind->has_output_scale, "layer_scalar", 1, 1),
+        [NB_SINKS] = constant_if(kind->attention.has_sinks, "self_attn.sinks", 1,
+                                 kind->attention.head_count),
+        [NB_ROUTER] = constant_if(names->router, names->router, count, width),
+        [NB_ROUTER_BIAS] = constant_if(names->router_bias, names->router_bias, 1, count),
+        [NB_EXPERT_SCALES] =
+            constant_if(experts->beside == NB_NORMED_MLP, "router.per_expert_scale", 1, count),
+        [NB_SHARED_GATE] =
+            constant_if(experts->beside == NB_GATED_MLP, "mlp.shared_expert_gate.weight", 1, width),
     };
-    bool is_present =
-        id == NB_OUTPUT_SCALE ? kind->has_output_scale : kind->mixer == NB_MIXER_GATED_DELTA;
-    return is_present ? constants[id] : (nb_constant){0};
+    return constants[id];
 }
 
 const nb_module *nb_find_module(const nb_layer_kind *kind, nb_module_id id)
@@ -97,12 +114,16 @@ nb_tensor_name nb_layer_path(int32_t layer)
     return nb_spell_name("model.layers.%d", layer);
 }
 
-nb_tensor_name nb_module_path(int32_t layer, nb_module_id id)
+nb_tensor_name nb_module_path(int32_t layer, const nb_layer_kind *kind, nb_module_id id)
 {
-    const char *name = nb_module_name(id);
+    const char *name = nb_module_name(id), *parent = module_names[id].parent;
     if (id == NB_PER_LAYER_MODEL_PROJECTION)
         return nb_spell_name("model.%s", name);
-    return nb_spell_name("%s.%s%s", nb_layer_path(layer).text, module_names[id].parent, name);
+    if (nb_is_stack(id))
+        parent = kind->experts.naming->block;
+    else if (kind->experts.beside != NB_NO_MLP && strcmp(parent, "mlp.") == 0)
+        parent = kind->experts.naming->mlp;
+    return nb_spell_name("%s.%s%s", nb_layer_path(layer).text, parent, name);
 }
 
 nb_tensor_name nb_norm_path(int32_t layer, const nb_layer_kind *kind, nb_norm_id id)

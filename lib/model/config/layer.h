@@ -44,6 +44,11 @@ typedef enum {
     NB_MODULE_COUNT
 } nb_module_id;
 
+static inline bool nb_is_stack(nb_module_id id)
+{
+    return id == NB_EXPERTS_GATE_UP || id == NB_EXPERTS_DOWN;
+}
+
 /* Modules that read the same input are computed together, as one linear of the kernels. */
 typedef enum {
     NB_QKV, /* or for the delta rule qkv, z, b and a */
@@ -117,6 +122,7 @@ typedef struct {
     bool has_output_gate; /* each head of q is followed by one whose sigmoid multiplies o */
     bool norms_values;    /* an RMSNorm of each head of v, without a weight */
     bool values_are_keys; /* there is no v_proj: v is k, before its norm and RoPE */
+    bool has_sinks;       /* see NB_SINKS */
     nb_kv_sharing sharing;
     int32_t lender; /* if borrowed: the layer */
 } nb_attention_kind;
@@ -129,12 +135,32 @@ typedef enum {
     NB_NORMED_MLP /* each output has a norm */
 } nb_mlp_beside;
 
+/* What a family calls the parts of a layer with experts, and how it stores them. Names are those
+ * that its class in transformers has within the layer. */
+typedef struct {
+    const char *block;       /* what comes before "experts", such as "mlp." */
+    const char *mlp;         /* the same before "up_proj", if the family has MLPs too */
+    const char *router;      /* its weight */
+    const char *router_bias; /* or NULL. If the router has a bias, so has every expert */
+    /* A stack of floats is [E, I, O] and not [E, O, I], and in every form the outputs of gate and
+     * up alternate. */
+    bool is_transposed;
+    /* A checkpoint may have "experts.7.NAME.weight" for gate, up and down; or NULL. */
+    const char *separate[3];
+    bool loads_separate; /* transformers does too */
+    /* A checkpoint may have `stored` in the place of `own`. Unused ones are NULL. */
+    struct {
+        const char *own, *stored;
+    } renamings[3];
+} nb_expert_naming;
+
 typedef struct {
     nb_expert_sizes sizes;
     float logit_scale;        /* multiplies the router's logits */
     bool normalizes_over_all; /* its softmax is over all the experts, and else over the chosen */
     nb_clamped_glu clamp;
     nb_mlp_beside beside;
+    const nb_expert_naming *naming; /* static */
 } nb_experts_kind;
 
 /* Plain data. A shard stores the norms, the constants and then the modules, in the order that they
@@ -183,7 +209,8 @@ typedef struct {
 /* For names that nibble itself spells. One that does not fit is a bug, and aborts. */
 nb_tensor_name nb_spell_name(const char *format, ...) NB_PRINTF(1);
 
-const char *nb_module_name(nb_module_id id);                   /* "q_proj" */
-nb_tensor_name nb_layer_path(int32_t layer);                   /* "model.layers.3" */
-nb_tensor_name nb_module_path(int32_t layer, nb_module_id id); /* "model.layers.3.mlp.up_proj" */
+const char *nb_module_name(nb_module_id id); /* "q_proj", "experts.down_proj" */
+nb_tensor_name nb_layer_path(int32_t layer); /* "model.layers.3" */
+/* "model.layers.3.mlp.up_proj" */
+nb_tensor_name nb_module_path(int32_t layer, const nb_layer_kind *kind, nb_module_id id);
 nb_tensor_name nb_norm_path(int32_t layer, const nb_layer_kind *kind, nb_norm_id id);

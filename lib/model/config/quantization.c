@@ -62,8 +62,9 @@ static spelling *spell_modules(named_modules *set, const nb_model_config *c)
         for (int32_t layer = 0; layer < c->layer_count; layer++) {
             const nb_layer_kind *kind = nb_kind_of(c, layer);
             for (const nb_module *m = kind->modules; m < kind->modules + kind->module_count; m++)
-                *next++ = (spelling){nb_prefixed_name(prefix, nb_module_path(layer, m->id).text),
-                                     &set->modules.has[layer][m->id]};
+                *next++ =
+                    (spelling){nb_prefixed_name(prefix, nb_module_path(layer, kind, m->id).text),
+                               &set->modules.has[layer][m->id]};
         }
     }
     return all;
@@ -217,6 +218,21 @@ static bool parse_fbgemm(nb_model_config *c, const json_t *object, nb_error *err
     return parse_skipped(c, object, "modules_to_not_convert", err);
 }
 
+static bool parse_mxfp4(nb_model_config *c, const json_t *object, nb_error *err)
+{
+    const nb_experts_kind *experts = nb_find_experts(c);
+    if (!experts || !experts->naming->is_transposed)
+        return nb_fail(err, "the quant_method mxfp4 is supported only for gpt_oss" REMEDY);
+    if (c->hidden_size % NB_MXFP4_BLOCK_VALUES != 0 ||
+        experts->sizes.width % NB_MXFP4_BLOCK_VALUES != 0)
+        return nb_fail(err,
+                       "mxfp4 needs a hidden_size and an intermediate_size that are multiples of "
+                       "%d" REMEDY,
+                       NB_MXFP4_BLOCK_VALUES);
+    c->stored.has_mxfp4_experts = true;
+    return parse_skipped(c, object, "modules_to_not_convert", err);
+}
+
 static bool parse_group(nb_model_config *c, const json_t *weights, nb_error *err)
 {
     const char *type = "int", *strategy = "tensor";
@@ -275,6 +291,7 @@ static bool parse_method(nb_model_config *c, const json_t *object, nb_error *err
     } methods[] = {{"bitsandbytes", parse_bitsandbytes},
                    {"fp8", parse_fp8},
                    {"fbgemm_fp8", parse_fbgemm},
+                   {"mxfp4", parse_mxfp4},
                    {"compressed-tensors", parse_compressed_tensors}};
     /* The first bitsandbytes checkpoints named no method. */
     const char *name = nb_json_get(object, "load_in_4bit") ? "bitsandbytes" : "unnamed";

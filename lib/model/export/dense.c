@@ -21,6 +21,7 @@ typedef struct {
     const nb_weight *weight;
     const nb_low_rank *update;
     nb_weight_format format;
+    int64_t matrix_rows; /* of one expert, or of a weight that is no stack */
     int64_t first_row, end_row;
     uint8_t *out;
     nb_survival *survivals; /* one for each task */
@@ -74,9 +75,10 @@ static void compute_changes(float *changes, const band *job, int64_t row, int64_
                             int64_t count)
 {
     const nb_low_rank *update = job->update;
+    int64_t first_a_row = row / job->matrix_rows * update->rank;
     float sums[TILE_COLS] = {0};
     for (int32_t k = 0; k < update->rank; k++) {
-        const float *a = update->a + k * job->weight->cols + first_col;
+        const float *a = update->a + (first_a_row + k) * job->weight->cols + first_col;
         float b = update->b[row * update->rank + k];
         for (int64_t i = 0; i < count; i++)
             sums[i] += b * a[i];
@@ -140,24 +142,57 @@ static bool fail_out_of_range(const char *name, nb_weight_format format, bool is
                               : "check the model's weights");
 }
 
+/* Writes one expert's rows as columns, a few inputs at a time. */
+static bool write_transposed(nb_weight_files *files, const nb_slot *slot, const uint8_t *rows,
+                             size_t value_bytes, nb_error *err)
+{
+    enum { LINE_COUNT = 32 };
+    size_t outputs = (size_t)nb_expert_outputs(slot), inputs = slot->cols, half = outputs / 2;
+    uint8_t *lines = nb_alloc(LINE_COUNT * outputs, value_bytes);
+    bool ok = true;
+    for (size_t first = 0; ok && first < inputs; first += LINE_COUNT) {
+        size_t line_count = NB_MIN((size_t)LINE_COUNT, inputs - first);
+        for (size_t o = 0; o < outputs; o++) {
+            size_t place = slot->is_interleaved ? o % half * 2 + o / half : o;
+            nb_copy_strided(lines + place * value_bytes, outputs * value_bytes,
+                            rows + (o * inputs + first) * value_bytes, value_bytes, line_count,
+                            value_bytes);
+        }
+        ok = nb_weight_files_write(files, lines, line_count * outputs * value_bytes, err);
+    }
+    free(lines);
+    return ok;
+}
+
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
                     const nb_weight *weight, const nb_low_rank *update, int thread_count,
                     nb_error *err)
 {
-    int64_t band_rows = NB_MIN(NB_CEIL_DIV(BAND_VALUES, weight->cols), weight->rows);
+    bool is_stack = nb_slot_is_stack(slot);
+    band job = {.weight = weight,
+                .update = update,
+                .format = format,
+                .matrix_rows = is_stack ? nb_expert_outputs(slot) : weight->rows};
+    /* No band spans two runs, which may be tensors in different files. */
+    int64_t run_rows = is_stack ? weight->rows / nb_separate_count(slot) : weight->rows;
+    int64_t band_rows = NB_MIN(NB_CEIL_DIV(BAND_VALUES, weight->cols), run_rows);
+    if (slot->is_transposed)
+        band_rows = run_rows = job.matrix_rows;
     size_t row_bytes = (size_t)weight->cols * nb_float_size(format);
-    band job = {.weight = weight, .update = update, .format = format};
     job.out = nb_try_alloc((size_t)band_rows, row_bytes, "writing a weight", err);
     size_t task_count = (size_t)NB_CEIL_DIV(band_rows, TASK_ROWS);
     job.survivals = nb_alloc(task_count, sizeof *job.survivals);
     bool ok = job.out != NULL;
     for (; ok && job.first_row < weight->rows; job.first_row = job.end_row) {
-        int64_t row_count = NB_MIN(band_rows, weight->rows - job.first_row);
+        int64_t row_count = NB_MIN(band_rows, run_rows - job.first_row % run_rows);
         job.end_row = job.first_row + row_count;
         nb_parallel_for(thread_count, NB_CEIL_DIV(row_count, TASK_ROWS), fill_rows, &job);
         if (atomic_load(&job.overflowed))
             ok = fail_out_of_range(slot->name, format, update != NULL, err);
-        ok = ok && nb_weight_files_write(files, job.out, (size_t)row_count * row_bytes, err);
+        else if (slot->is_transposed)
+            ok = write_transposed(files, slot, job.out, nb_float_size(format), err);
+        else
+            ok = nb_weight_files_write(files, job.out, (size_t)row_count * row_bytes, err);
     }
     for (size_t i = 0; update && i < task_count; i++) {
         update->survival->wanted += job.survivals[i].wanted;

@@ -11,7 +11,7 @@ typedef struct {
     double kept;   /* the sum of change * (the change after rounding) */
 } nb_survival;
 
-/* scale * B A. Borrows A [rank, cols] and B [rows, rank]. */
+/* scale * B A. Borrows A [rank, cols] and B [rows, rank]; a stack has an A for each expert. */
 typedef struct {
     const float *a, *b;
     int32_t rank;
@@ -23,7 +23,8 @@ const char *nb_torch_dtype(nb_weight_format format); /* "bfloat16" */
 
 void nb_dense_declare(nb_weight_files *files, const nb_slot *slot, nb_weight_format format);
 /* Writes the decoded weight plus the update, which may be NULL: summed in fp32 and rounded once, to
- * nearest even. Refuses a value that the format cannot hold. */
+ * nearest even. Refuses a value that the format cannot hold. A stack gets the order of its slot,
+ * and may have been declared as one tensor or as its separate ones. */
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
                     const nb_weight *weight, const nb_low_rank *update, int thread_count,
                     nb_error *err);

@@ -77,7 +77,7 @@ typedef enum {
 typedef struct {
     treatment treatment;
     nb_weight_format format;
-    nb_weight_plan plan; /* whose slot has the name to write */
+    nb_weight_plan plan; /* whose slot has the name to write, unless that is the tensor's own */
 } output;
 
 /* The base's own, unless the class that config.json is going to name would not find it. */
@@ -93,7 +93,7 @@ static nb_weight_format float_format_of(const nb_exporter *exporter, const nb_we
                                         const nb_weight_plan *plan)
 {
     nb_weight_format usual = nb_exporter_float_format(exporter), stored = plan->source_format;
-    if (nb_is_quantized(stored))
+    if (nb_is_quantized(stored) || plan->decoded)
         return writer->float_format ? writer->float_format : usual;
     bool is_small = plan->slot.role == NB_ROLE_NORM || plan->slot.role == NB_ROLE_CONSTANT;
     return !writer->float_format || (is_small && stored != usual) ? stored : writer->float_format;
@@ -104,6 +104,14 @@ static bool stores_head(const nb_model_plan *base)
     const nb_shard_plan *last = &base->shards[base->shard_count - 1];
     const nb_weight_plan *head = &last->weights[last->weight_count - 1];
     return head->slot.role == NB_ROLE_HEAD && head->tensor != base->shards[0].weights[0].tensor;
+}
+
+static output copy_of(const nb_stored_tensor *tensor, const char *stem, const char *suffix)
+{
+    output copy = {.treatment = AS_IT_IS, .plan = {.tensor = tensor}};
+    nb_tensor_name name = nb_spell_name("%s%s", stem, suffix);
+    memcpy(copy.plan.slot.name, name.text, strlen(name.text));
+    return copy;
 }
 
 /* Returns how many it has listed. */
@@ -120,7 +128,14 @@ static size_t list_text_weights(output *outputs, const nb_exporter *exporter,
                 continue;
             nb_tensor_name name = nb_prefixed_name(output_prefix(exporter), plan.slot.name);
             memcpy(plan.slot.name, name.text, strlen(name.text) + 1);
-            outputs[count++] = (output){plan.slot.role == NB_ROLE_LINEAR ? AS_MODULE : AS_FLOATS,
+            bool is_left = writer->leaves_experts && nb_slot_is_stack(&plan.slot);
+            if (is_left && plan.source_format == NB_WEIGHT_MXFP4) {
+                outputs[count++] = copy_of(plan.tensor, name.text, NB_MXFP4_CODES);
+                outputs[count++] = copy_of(plan.scales.blocks, name.text, NB_MXFP4_SCALES);
+                continue;
+            }
+            bool is_module = plan.slot.role == NB_ROLE_LINEAR && !is_left;
+            outputs[count++] = (output){is_module ? AS_MODULE : AS_FLOATS,
                                         float_format_of(exporter, writer, &plan), plan};
         }
     }
@@ -147,17 +162,46 @@ static bool list_other_weights(output *outputs, size_t *count, const nb_exporter
     return true;
 }
 
+/* Separate tensors stay so, unless transformers would not load them. The bytes are the same. */
+static void declare_stack(nb_exporter *exporter, const output *out)
+{
+    const nb_weight_plan *stack = &out->plan;
+    if (!stack->parts || !nb_find_experts(&exporter->config)->naming->loads_separate) {
+        nb_dense_declare(exporter->files, &stack->slot, out->format);
+        return;
+    }
+    for (int32_t i = 0; i < stack->part_count; i++) {
+        nb_slot slot = stack->parts[i].slot;
+        nb_tensor_name name = nb_prefixed_name(output_prefix(exporter), slot.name);
+        memcpy(slot.name, name.text, strlen(name.text) + 1);
+        nb_dense_declare(exporter->files, &slot, out->format);
+    }
+}
+
 static void declare(nb_exporter *exporter, const nb_weight_writer *writer, const output *out)
 {
     const nb_stored_tensor *tensor = out->plan.tensor;
-    if (out->treatment == AS_MODULE)
-        writer->declare(exporter, &out->plan.slot);
-    else if (out->treatment == AS_FLOATS)
-        nb_dense_declare(exporter->files, &out->plan.slot, out->format);
-    else
-        nb_weight_files_declare(
-            exporter->files,
-            &(nb_tensor_to_write){tensor->name, tensor->dtype, tensor->shape, NULL}, 1);
+    const nb_slot *slot = &out->plan.slot;
+    if (nb_slot_is_stack(slot)) {
+        declare_stack(exporter, out);
+    } else if (out->treatment == AS_MODULE) {
+        writer->declare(exporter, slot);
+    } else if (out->treatment == AS_FLOATS) {
+        nb_dense_declare(exporter->files, slot, out->format);
+    } else {
+        const char *name = slot->name[0] ? slot->name : tensor->name;
+        nb_weight_files_declare(exporter->files,
+                                &(nb_tensor_to_write){name, tensor->dtype, tensor->shape, NULL}, 1);
+    }
+}
+
+static bool copy_floats(nb_weight_files *files, const nb_weight_plan *plan, nb_weight_format format,
+                        nb_error *err)
+{
+    bool ok = plan->parts || nb_dense_copy(files, plan->tensor, format, err);
+    for (int32_t i = 0; ok && i < plan->part_count; i++)
+        ok = nb_dense_copy(files, plan->parts[i].tensor, format, err);
+    return ok;
 }
 
 static bool copy_bytes(nb_weight_files *files, const nb_stored_tensor *tensor, nb_error *err)
@@ -180,8 +224,8 @@ static bool write_output(nb_exporter *exporter, const nb_weight_writer *writer, 
     const nb_weight_plan *plan = &out->plan;
     if (out->treatment == AS_IT_IS)
         return copy_bytes(exporter->files, plan->tensor, err);
-    if (out->treatment == AS_FLOATS && !nb_is_quantized(plan->source_format))
-        return nb_dense_copy(exporter->files, plan->tensor, out->format, err);
+    if (out->treatment == AS_FLOATS && !nb_is_quantized(plan->source_format) && !plan->decoded)
+        return copy_floats(exporter->files, plan, out->format, err);
 
     int thread_count = exporter->options.thread_count;
     nb_weight weight;

@@ -24,7 +24,10 @@ typedef struct {
     /* Of its other weights, or NB_WEIGHT_ABSENT for as they are stored. Norms and constants that
      * the base keeps in a type of their own stay in it. */
     nb_weight_format float_format;
-    void (*declare)(nb_exporter *exporter, const nb_slot *slot);
+    /* Stacks of experts are then copied, which takes floats or MXFP4. Otherwise they go to `write`,
+     * and have been declared in `float_format`. */
+    bool leaves_experts;
+    void (*declare)(nb_exporter *exporter, const nb_slot *slot); /* never of a stack */
     /* `weight` is packed as training would pack it. */
     bool (*write)(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
                   const void *context, nb_error *err);

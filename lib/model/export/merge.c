@@ -16,21 +16,36 @@ static const char *describe_base(const nb_model_config *config, nb_quant quant)
         return "the base's NF4 weights, dequantized";
     if (config->stored.linear_format == NB_WEIGHT_FP8)
         return "the base's FP8 weights, dequantized";
+    if (config->stored.has_mxfp4_experts && quant != NB_QUANT_NONE)
+        return quant == NB_QUANT_NF4 ? "the base's MXFP4 experts, and its other weights quantized "
+                                       "to NF4 and dequantized"
+                                     : "the base's MXFP4 experts, and its other weights quantized "
+                                       "to FP8 and dequantized";
     return quant == NB_QUANT_NF4   ? "the base's weights, quantized to NF4 and dequantized"
            : quant == NB_QUANT_FP8 ? "the base's weights, quantized to FP8 and dequantized"
                                    : "the base's original weights";
 }
 
-static size_t expected_bytes(const nb_model_config *config)
+/* MXFP4 cannot hold a sum, but what the adapter does not touch can stay four times smaller. */
+static bool keeps_mxfp4(const nb_model_config *config, const nb_adapter *adapter)
 {
-    size_t value_count = 0;
+    return config->stored.has_mxfp4_experts && !nb_lora_adapts_experts(&adapter->lora);
+}
+
+static size_t expected_bytes(const nb_model_config *config, const nb_adapter *adapter)
+{
+    size_t size_bytes = 0;
     for (int32_t index = 0; index < nb_shard_count(config); index++) {
         nb_slot slots[NB_MAX_SHARD_WEIGHTS];
-        for (int i = 0, count = nb_shard_slots(slots, config, index); i < count; i++)
-            if (slots[i].role != NB_ROLE_HEAD || !config->tied_embeddings)
-                value_count += (size_t)slots[i].rows * slots[i].cols;
+        for (int i = 0, count = nb_shard_slots(slots, config, index); i < count; i++) {
+            size_t value_count = (size_t)slots[i].rows * slots[i].cols;
+            if (nb_slot_is_stack(&slots[i]) && keeps_mxfp4(config, adapter))
+                size_bytes += value_count / 2 + value_count / NB_MXFP4_BLOCK_VALUES;
+            else if (slots[i].role != NB_ROLE_HEAD || !config->tied_embeddings)
+                size_bytes += value_count * sizeof(uint16_t);
+        }
     }
-    return value_count * sizeof(uint16_t);
+    return size_bytes;
 }
 
 static nb_weight_format merged_format(const nb_exporter *exporter)
@@ -85,13 +100,20 @@ static bool write_model(nb_exporter *exporter, const nb_adapter *adapter,
     nb_log("adding the adapter to %s", base);
     nb_survival survival = {0};
     nb_weight_format format = merged_format(exporter);
-    nb_weight_writer writer = {format, declare_weight, write_weight,
-                               &(merging){adapter, &survival}};
+    nb_weight_writer writer = {.float_format = format,
+                               .leaves_experts = keeps_mxfp4(&exporter->config, adapter),
+                               .declare = declare_weight,
+                               .write = write_weight,
+                               .context = &(merging){adapter, &survival}};
+    if (exporter->config.stored.has_mxfp4_experts && !writer.leaves_experts)
+        nb_log("MXFP4 cannot hold the adapted experts, so they are written in %s",
+               nb_torch_dtype(format));
     if (!nb_exporter_write_weights(exporter, &writer, err))
         return false;
 
     warn_of_rounding(survival, format);
-    nb_exporter_set_option(exporter, "quantization_config", NULL);
+    if (!writer.leaves_experts)
+        nb_exporter_set_option(exporter, "quantization_config", NULL);
     nb_exporter_set_option(exporter, "compression_config", NULL);
     char *summary = nb_format("A LoRA adapter of rank %d, added by `nibble merge` to %s. The sums "
                               "are rounded to %s.",
@@ -137,12 +159,12 @@ bool nb_export_merged(const nb_export_options *options, const nb_merge_options *
                               ? nb_peft_read(merge->adapter, &exporter.config, err)
                               : NULL;
     raise_special_tokens(exporter.config_json);
-    bool ok =
-        adapter && nb_exporter_stage(&exporter, err) &&
-        (!merge->amend || merge->amend(merge->context, nb_staging_folder(exporter.staging),
-                                       exporter.config_json, err)) &&
-        nb_exporter_open_base(&exporter, merge->quant, expected_bytes(&exporter.config), err) &&
-        check_base(&exporter, merge, err) && write_model(&exporter, adapter, merge, err);
+    bool ok = adapter && nb_exporter_stage(&exporter, err) &&
+              (!merge->amend || merge->amend(merge->context, nb_staging_folder(exporter.staging),
+                                             exporter.config_json, err)) &&
+              nb_exporter_open_base(&exporter, merge->quant,
+                                    expected_bytes(&exporter.config, adapter), err) &&
+              check_base(&exporter, merge, err) && write_model(&exporter, adapter, merge, err);
     nb_adapter_free(adapter);
     nb_exporter_close(&exporter);
     return ok;

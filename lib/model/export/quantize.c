@@ -1,4 +1,5 @@
-/* The text model's linear modules as bitsandbytes stores them, and every other weight as it is. */
+/* The text model's linear modules as bitsandbytes stores them, and every other weight as it is.
+ * That includes routed experts, for which transformers has no such form. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -136,18 +137,24 @@ static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_we
                                            : requantize(exporter, slot, weight, err);
 }
 
-static json_t *describe_quantization(const nb_checkpoint_layout *layout, nb_weight_format format)
+static json_t *describe_quantization(const nb_model_config *config, nb_weight_format format)
 {
     json_t *options = json_pack("{ss sb sb ss sb ss ss}", "quant_method", "bitsandbytes",
                                 "load_in_4bit", true, "load_in_8bit", false, "bnb_4bit_quant_type",
                                 "nf4", "bnb_4bit_use_double_quant", true, "bnb_4bit_quant_storage",
                                 "uint8", "bnb_4bit_compute_dtype", nb_torch_dtype(format));
-    if (!layout->other_parts)
+    const nb_checkpoint_layout *layout = &config->layout;
+    const nb_experts_kind *experts = nb_find_experts(config);
+    nb_mlp_beside beside = experts ? experts->beside : NB_NO_MLP;
+    if (!layout->other_parts && beside == NB_NO_MLP)
         return options;
     /* A list replaces the usual exception for the head. transformers matches a name from the start
      * of a module's path, which has "model." or not by the class. */
     json_t *skipped = json_pack("[s]", "lm_head");
-    for (const char *const *part = layout->other_parts; *part; part++) {
+    if (beside != NB_NO_MLP) /* of what routes, only these are an nn.Linear */
+        json_array_append_new(
+            skipped, json_string(beside == NB_GATED_MLP ? "shared_expert_gate" : "router.proj"));
+    for (const char *const *part = layout->other_parts; part && *part; part++) {
         json_array_append_new(skipped, json_string(*part));
         json_array_append_new(skipped, json_sprintf("model.%s", *part));
     }
@@ -157,18 +164,23 @@ static json_t *describe_quantization(const nb_checkpoint_layout *layout, nb_weig
 
 static bool write_model(nb_exporter *exporter, nb_error *err)
 {
-    nb_weight_writer writer = {.declare = declare_weight, .write = write_weight};
+    nb_weight_writer writer = {
+        .leaves_experts = true, .declare = declare_weight, .write = write_weight};
     if (!nb_exporter_write_weights(exporter, &writer, err))
         return false;
 
     nb_weight_format format = nb_exporter_float_format(exporter);
     nb_exporter_set_option(exporter, "compression_config", NULL);
     nb_exporter_set_option(exporter, "quantization_config",
-                           describe_quantization(&exporter->config.layout, format));
-    nb_card card = {.kind = NB_CARD_QUANTIZED,
-                    .summary = "The linear weights of every layer in the double-quantized NF4 of "
-                               "bitsandbytes, written by `nibble quantize`."};
-    return nb_exporter_finish(exporter, format, card, err);
+                           describe_quantization(&exporter->config, format));
+    char *summary =
+        nb_format("The linear weights of every layer%s in the double-quantized NF4 of "
+                  "bitsandbytes, written by `nibble quantize`.",
+                  nb_find_experts(&exporter->config) ? ", but for the routed experts," : "");
+    bool ok = nb_exporter_finish(exporter, format,
+                                 (nb_card){.kind = NB_CARD_QUANTIZED, .summary = summary}, err);
+    free(summary);
+    return ok;
 }
 
 static bool check_source(const nb_exporter *exporter, nb_error *err)
@@ -177,6 +189,15 @@ static bool check_source(const nb_exporter *exporter, nb_error *err)
     if (stored == NB_WEIGHT_NF4)
         return nb_fail(err, "%s is an NF4 checkpoint already; use it as it is",
                        exporter->options.model);
+    if (nb_find_experts(&exporter->config)) {
+        if (stored == NB_WEIGHT_FP8 || exporter->config.stored.has_mxfp4_experts)
+            return nb_fail(err,
+                           "%s has its experts in %s, and transformers loads none in NF4, so the "
+                           "result would be larger; use the model as it is",
+                           exporter->options.model, stored == NB_WEIGHT_FP8 ? "FP8" : "MXFP4");
+        nb_warn("transformers loads no routed experts in NF4, so they stay as they are and the "
+                "result is hardly smaller; training packs them all the same");
+    }
     if (stored == NB_WEIGHT_FP8)
         nb_warn("%s is in FP8, so its weights are rounded a second time; a 16-bit copy is better",
                 exporter->options.model);
@@ -192,16 +213,17 @@ static bool check_source(const nb_exporter *exporter, nb_error *err)
     return true;
 }
 
-/* A little more than the result: the size of a 16-bit model of these sizes once it is packed. */
+/* A little more than the result. */
 static size_t expected_bytes(const nb_model_config *config)
 {
     nb_weight_format format = config->stored.float_format;
-    nb_model_config plain = *config;
-    plain.stored = (nb_stored_formats){.float_format = format, .linear_format = format};
-    size_t size_bytes = 0;
-    for (int32_t index = 0; index < nb_shard_count(config); index++)
-        size_bytes += nb_expected_shard_bytes(&plain, NB_QUANT_NF4, index);
-    return size_bytes;
+    nb_model_config result = *config;
+    result.stored = (nb_stored_formats){
+        .float_format = format, .linear_format = NB_WEIGHT_NF4, .is_double_quantized = true};
+    for (int32_t layer = 0; layer < config->layer_count; layer++)
+        result.stored.skipped.has[layer][NB_EXPERTS_GATE_UP] =
+            result.stored.skipped.has[layer][NB_EXPERTS_DOWN] = true;
+    return nb_expected_download_bytes(&result);
 }
 
 bool nb_export_nf4(const nb_export_options *options, nb_error *err)

@@ -8,9 +8,10 @@
 #define NB_JSON(...) #__VA_ARGS__
 
 typedef struct {
-    const char *name;       /* config.json's model_type */
-    const char *class_name; /* that of transformers, with the head */
-    const char *defaults;   /* the members of config.json that may be left out, as an object */
+    const char *name;          /* config.json's model_type */
+    const char *class_name;    /* that of transformers, with the head */
+    const char *defaults;      /* the members of config.json that may be left out, as an object */
+    const char *mlp_width_key; /* or NULL for intermediate_size */
     nb_activation activation;
     const char *const *other_parts; /* as in nb_checkpoint_layout, or NULL */
     bool has_layer_configs;         /* reads per_layer_config */
@@ -32,14 +33,18 @@ typedef struct {
     bool ties_embeddings; /* by default, whatever text_config says */
 } nb_wrapper;
 
-extern const nb_family nb_llama, nb_mistral, nb_ministral3, nb_qwen2, nb_qwen3, nb_qwen3_5_text,
-    nb_gemma3_text, nb_gemma4_text, nb_gemma4_unified_text, nb_phi3, nb_smollm3, nb_granite;
+extern const nb_family nb_llama, nb_mistral, nb_ministral3, nb_mixtral, nb_qwen2, nb_qwen3,
+    nb_qwen3_moe, nb_qwen3_5_text, nb_qwen3_5_moe_text, nb_gemma3_text, nb_gemma4_text,
+    nb_gemma4_unified_text, nb_phi3, nb_smollm3, nb_granite, nb_granitemoe, nb_gpt_oss;
 static const nb_family *const nb_families[] = {
-    &nb_llama,       &nb_mistral,     &nb_ministral3,
-    &nb_qwen2,       &nb_qwen3,       &nb_qwen3_5_text,
-    &nb_gemma3_text, &nb_gemma4_text, &nb_gemma4_unified_text,
-    &nb_phi3,        &nb_smollm3,     &nb_granite};
+    &nb_llama,       &nb_mistral,      &nb_ministral3,
+    &nb_mixtral,     &nb_qwen2,        &nb_qwen3,
+    &nb_qwen3_moe,   &nb_qwen3_5_text, &nb_qwen3_5_moe_text,
+    &nb_gemma3_text, &nb_gemma4_text,  &nb_gemma4_unified_text,
+    &nb_phi3,        &nb_smollm3,      &nb_granite,
+    &nb_granitemoe,  &nb_gpt_oss};
 
-extern const nb_wrapper nb_mistral3, nb_qwen3_5, nb_gemma3, nb_gemma4, nb_gemma4_unified;
-static const nb_wrapper *const nb_wrappers[] = {&nb_mistral3, &nb_qwen3_5, &nb_gemma3, &nb_gemma4,
-                                                &nb_gemma4_unified};
+extern const nb_wrapper nb_mistral3, nb_qwen3_5, nb_qwen3_5_moe, nb_gemma3, nb_gemma4,
+    nb_gemma4_unified;
+static const nb_wrapper *const nb_wrappers[] = {&nb_mistral3, &nb_qwen3_5, &nb_qwen3_5_moe,
+                                                &nb_gemma3,   &nb_gemma4,  &nb_gemma4_unified};

@@ -3,7 +3,10 @@
  * quarter turns, and may use k as v.
  *
  * In the small models each layer has an input of its own, and the last layers borrow the keys and
- * values of the last earlier layer of their type. The unified models have no such inputs. */
+ * values of the last earlier layer of their type. The unified models have no such inputs.
+ *
+ * With enable_moe_block, every layer has routed experts beside its MLP. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,8 +18,6 @@ enum { PERIOD = 6, MAX_LAYER_INPUT_SIZE = 1 << 12 };
 static bool check_options(const json_t *root, nb_error *err)
 {
     const char *bidirectional = "vision"; /* which leaves text causal */
-    if (nb_field_is_set(root, "enable_moe_block"))
-        return nb_fail(err, "enable_moe_block is not supported; use a Gemma 4 without experts");
     if (nb_field_is_set(root, "rope_scaling"))
         return nb_fail(err, "rope_scaling is not supported here; give it as rope_parameters");
     if (!nb_field_text(&bidirectional, root, "use_bidirectional_attention", err))
@@ -143,8 +144,8 @@ static bool set_layers(nb_model_config *config, const nb_gemma_layers *layers, c
     return true;
 }
 
-static bool describe_unified(nb_model_config *config, nb_layer_design layer, json_t *root,
-                             nb_error *err)
+static bool describe_layers(nb_model_config *config, nb_layer_design layer, json_t *root,
+                            nb_error *err)
 {
     nb_gemma_layers layers;
     config->softmax_scale = 1;
@@ -156,6 +157,32 @@ static bool describe_unified(nb_model_config *config, nb_layer_design layer, jso
     return read_heads(&layers, config->layer_count, root, err) &&
            nb_read_gemma_ropes(config, &layers, nb_json_get(root, "rope_parameters"), root, err) &&
            set_layers(config, &layers, root, err);
+}
+
+static bool describe_unified(nb_model_config *config, nb_layer_design layer, json_t *root,
+                             nb_error *err)
+{
+    if (nb_field_is_set(root, "enable_moe_block")) /* which transformers would not read */
+        return nb_fail(err, "enable_moe_block is not supported in a unified model; use a gemma4");
+    return describe_layers(config, layer, root, err);
+}
+
+static bool read_experts(nb_layer_design *layer, int32_t hidden_size, const json_t *root,
+                         nb_error *err)
+{
+    static const nb_expert_naming naming = {
+        .block = "",
+        .mlp = "mlp.",
+        .router = "router.proj.weight",
+        .separate = {"gate_proj", "up_proj", "down_proj"},
+    };
+    const nb_expert_keys keys = {
+        .count = "num_experts", .chosen_count = "top_k_experts", .width = "moe_intermediate_size"};
+    if (!nb_read_experts(layer, &naming, keys, root, err))
+        return false;
+    layer->experts.beside = NB_NORMED_MLP;
+    layer->experts.logit_scale = (float)(1 / sqrt(hidden_size));
+    return true;
 }
 
 static bool describe_gemma4(nb_model_config *config, nb_layer_design layer, json_t *root,
@@ -171,7 +198,10 @@ static bool describe_gemma4(nb_model_config *config, nb_layer_design layer, json
                        "vocab_size_per_layer_input (%d) differs from vocab_size (%d); resize both "
                        "embeddings alike",
                        table_rows, config->vocab_size);
-    return describe_unified(config, layer, root, err);
+    if (nb_field_is_set(root, "enable_moe_block") &&
+        !read_experts(&layer, config->hidden_size, root, err))
+        return false;
+    return describe_layers(config, layer, root, err);
 }
 
 const nb_family nb_gemma4_text = {

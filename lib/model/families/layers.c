@@ -66,6 +66,23 @@ static void add_gated_mlp(nb_layer_kind *kind, const nb_model_config *c, const n
     add_module(kind, NB_DOWN_PROJ, NB_DOWN, d->mlp_width, width, d->has_mlp_bias);
 }
 
+static void add_experts(nb_layer_kind *kind, const nb_model_config *c, const nb_layer_design *d)
+{
+    nb_experts_kind e = kind->experts = d->experts;
+    int32_t width = c->hidden_size;
+    bool has_bias = e.naming->router_bias != NULL;
+    if (e.beside != NB_NO_MLP)
+        add_gated_mlp(kind, c, d);
+    add_module(kind, NB_EXPERTS_GATE_UP, NB_NO_LINEAR, width, 2 * e.sizes.width, has_bias);
+    add_module(kind, NB_EXPERTS_DOWN, NB_NO_LINEAR, e.sizes.width, width, has_bias);
+    if (e.beside == NB_NORMED_MLP) {
+        kind->norms[NB_ROUTER_NORM] = norm_of(c, "router.scale", width);
+        kind->norms[NB_EXPERTS_NORM] = norm_of(c, "pre_feedforward_layernorm_2", width);
+        kind->norms[NB_MLP_OUTPUT_NORM] = norm_of(c, "post_feedforward_layernorm_1", width);
+        kind->norms[NB_EXPERTS_OUTPUT_NORM] = norm_of(c, "post_feedforward_layernorm_2", width);
+    }
+}
+
 static void add_branch_norms(nb_layer_kind *kind, const nb_model_config *c, bool has_output_norms)
 {
     int32_t width = c->hidden_size;
@@ -110,6 +127,7 @@ static nb_layer_kind make_kind(const nb_model_config *c, int32_t layer, const nb
         add_gated_mlp(&kind, c, d);
         break;
     case NB_FEED_EXPERTS:
+        add_experts(&kind, c, d);
         break;
     }
     if (c->layer_input_size > 0)
@@ -122,7 +140,8 @@ static bool attend_alike(nb_attention_kind a, nb_attention_kind b)
     return a.head_count == b.head_count && a.kv_head_count == b.kv_head_count &&
            a.head_size == b.head_size && a.window == b.window && a.rope == b.rope &&
            a.has_output_gate == b.has_output_gate && a.norms_values == b.norms_values &&
-           a.values_are_keys == b.values_are_keys && a.sharing == b.sharing && a.lender == b.lender;
+           a.values_are_keys == b.values_are_keys && a.has_sinks == b.has_sinks &&
+           a.sharing == b.sharing && a.lender == b.lender;
 }
 
 static bool are_alike(const nb_layer_kind *a, const nb_layer_kind *b)
@@ -195,6 +214,24 @@ bool nb_read_rope(nb_model_config *config, const nb_layer_design *layer, nb_rope
     nb_rope_use use = {layer->attention.head_size, config->max_positions, reach};
     config->rope_count = 1;
     return nb_rope_parse(&config->ropes[0], root, use, err);
+}
+
+bool nb_read_experts(nb_layer_design *layer, const nb_expert_naming *naming, nb_expert_keys keys,
+                     const json_t *root, nb_error *err)
+{
+    if (nb_field_is_set(root, "output_router_logits"))
+        return nb_fail(err,
+                       "output_router_logits true adds an auxiliary loss for the router, which "
+                       "is not supported; set it to false");
+    layer->feed = NB_FEED_EXPERTS;
+    layer->experts = (nb_experts_kind){.logit_scale = 1, .naming = naming};
+    nb_expert_sizes *sizes = &layer->experts.sizes;
+    bool has_other = keys.other_count && nb_json_get(root, keys.other_count);
+    return nb_field_require_zero(root, "router_jitter_noise", err) &&
+           nb_field_size(&sizes->count, root, has_other ? keys.other_count : keys.count,
+                         NB_MAX_EXPERT_COUNT, err) &&
+           nb_field_size(&sizes->chosen_count, root, keys.chosen_count, sizes->count, err) &&
+           nb_field_size(&sizes->width, root, keys.width, NB_MAX_MLP_WIDTH, err);
 }
 
 bool nb_read_layer_types(bool *is_full, int32_t layer_count, const json_t *root,

@@ -6,7 +6,7 @@
 #include "model/config/rope.h"
 
 /* Far above any published model, and low enough that no product of sizes overflows. */
-enum { NB_MAX_HEAD_COUNT = 1 << 10 };
+enum { NB_MAX_HEAD_COUNT = 1 << 10, NB_MAX_MLP_WIDTH = 1 << 18, NB_MAX_EXPERT_COUNT = 1 << 10 };
 
 /* A layer in a paper's words. The config's sizes make an nb_layer_kind of it. */
 typedef struct {
@@ -20,6 +20,7 @@ typedef struct {
     nb_feed_kind feed;
     int32_t mlp_width;
     bool has_mlp_bias;
+    nb_experts_kind experts;
 
     bool has_fused_modules; /* qkv_proj and gate_up_proj */
     bool has_output_norms;  /* after the mixer and the MLP, as well as before them */
@@ -40,6 +41,17 @@ bool nb_read_attention_bias(nb_layer_design *layer, const json_t *root, nb_error
 /* Sets the config's one RoPE. */
 bool nb_read_rope(nb_model_config *config, const nb_layer_design *layer, nb_rope_reach reach,
                   const json_t *root, nb_error *err);
+
+/* What config.json calls the sizes of the experts. */
+typedef struct {
+    const char *count, *chosen_count, *width;
+    const char *other_count; /* a name that overrides `count`, or NULL */
+} nb_expert_keys;
+
+/* Gives the layer routed experts, with a softmax over the chosen and no MLP beside them. Their
+ * sizes are required. Refuses the router's options that training would have to follow. */
+bool nb_read_experts(nb_layer_design *layer, const nb_expert_naming *naming, nb_expert_keys keys,
+                     const json_t *root, nb_error *err);
 
 /* Sets is_full[layer_count] by layer_types, which may hold full_attention and `other_type`. */
 bool nb_read_layer_types(bool *is_full, int32_t layer_count, const json_t *root,

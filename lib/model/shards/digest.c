@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "model/formats/floats.h"
 #include "model/shards/pack/prequantized.h"
+#include "model/shards/pack/stored_reader.h"
 #include "tensor/tensor.h"
 
 /* Records hold digests, so none of these may change. */
@@ -30,19 +31,18 @@ typedef struct {
     double sketches[GROUP_COUNT][SKETCH_SUMS];
     uint64_t sampled_count;
     nb_weight_format format; /* the quantized one, if any */
-    float values[PIECE_VALUES];
+    float raw[PIECE_VALUES], values[PIECE_VALUES];
 } digester;
 
-static weight_group group_of(nb_slot_role role)
+static weight_group group_of(const nb_slot *slot)
 {
-    if (role == NB_ROLE_EMBEDDING || role == NB_ROLE_LAYER_INPUT_TABLE)
+    if (slot->role == NB_ROLE_EMBEDDING || slot->role == NB_ROLE_LAYER_INPUT_TABLE)
         return EMBEDDING;
-    return role == NB_ROLE_LINEAR || role == NB_ROLE_HEAD ? LINEAR : VECTORS;
+    return nb_slot_may_be_quantized(slot) || nb_slot_routes(slot) ? LINEAR : VECTORS;
 }
 
-static void add_to_sketch(digester *d, nb_slot_role role, int64_t count)
+static void add_to_sketch(digester *d, weight_group group, int64_t count)
 {
-    weight_group group = group_of(role);
     for (int64_t first = 0; first < count; first += SKETCH_SUMS) {
         uint64_t signs = nb_mix(0, d->sampled_count++);
         for (int64_t i = 0; i < NB_MIN(SKETCH_SUMS, count - first); i++)
@@ -52,29 +52,28 @@ static void add_to_sketch(digester *d, nb_slot_role role, int64_t count)
 
 /* A weight in a checkpoint. Of a quantized one, `bytes` gets the scales and the codes as needed. */
 typedef struct {
-    const nb_weight_plan *plan;
+    nb_stored_reader stored;
     nb_weight_offsets at;
     uint8_t *bytes;
 } weight_reader;
 
-static bool read_values(float *out, const weight_reader *r, int64_t first, int64_t count,
-                        nb_error *err)
+static bool read_values(digester *d, weight_reader *r, int64_t first, int64_t count, nb_error *err)
 {
-    const nb_weight_plan *plan = r->plan;
+    const nb_weight_plan *plan = r->stored.plan;
     if (!r->bytes)
-        return nb_read_finite(out, plan->tensor, plan->source_format, first, count, err);
+        return nb_stored_reader_read_floats(d->raw, d->values, &r->stored, first, count, err);
     size_t bits = (size_t)nb_weight_bits(plan->source_format), offset = (size_t)first * bits / 8;
-    if (!nb_stored_tensor_read(r->bytes + r->at.values + offset, plan->tensor, offset,
+    if (!nb_stored_reader_read(r->bytes + r->at.values + offset, &r->stored, offset,
                                NB_CEIL_DIV((size_t)count * bits, 8), err))
         return false;
     nb_weight weight = nb_weight_record_view(&plan->record, &r->at, r->bytes, r->bytes);
-    nb_weight_decode(out, &weight, first, count);
+    nb_weight_decode(d->values, &weight, first, count);
     return true;
 }
 
 static bool add_weight(digester *d, const nb_weight_plan *plan, nb_error *err)
 {
-    weight_reader reader = {.plan = plan};
+    weight_reader reader = {.stored = {.plan = plan, .tensor = plan->tensor}};
     bool ok = true;
     if (nb_is_quantized(plan->source_format)) {
         d->format = plan->source_format;
@@ -89,11 +88,12 @@ static bool add_weight(digester *d, const nb_weight_plan *plan, nb_error *err)
         plan->slot.role == NB_ROLE_LINEAR || plan->slot.role == NB_ROLE_LAYER_INPUT_TABLE;
     for (int64_t piece = 0; ok && piece < piece_count; piece += is_sampled ? stride : 1) {
         int64_t first = piece * PIECE_VALUES, count = NB_MIN(PIECE_VALUES, value_count - first);
-        ok = read_values(d->values, &reader, first, count, err);
+        ok = read_values(d, &reader, first, count, err);
         nb_hasher_add(d->hasher, d->values, (size_t)count * sizeof *d->values);
         if (piece % stride == 0)
-            add_to_sketch(d, plan->slot.role, count);
+            add_to_sketch(d, group_of(&plan->slot), count);
     }
+    nb_stored_reader_close(&reader.stored);
     free(reader.bytes);
     return ok;
 }

@@ -38,11 +38,19 @@ static bool has_usable_scales(const nb_weight_record *record)
            (uint32_t)block.rows <= record->rows && (uint32_t)block.cols <= record->cols;
 }
 
+static bool has_usable_format(const nb_weight_record *record, const nb_slot *slot)
+{
+    if (record->format == NB_WEIGHT_MXFP4)
+        return nb_slot_is_stack(slot) && slot->cols % NB_MXFP4_BLOCK_VALUES == 0;
+    if (nb_is_quantized(record->format))
+        return nb_slot_may_be_quantized(slot);
+    return record->format == NB_WEIGHT_F32 || record->format == NB_WEIGHT_BF16 ||
+           record->format == NB_WEIGHT_F16;
+}
+
 static bool check_record(const nb_weight_record *record, const nb_slot *slot, nb_error *err)
 {
-    bool is_float = record->format == NB_WEIGHT_F32 || record->format == NB_WEIGHT_BF16 ||
-                    record->format == NB_WEIGHT_F16;
-    if (!is_float && !(nb_is_quantized(record->format) && nb_slot_may_be_quantized(slot)))
+    if (!has_usable_format(record, slot))
         return nb_fail(err, "a shard holds %s in the unusable format %u" REMEDY, slot->name,
                        record->format);
     if (record->rows != slot->rows || record->cols != slot->cols)

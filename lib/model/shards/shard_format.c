@@ -17,6 +17,8 @@ size_t nb_weight_record_block_count(const nb_weight_record *record)
     size_t rows = record->rows, cols = record->cols;
     if (record->format == NB_WEIGHT_NF4)
         return NB_CEIL_DIV(rows * cols, (size_t)nb_weight_record_block_values(record));
+    if (record->format == NB_WEIGHT_MXFP4)
+        return rows * cols / NB_MXFP4_BLOCK_VALUES;
     return NB_CEIL_DIV(rows, (size_t)record->block.rows) *
            NB_CEIL_DIV(cols, (size_t)record->block.cols);
 }
@@ -33,6 +35,10 @@ static nb_weight_offsets lay_out_weight(size_t *end, const nb_weight_record *rec
     if (!nb_is_quantized(record->format))
         return at;
     size_t block_count = nb_weight_record_block_count(record);
+    if (record->format == NB_WEIGHT_MXFP4) {
+        at.scale_codes = reserve(end, block_count);
+        return at;
+    }
     if (!record->is_double_quantized) {
         at.scales = reserve(end, block_count * sizeof(float));
         return at;
@@ -62,10 +68,10 @@ nb_weight nb_weight_record_view(const nb_weight_record *record, const nb_weight_
                         .cols = record->cols,
                         .values = placed + at->values,
                         .scales = at->scales ? (const float *)(placed + at->scales) : NULL,
+                        .scale_codes = at->scale_codes ? placed + at->scale_codes : NULL,
                         .block = record->block,
                         .has_short_blocks = nb_weight_record_has_short_blocks(record)};
     if (record->is_double_quantized) {
-        weight.scale_codes = placed + at->scale_codes;
         weight.scale_levels = (const float *)(placed + at->scale_levels);
         weight.group_scales = (const float *)(placed + at->group_scales);
         memcpy(&weight.scale_offset, bytes + at->scale_offset, sizeof(float));

@@ -27,11 +27,40 @@ typedef struct {
     bool is_stored_less_one; /* see nb_norm */
     nb_shape shape;          /* in a checkpoint */
     uint32_t rows, cols;     /* in a shard, where every weight is a matrix */
+
+    /* Of a stack of experts, or of its biases, when one tensor holds them all. */
+    int32_t expert_count; /* 0 for any other weight */
+    bool is_transposed;   /* floats are stored as [E, I, O] */
+    bool is_interleaved;  /* the outputs of gate and up alternate */
 } nb_slot;
+
+/* Of one expert, in a stack or in its biases. */
+static inline int64_t nb_expert_outputs(const nb_slot *slot)
+{
+    return slot->role == NB_ROLE_BIAS ? slot->cols : slot->rows / (uint32_t)slot->expert_count;
+}
+
+/* A router or a shared expert's gate: linear in a checkpoint, but never quantized in a shard. */
+static inline bool nb_slot_routes(const nb_slot *slot)
+{
+    return slot->role == NB_ROLE_CONSTANT &&
+           (slot->constant == NB_ROUTER || slot->constant == NB_SHARED_GATE);
+}
 
 static inline bool nb_slot_may_be_quantized(const nb_slot *slot)
 {
     return slot->role == NB_ROLE_LINEAR || slot->role == NB_ROLE_HEAD;
+}
+
+static inline bool nb_slot_is_stack(const nb_slot *slot)
+{
+    return slot->role == NB_ROLE_LINEAR && slot->expert_count > 0;
+}
+
+/* How many tensors a stack is, where each expert has its own for gate, up and down. */
+static inline uint32_t nb_separate_count(const nb_slot *slot)
+{
+    return (uint32_t)slot->expert_count * (slot->module == NB_EXPERTS_GATE_UP ? 2 : 1);
 }
 
 /* Lists the weights of a stage's shard in their stored order, and returns their count. The head

@@ -61,6 +61,18 @@ static void assert_attention(const nb_model_config *config, int32_t layer, const
                            (float)json_number_value(json_array_get(expected, 4)), 1e-7F);
 }
 
+static void assert_experts(const nb_layer_kind *kind, const json_t *expected)
+{
+    nb_experts_kind e = kind->experts;
+    const float values[] = {(float)e.sizes.count, (float)e.sizes.chosen_count,
+                            e.logit_scale,        e.normalizes_over_all,
+                            e.clamp.limit,        e.clamp.slope};
+    ck_assert_uint_eq(kind->feed == NB_FEED_EXPERTS ? NB_COUNT(values) : 0,
+                      json_array_size(expected));
+    for (size_t i = 0; i < json_array_size(expected); i++)
+        ck_assert_float_eq(values[i], (float)json_number_value(json_array_get(expected, i)));
+}
+
 START_TEST(defaults_layers_and_tensors_are_those_of_transformers)
 {
     json_t *cases = read_expected("configs.json"), *recorded;
@@ -79,8 +91,11 @@ START_TEST(defaults_layers_and_tensors_are_those_of_transformers)
         ck_assert_int_eq(c.tied_embeddings, tied);
         assert_integers(c.end_tokens, c.end_token_count, json_object_get(recorded, "end_tokens"));
         ck_assert_uint_eq((size_t)c.layer_count, json_array_size(attention));
-        for (int32_t layer = 0; layer < c.layer_count; layer++)
+        for (int32_t layer = 0; layer < c.layer_count; layer++) {
             assert_attention(&c, layer, json_array_get(attention, (size_t)layer));
+            assert_experts(nb_kind_of(&c, layer),
+                           json_array_get(json_object_get(recorded, "experts"), (size_t)layer));
+        }
         assert_tensors(&c, recorded);
     }
     json_decref(cases);
@@ -157,7 +172,7 @@ END_TEST
 
 static const refusal refusals[] = {
     {"{'model_type': 'gemma2'}", "model_type gemma2"},
-    {"{'model_type': 'granitemoe'}", "model_type granitemoe is not"},
+    {"{'model_type': 'granitemoeshared'}", "model_type granitemoeshared is not"},
     {"{'model_type': 'granitemoehybrid'}", "model_type granitemoehybrid is not"},
     {"{'model_type': null}", "model_type is missing"},
     {"{'architectures': ['LlamaForSequenceClassification']}", "LlamaForSequenceClassification"},
@@ -205,11 +220,24 @@ START_TEST(unsupported_or_malformed_option_is_refused_by_name)
 END_TEST
 
 #define FAMILY(name, rest) "{'model_type': '" name "', 'num_key_value_heads': 1, " rest "}"
+#define EXPERTS(family, options) \
+    "{'model_type': '" family "', 'num_key_value_heads': 2, " options "}"
 #define GEMMA_4(rest) FAMILY("gemma4_text", "'hidden_size_per_layer_input': 0, " rest)
 
 static const refusal newer_refusals[] = {
     {"{'model_type': 'qwen4'}", "model_type qwen4 is not"},
-    {"{'model_type': 'qwen3_5_moe'}", "model_type qwen3_5_moe is not"},
+    {"{'model_type': 'qwen3_next'}", "model_type qwen3_next is not"},
+    {EXPERTS("granitemoe", "'output_router_logits': true"), "output_router_logits true adds"},
+    {EXPERTS("mixtral", "'router_jitter_noise': 0.01"), "router_jitter_noise 0.01 is not"},
+    {EXPERTS("mixtral", "'num_experts_per_tok': 9"), "num_experts_per_tok must be"},
+    {EXPERTS("mixtral", "'quantization_config': {'quant_method': 'mxfp4'}"), "only for gpt_oss"},
+    {EXPERTS("gpt_oss", "'quantization_config': {'quant_method': 'mxfp4'}"), "multiples of 32"},
+    {EXPERTS("gpt_oss", "'swiglu_limit': 0"), "swiglu_limit must be"},
+    {EXPERTS("qwen3_moe", "'mlp_only_layers': ['1']"), "mlp_only_layers must be a list"},
+    {EXPERTS("qwen3_moe", "'decoder_sparse_step': 0"), "decoder_sparse_step must be"},
+    {EXPERTS("qwen3_5_moe_text", "'mlp_only_layers': [1]"), "mlp_only_layers is not"},
+    {EXPERTS("qwen3_5_moe_text", "'norm_topk_prob': false"), "norm_topk_prob false is not"},
+    {EXPERTS("gemma4_unified_text", "'enable_moe_block': true"), "enable_moe_block is not"},
     {"{'model_type': 'gemma3n'}", "model_type gemma3n is not"},
     {"{'model_type': 'gemma3'}", "text_config is missing"},
     {"{'model_type': 'gemma3', 'text_config': 3}", "text_config must be"},
@@ -235,7 +263,7 @@ static const refusal newer_refusals[] = {
     {FAMILY("gemma3_text", "'rope_scaling': {'rope_type': 'dynamic'}"),
      "full_attention: rope_type dynamic"},
     {FAMILY("gemma4_text", "'vocab_size_per_layer_input': 19"), "vocab_size_per_layer_input (19)"},
-    {GEMMA_4("'enable_moe_block': true"), "enable_moe_block"},
+    {GEMMA_4("'enable_moe_block': true"), "num_experts is missing"},
     {GEMMA_4("'use_bidirectional_attention': 'all'"), "use_bidirectional_attention all"},
     {GEMMA_4("'num_kv_shared_layers': 1"), "no full_attention layer"},
     {GEMMA_4("'num_kv_shared_layers': 2"), "num_kv_shared_layers must be"},

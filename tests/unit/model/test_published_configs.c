@@ -41,7 +41,7 @@ static int64_t count_values_but_the_head(const nb_model_config *config)
     return total;
 }
 
-START_TEST(each_dense_model_has_the_size_that_transformers_gives_it_and_others_are_refused)
+START_TEST(each_model_has_the_size_that_transformers_gives_it_and_others_are_refused)
 {
     json_t *counts = read_expected("parameter_counts.json");
     glob_t found;
@@ -59,8 +59,7 @@ START_TEST(each_dense_model_has_the_size_that_transformers_gives_it_and_others_a
             ck_assert_msg(count_values_but_the_head(&config) == json_integer_value(count), "%s",
                           folder);
         else
-            ck_assert(strstr(err.message, "model_type ") ||
-                      strstr(err.message, "enable_moe_block"));
+            ck_assert(strstr(err.message, "model_type nemotron"));
     }
     globfree(&found);
     json_decref(counts);
@@ -191,7 +190,7 @@ void nb_add_tests(TCase *tests)
     if (!nb_is_directory(CONFIGS_DIR) || !nb_is_directory(MODELS_DIR))
         nb_skip_suite(CONFIGS_DIR " or " MODELS_DIR " is absent");
     tcase_add_test(tests,
-                   each_dense_model_has_the_size_that_transformers_gives_it_and_others_are_refused);
+                   each_model_has_the_size_that_transformers_gives_it_and_others_are_refused);
     tcase_add_loop_test(tests, file_with_a_published_list_of_tensors_passes_the_loader, 0,
                         NB_COUNT(lists));
     tcase_add_loop_test(tests, file_with_the_names_of_a_published_index_passes_the_loader, 0,

@@ -34,6 +34,8 @@ static void add_config(nb_hasher *hasher, const nb_model_config *config)
             add_number(hasher, slots[i].cols);
             if (slots[i].is_stored_less_one)
                 add_text(hasher, "less one");
+            if (nb_slot_is_stack(&slots[i]))
+                add_number(hasher, nb_expected_record(&slots[i], config, NB_QUANT_NONE).format);
         }
     }
 }

@@ -12,28 +12,32 @@
 #include "model/formats/fp8.h"
 #include "model/formats/nf4.h"
 #include "model/shards/pack/prequantized.h"
+#include "model/shards/pack/stored_reader.h"
 #include "tensor/tensor.h"
 
 /* Whole NF4 blocks, and few enough to stay in a core's cache between reading and quantizing. */
 enum { PIECE_VALUES = 512 * NB_NF4_BLOCK_VALUES };
+/* A thread takes a long run of a transposed stack, as its reader turns many rows at a time. */
+enum { TRANSPOSED_TASK_VALUES = 64 * PIECE_VALUES };
 
 typedef struct {
     float raw[PIECE_VALUES]; /* in the source's format, which may fill only half */
     float values[PIECE_VALUES];
+    nb_stored_reader reader;
 } piece_scratch;
 
-/* The packing of one weight from floats, which threads share. */
+/* The packing of one weight's values, which threads share. */
 typedef struct weight_job weight_job;
 struct weight_job {
     const nb_weight_plan *plan;
     uint8_t *out;
-    float *scales; /* one for each block, zeroed; NULL unless the weight is quantized */
+    float *scales; /* one for each block, zeroed; only where floats are quantized */
 
     /* Packs the values from `first` to `end`. */
     bool (*pack)(const weight_job *job, piece_scratch *scratch, int64_t first, int64_t end,
                  nb_error *err);
-    int64_t task_values;
-    piece_scratch *scratch; /* one for each thread */
+    int64_t piece_values, task_values; /* for each call of that, and for a thread at a time */
+    piece_scratch *scratch;            /* one for each thread */
     atomic_bool failed;
     nb_error *err; /* belongs to the thread that sets `failed` */
 };
@@ -43,50 +47,74 @@ static int64_t value_count_of(const nb_weight_plan *plan)
     return (int64_t)plan->slot.rows * plan->slot.cols;
 }
 
+static nb_random start_drawing(const nb_slot *slot, int64_t first)
+{
+    uint64_t stream;
+    nb_hash name = nb_hash_of(slot->name, strlen(slot->name));
+    memcpy(&stream, name.bytes, sizeof stream);
+    return nb_random_start((uint64_t)first, NB_RANDOM_SYNTHETIC, stream);
+}
+
 /* Like a model before training: norms and scales of 1, and other values with a deviation of 0.02.
  */
 static void draw_piece(uint16_t *bf16, const nb_slot *slot, int64_t first, int64_t count)
 {
-    bool is_one = slot->role == NB_ROLE_NORM ||
-                  (slot->role == NB_ROLE_CONSTANT && slot->constant == NB_OUTPUT_SCALE);
+    bool is_scale = slot->constant == NB_OUTPUT_SCALE || slot->constant == NB_EXPERT_SCALES;
+    bool is_one = slot->role == NB_ROLE_NORM || (slot->role == NB_ROLE_CONSTANT && is_scale);
     float stored_one = slot->is_stored_less_one ? 0 : 1;
-    uint64_t stream;
-    nb_hash name = nb_hash_of(slot->name, strlen(slot->name));
-    memcpy(&stream, name.bytes, sizeof stream);
-    nb_random random = nb_random_start((uint64_t)first, NB_RANDOM_SYNTHETIC, stream);
+    nb_random random = start_drawing(slot, first);
     for (int64_t i = 0; i < count; i++) {
         float value = is_one ? stored_one : (nb_random_unit(&random) - 0.5F) * 0.07F;
         bf16[i] = (uint16_t)(nb_float_bits(value) >> 16);
     }
 }
 
-/* Gives the values both as they are stored and widened. */
-static bool read_piece(void *raw, float *values, const nb_weight_plan *plan, int64_t first,
-                       int64_t count, nb_error *err)
+/* Gives the values both as they are stored, in `raw`, and widened, in the scratch. */
+static bool read_piece(void *raw, piece_scratch *scratch, int64_t first, int64_t count,
+                       nb_error *err)
 {
-    size_t size = nb_float_size(plan->source_format);
-    if (!plan->tensor)
-        draw_piece(raw, &plan->slot, first, count);
-    else if (!nb_stored_tensor_read(raw, plan->tensor, (size_t)first * size, (size_t)count * size,
-                                    err))
-        return false;
-    if (nb_widen_finite(values, raw, plan->source_format, count))
-        return true;
-    NB_ASSERT(plan->tensor);
-    return nb_fail_not_finite(plan->tensor, err);
+    const nb_weight_plan *plan = scratch->reader.plan;
+    if (plan->tensor)
+        return nb_stored_reader_read_floats(raw, scratch->values, &scratch->reader, first, count,
+                                            err);
+    draw_piece(raw, &plan->slot, first, count);
+    return nb_widen_finite(scratch->values, raw, plan->source_format, count);
+}
+
+/* Of a prequantized weight. */
+static bool copy_codes(const weight_job *job, piece_scratch *scratch, int64_t first, int64_t end,
+                       nb_error *err)
+{
+    size_t bits = (size_t)nb_weight_bits(job->plan->source_format);
+    size_t first_byte = (size_t)first * bits / 8;
+    return nb_stored_reader_read(job->out + first_byte, &scratch->reader, first_byte,
+                                 NB_CEIL_DIV((size_t)(end - first) * bits, 8), err) &&
+           nb_check_codes(job->out + first_byte, job->plan, first, end - first, err);
+}
+
+/* Nothing is ever quantized to MXFP4, so a random model gets random codes. */
+static bool draw_mxfp4_codes(const weight_job *job, piece_scratch *scratch, int64_t first,
+                             int64_t end, nb_error *err)
+{
+    (void)scratch;
+    (void)err;
+    nb_random random = start_drawing(&job->plan->slot, first);
+    for (int64_t i = first / 2; i < end / 2; i += (int64_t)sizeof(uint64_t))
+        memcpy(job->out + i, &(uint64_t){nb_random_next(&random)}, sizeof(uint64_t));
+    return true;
 }
 
 static bool copy_piece(const weight_job *job, piece_scratch *scratch, int64_t first, int64_t end,
                        nb_error *err)
 {
     void *out = job->out + (size_t)first * nb_float_size(job->plan->source_format);
-    return read_piece(out, scratch->values, job->plan, first, end - first, err);
+    return read_piece(out, scratch, first, end - first, err);
 }
 
 static bool add_one_to_piece(const weight_job *job, piece_scratch *scratch, int64_t first,
                              int64_t end, nb_error *err)
 {
-    if (!read_piece(scratch->raw, scratch->values, job->plan, first, end - first, err))
+    if (!read_piece(scratch->raw, scratch, first, end - first, err))
         return false;
     for (int64_t i = first; i < end; i++)
         ((float *)job->out)[i] = 1 + scratch->values[i - first];
@@ -96,7 +124,7 @@ static bool add_one_to_piece(const weight_job *job, piece_scratch *scratch, int6
 static bool pack_nf4_piece(const weight_job *job, piece_scratch *scratch, int64_t first,
                            int64_t end, nb_error *err)
 {
-    if (!read_piece(scratch->raw, scratch->values, job->plan, first, end - first, err))
+    if (!read_piece(scratch->raw, scratch, first, end - first, err))
         return false;
     nb_nf4_quantize_values(job->out + first / 2, job->scales + first / NB_NF4_BLOCK_VALUES,
                            scratch->values, end - first);
@@ -111,7 +139,7 @@ static bool read_fp8_band(const weight_job *job, piece_scratch *scratch, float *
     int64_t cols = job->plan->slot.cols, block_cols = job->plan->record.block.cols;
     for (int64_t piece = first; piece < end; piece += PIECE_VALUES) {
         int64_t count = NB_MIN(PIECE_VALUES, end - piece);
-        if (!read_piece(scratch->raw, scratch->values, job->plan, piece, count, err))
+        if (!read_piece(scratch->raw, scratch, piece, count, err))
             return false;
         for (int64_t i = 0, run; i < count; i += run) {
             int64_t col = (piece + i) % cols, block = col / block_cols;
@@ -133,7 +161,7 @@ static bool pack_fp8_band(const weight_job *job, piece_scratch *scratch, int64_t
 {
     const nb_weight_record *record = &job->plan->record;
     int64_t block_count = NB_CEIL_DIV((int64_t)record->cols, record->block.cols);
-    float *scales = job->scales + first / job->task_values * block_count;
+    float *scales = job->scales + first / job->piece_values * block_count;
     if (!read_fp8_band(job, scratch, scales, false, first, end, err))
         return false;
     for (int64_t i = 0; i < block_count; i++)
@@ -151,32 +179,49 @@ static void run_task(void *context, int64_t task, int thread)
     int64_t first = task * job->task_values;
     int64_t end = NB_MIN(first + job->task_values, value_count_of(job->plan));
     nb_error err;
-    if (!atomic_load(&job->failed) && !job->pack(job, &job->scratch[thread], first, end, &err) &&
-        !atomic_exchange(&job->failed, true))
-        *job->err = err;
+    for (; first < end && !atomic_load(&job->failed); first += job->piece_values)
+        if (!job->pack(job, &job->scratch[thread], first, NB_MIN(first + job->piece_values, end),
+                       &err) &&
+            !atomic_exchange(&job->failed, true))
+            *job->err = err;
 }
 
-static bool pack_floats(uint8_t *out, float *scales, const nb_weight_plan *plan, int thread_count,
+static void choose_packing(weight_job *job)
+{
+    const nb_weight_plan *plan = job->plan;
+    job->piece_values = PIECE_VALUES;
+    if (nb_is_quantized(plan->source_format)) {
+        job->pack = copy_codes;
+    } else if (plan->record.format == NB_WEIGHT_MXFP4) {
+        job->pack = draw_mxfp4_codes;
+    } else if (plan->record.format == NB_WEIGHT_NF4) {
+        job->pack = pack_nf4_piece;
+    } else if (plan->record.format == NB_WEIGHT_FP8) {
+        job->pack = pack_fp8_band;
+        job->piece_values = (int64_t)plan->record.block.rows * plan->record.cols;
+    } else {
+        job->pack = plan->slot.is_stored_less_one ? add_one_to_piece : copy_piece;
+    }
+    job->task_values = plan->slot.is_transposed
+                           ? NB_ROUND_UP((int64_t)TRANSPOSED_TASK_VALUES, job->piece_values)
+                           : job->piece_values;
+}
+
+static bool pack_values(uint8_t *out, float *scales, const nb_weight_plan *plan, int thread_count,
                         nb_error *err)
 {
-    weight_job job = {.plan = plan,
-                      .out = out,
-                      .scales = scales,
-                      .pack = plan->record.format == NB_WEIGHT_NF4 ? pack_nf4_piece : copy_piece,
-                      .task_values = PIECE_VALUES,
-                      .err = err};
-    if (plan->slot.is_stored_less_one)
-        job.pack = add_one_to_piece;
-    if (plan->record.format == NB_WEIGHT_FP8) {
-        job.pack = pack_fp8_band;
-        job.task_values = (int64_t)plan->record.block.rows * plan->record.cols;
-    }
+    weight_job job = {.plan = plan, .out = out, .scales = scales, .err = err};
+    choose_packing(&job);
     int64_t task_count = NB_CEIL_DIV(value_count_of(plan), job.task_values);
     thread_count = (int)NB_MIN(thread_count, task_count);
     job.scratch = nb_try_alloc((size_t)thread_count, sizeof *job.scratch, "reading weights", err);
     if (!job.scratch)
         return false;
+    for (int i = 0; i < thread_count; i++)
+        job.scratch[i].reader = (nb_stored_reader){.plan = plan, .tensor = plan->tensor};
     nb_parallel_for(thread_count, task_count, run_task, &job);
+    for (int i = 0; i < thread_count; i++)
+        nb_stored_reader_close(&job.scratch[i].reader);
     free(job.scratch);
     return !atomic_load(&job.failed);
 }
@@ -185,16 +230,21 @@ static bool pack_floats(uint8_t *out, float *scales, const nb_weight_plan *plan,
 static bool fill_weight(uint8_t *bytes, const nb_weight_offsets *at, const nb_weight_plan *plan,
                         int thread_count, nb_error *err)
 {
-    if (nb_is_quantized(plan->source_format))
-        return nb_copy_prequantized(bytes, at, plan, err);
+    enum { RANDOM_MXFP4_EXPONENT = 127 - 7 }; /* for a deviation of about 0.02 */
     thread_count = NB_MAX(thread_count, 1);
+    if (nb_is_quantized(plan->source_format))
+        return pack_values(bytes + at->values, NULL, plan, thread_count, err) &&
+               nb_copy_prequantized_scales(bytes, at, plan, err);
+    if (plan->record.format == NB_WEIGHT_MXFP4)
+        memset(bytes + at->scale_codes, RANDOM_MXFP4_EXPONENT,
+               nb_weight_record_block_count(&plan->record));
     if (!plan->record.is_double_quantized)
-        return pack_floats(bytes + at->values, at->scales ? (float *)(bytes + at->scales) : NULL,
+        return pack_values(bytes + at->values, at->scales ? (float *)(bytes + at->scales) : NULL,
                            plan, thread_count, err);
 
     size_t block_count = nb_weight_record_block_count(&plan->record);
     float *scales = nb_try_alloc(block_count, sizeof *scales, "a weight's scales", err);
-    bool ok = scales && pack_floats(bytes + at->values, scales, plan, thread_count, err);
+    bool ok = scales && pack_values(bytes + at->values, scales, plan, thread_count, err);
     if (ok)
         *(float *)(bytes + at->scale_offset) = nb_nf4_quantize_scales(
             bytes + at->scale_codes, (float *)(bytes + at->scale_levels),
@@ -273,10 +323,11 @@ bool nb_stream_embedding_shard(const nb_model_plan *plan, nb_shard_sink *sink, v
     for (int i = 0; ok && i < own->weight_count; i++) {
         const nb_weight_plan *weight = &own->weights[i];
         size_t size = nb_float_size(weight->source_format);
+        scratch->reader = (nb_stored_reader){.plan = weight, .tensor = weight->tensor};
         for (int64_t first = 0; ok && first < value_count_of(weight); first += PIECE_VALUES) {
             int64_t count = NB_MIN(PIECE_VALUES, value_count_of(weight) - first);
             show_progress(plan, NB_EMBEDDING_STAGE, offsets[i].values + (size_t)first * size);
-            ok = read_piece(scratch->raw, scratch->values, weight, first, count, err) &&
+            ok = read_piece(scratch->raw, scratch, first, count, err) &&
                  sink(context, scratch->raw, (size_t)count * size, err);
         }
         size_t size_bytes = nb_weight_record_value_bytes(&records[i]);

@@ -8,6 +8,7 @@
 #include "model/formats/floats.h"
 #include "model/shards/pack/prequantized.h"
 #include "model/shards/pack/records.h"
+#include "model/shards/pack/tensor_names.h"
 
 #define MISMATCH_REMEDY "; check that config.json and the weights belong to the same model"
 
@@ -58,14 +59,45 @@ static bool plan_floats(nb_weight_plan *weight, const nb_model_config *config, n
     return true;
 }
 
-static bool plan_weight(nb_weight_plan *weight, const nb_model_plan *plan, const char *folder,
+static bool plan_tensor(nb_weight_plan *weight, const nb_model_plan *plan, const char *folder,
                         const nb_model_config *config, nb_quant quant, nb_error *err)
 {
     if (!weight->tensor)
         return nb_fail(err, "the weights in %s lack %s" MISMATCH_REMEDY, folder,
                        nb_prefixed_name(plan->prefix, weight->slot.name).text);
-    return nb_plan_prequantized(weight, plan->checkpoint, config, err) &&
-           (nb_is_quantized(weight->source_format) || plan_floats(weight, config, quant, err));
+    if (!nb_plan_prequantized(weight, plan->checkpoint, config, err))
+        return false;
+    if (!nb_is_quantized(weight->source_format))
+        return plan_floats(weight, config, quant, err);
+    if (!nb_slot_routes(&weight->slot))
+        return true;
+    weight->decoded = nb_decode_prequantized(weight, err);
+    weight->source_format = NB_WEIGHT_F32;
+    weight->record = nb_floats_record(&weight->slot, NB_WEIGHT_F32, config, quant);
+    return weight->decoded != NULL;
+}
+
+static bool plan_weight(nb_weight_plan *weight, const nb_model_plan *plan, const char *folder,
+                        const nb_model_config *config, nb_quant quant, nb_error *err)
+{
+    if (!weight->parts)
+        return plan_tensor(weight, plan, folder, config, quant, err);
+    const nb_weight_plan *first = weight->parts;
+    for (nb_weight_plan *part = weight->parts; part < first + weight->part_count; part++) {
+        if (!plan_tensor(part, plan, folder, config, NB_QUANT_NONE, err))
+            return false;
+        if (part->source_format != first->source_format ||
+            memcmp(&part->record.block, &first->record.block, sizeof first->record.block) != 0)
+            return nb_fail(err,
+                           "%s is stored in another type or with other blocks than %s; use a model "
+                           "that has all of a layer's experts in one format",
+                           part->tensor->name, first->tensor->name);
+    }
+    weight->source_format = first->source_format;
+    if (nb_is_quantized(weight->source_format))
+        return nb_plan_prequantized_stack(weight, err);
+    weight->record = nb_floats_record(&weight->slot, weight->source_format, config, quant);
+    return true;
 }
 
 /* The shard's size must tell where the table starts. */
@@ -105,7 +137,7 @@ static bool check_quantized_as_stated(const nb_model_plan *plan, const char *fol
         for (int i = 0; i < plan->shards[s].weight_count; i++)
             if (nb_is_quantized(plan->shards[s].weights[i].source_format))
                 return true;
-    return !nb_is_quantized(config->stored.linear_format) ||
+    return !(nb_is_quantized(config->stored.linear_format) || config->stored.has_mxfp4_experts) ||
            nb_fail(err,
                    "config.json says that the model is quantized, but no weight in %s is; remove "
                    "its quantization_config",
@@ -146,11 +178,6 @@ static bool tie_head(nb_shard_plan *last, const nb_weight_plan *embedding, nb_er
     return true;
 }
 
-static const nb_stored_tensor *take_tensor(const nb_model_plan *plan, const nb_slot *slot)
-{
-    return nb_tensor_files_take(plan->checkpoint, nb_prefixed_name(plan->prefix, slot->name).text);
-}
-
 static bool assign_tensors(nb_model_plan *plan, const char *folder, const nb_model_config *config,
                            nb_quant quant, nb_error *err)
 {
@@ -158,7 +185,7 @@ static bool assign_tensors(nb_model_plan *plan, const char *folder, const nb_mod
     plan->prefix = nb_find_text_prefix(plan->checkpoint, "", nb_module_prefix(&config->layout));
     for (nb_shard_plan *shard = first; shard <= last; shard++)
         for (int i = 0; i < shard->weight_count; i++)
-            shard->weights[i].tensor = take_tensor(plan, &shard->weights[i].slot);
+            nb_take_tensors(&shard->weights[i], plan, nb_find_experts(config));
 
     nb_weight_plan *embedding = &first->weights[0], *head = &last->weights[last->weight_count - 1];
     /* A shared tensor may be stored under either name. */
@@ -211,6 +238,12 @@ void nb_model_plan_free(nb_model_plan *plan)
 {
     if (!plan)
         return;
+    for (int32_t s = 0; s < plan->shard_count; s++) {
+        for (int i = 0; i < plan->shards[s].weight_count; i++) {
+            free(plan->shards[s].weights[i].parts);
+            free(plan->shards[s].weights[i].decoded);
+        }
+    }
     nb_tensor_files_free(plan->checkpoint);
     free(plan->others);
     free(plan->shards);

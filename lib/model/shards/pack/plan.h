@@ -9,6 +9,7 @@
 typedef struct {
     const nb_stored_tensor *blocks; /* a scale, or a scale's code, for each block */
     int32_t block_values;           /* NF4 */
+    int32_t block_rows;             /* FP8 */
 
     /* Double-quantized NF4 only. */
     const nb_stored_tensor *levels, *groups;
@@ -16,12 +17,18 @@ typedef struct {
     float offset;
 } nb_stored_scales;
 
-typedef struct {
-    nb_slot slot;
-    const nb_stored_tensor *tensor; /* NULL for random values */
+typedef struct nb_weight_plan {
+    nb_slot slot;                   /* with the name that the checkpoint has for it */
+    const nb_stored_tensor *tensor; /* the first, if there are parts; NULL for random values */
     nb_weight_format source_format;
     nb_stored_scales scales; /* if that is quantized */
     nb_weight_record record; /* what it becomes */
+
+    /* The separate tensors of a stack, all alike, in the order of its rows; or NULL. */
+    struct nb_weight_plan *parts;
+    int32_t part_count;
+    /* The values of a router that is stored quantized, or NULL. Its source then counts as F32. */
+    float *decoded;
 } nb_weight_plan;
 
 typedef struct {
@@ -30,7 +37,8 @@ typedef struct {
     size_t size_bytes;
 } nb_shard_plan;
 
-/* Owns its shards, and the open files that they point into. A tied head is left out. */
+/* Owns its shards with all that their weights have, and the open files that they point into. A tied
+ * head is left out. */
 typedef struct {
     int32_t shard_count;
     nb_shard_plan *shards;

@@ -11,6 +11,7 @@
 #include "model/formats/fp8.h"
 #include "model/formats/nf4.h"
 #include "model/shards/pack/records.h"
+#include "model/shards/pack/stored_reader.h"
 
 #define REMEDY "; download or export the model again"
 #define OTHER_MODEL "; use the 16-bit model, or one in bitsandbytes' NF4 or in FP8 E4M3"
@@ -188,35 +189,51 @@ static bool choose_block(nb_weight_plan *weight, nb_fp8_block stated, nb_error *
 {
     const nb_stored_tensor *scales = weight->scales.blocks;
     nb_shape shape = scales->shape;
+    nb_slot matrix = weight->slot;
+    bool is_stack = nb_slot_is_stack(&weight->slot), has_grids = true;
+    if (is_stack) { /* each expert has a grid of its own */
+        matrix.rows = (uint32_t)nb_expert_outputs(&weight->slot);
+        has_grids = shape.dim_count > 0 && shape.dims[0] == weight->slot.expert_count;
+        shape.dim_count -= has_grids;
+        memmove(shape.dims, shape.dims + 1, sizeof shape.dims - sizeof *shape.dims);
+    }
     if (shape.dim_count < 2)
         shape = nb_matrix_shape(shape.dim_count ? shape.dims[0] : 1, 1);
     const nb_fp8_block blocks[] = {stated, {.rows = 1}, {0}};
-    for (size_t i = 0; i < NB_COUNT(blocks); i++) {
-        weight->record = nb_fp8_record(&weight->slot, blocks[i]);
-        nb_shape grid = grid_of(&weight->record);
-        if (nb_shape_equal(&shape, &grid))
+    for (size_t i = 0; has_grids && i < NB_COUNT(blocks); i++) {
+        nb_weight_record record = nb_fp8_record(&matrix, blocks[i]);
+        nb_shape grid = grid_of(&record);
+        if (nb_shape_equal(&shape, &grid)) {
+            weight->scales.block_rows = record.block.rows;
+            weight->record =
+                is_stack ? nb_fp8_stack_record(&weight->slot, matrix.rows, record.block) : record;
             return true;
+        }
     }
-    nb_weight_record expected = nb_fp8_record(&weight->slot, stated);
+    nb_weight_record expected = nb_fp8_record(&matrix, stated);
     nb_shape grid = grid_of(&expected);
     return nb_fail(err,
-                   "%s holds %s as %s, but config.json needs %s; check the block size in its "
+                   "%s holds %s as %s, but config.json needs %s%s; check the block size in its "
                    "quantization_config",
                    scales->file->path, scales->name, nb_shape_format(&scales->shape).text,
-                   nb_shape_format(&grid).text);
+                   nb_shape_format(&grid).text, is_stack ? " for each expert" : "");
+}
+
+static bool check_shape(const nb_stored_tensor *tensor, nb_shape shape, nb_error *err)
+{
+    return nb_shape_equal(&tensor->shape, &shape) ||
+           nb_fail(err,
+                   "%s holds %s as %s, but config.json needs %s; check that the two belong to "
+                   "the same model",
+                   tensor->file->path, tensor->name, nb_shape_format(&tensor->shape).text,
+                   nb_shape_format(&shape).text);
 }
 
 static bool plan_fp8(stored_weight stored, nb_fp8_block block, nb_error *err)
 {
     nb_weight_plan *weight = stored.weight;
-    const nb_stored_tensor *codes = weight->tensor;
-    nb_shape shape = weight->slot.shape;
-    if (!nb_shape_equal(&codes->shape, &shape))
-        return nb_fail(err,
-                       "%s holds %s as %s, but config.json needs %s; check that the two belong to "
-                       "the same model",
-                       codes->file->path, codes->name, nb_shape_format(&codes->shape).text,
-                       nb_shape_format(&shape).text);
+    if (!check_shape(weight->tensor, weight->slot.shape, err))
+        return false;
     /* Either multiplies the codes. */
     const nb_stored_tensor *scales = take(stored, "_scale_inv");
     weight->scales.blocks = scales = scales ? scales : take(stored, "_scale");
@@ -228,10 +245,18 @@ static bool plan_fp8(stored_weight stored, nb_fp8_block block, nb_error *err)
 
 bool nb_scales_activations(const char *tensor_name)
 {
-    static const char *const names[] = {".input_scale",      ".input_scale_ub", ".input_zero_point",
-                                        ".activation_scale", ".output_scale",   ".q_scale",
-                                        ".k_scale",          ".v_scale",        ".kv_scale",
-                                        ".prob_scale"};
+    static const char *const names[] = {".input_scale",
+                                        ".input_scale_ub",
+                                        ".input_zero_point",
+                                        ".activation_scale",
+                                        ".output_scale",
+                                        ".q_scale",
+                                        ".k_scale",
+                                        ".v_scale",
+                                        ".kv_scale",
+                                        ".prob_scale",
+                                        ".gate_up_proj_activation_scale",
+                                        ".down_proj_activation_scale"};
     const char *last_part = strrchr(tensor_name, '.');
     for (size_t i = 0; last_part && i < NB_COUNT(names); i++)
         if (strcmp(last_part, names[i]) == 0)
@@ -239,11 +264,41 @@ bool nb_scales_activations(const char *tensor_name)
     return false;
 }
 
-/* -- Planning either -- */
+/* -- Planning MXFP4 -- */
+
+static bool plan_mxfp4(stored_weight stored, nb_error *err)
+{
+    nb_weight_plan *weight = stored.weight;
+    const nb_slot *slot = &weight->slot;
+    const nb_stored_tensor *codes = weight->tensor;
+    int stem_length = (int)(strlen(codes->name) - strlen(NB_MXFP4_CODES));
+    nb_tensor_name name = nb_spell_name("%.*s" NB_MXFP4_SCALES, stem_length, codes->name);
+    const nb_stored_tensor *scales = nb_tensor_files_take(stored.checkpoint, name.text);
+    if (!scales)
+        return nb_fail(err, "%s holds %s, but the weights lack %s" REMEDY, codes->file->path,
+                       codes->name, name.text);
+    if (!has_type(codes, "U8") || !has_type(scales, "U8"))
+        return nb_fail(err, "%s and its scales are %s and %s, but MXFP4 is stored as U8" REMEDY,
+                       codes->name, codes->dtype, scales->dtype);
+    weight->scales.blocks = scales;
+    weight->record = nb_mxfp4_record(slot);
+    int64_t count = slot->expert_count, outputs = nb_expert_outputs(slot);
+    int64_t row_blocks = slot->cols / NB_MXFP4_BLOCK_VALUES;
+    return check_shape(codes,
+                       (nb_shape){4, {count, outputs, row_blocks, NB_MXFP4_BLOCK_VALUES / 2}},
+                       err) &&
+           check_shape(scales, (nb_shape){3, {count, outputs, row_blocks}}, err);
+}
+
+/* -- Planning any of them -- */
 
 /* NB_WEIGHT_ABSENT for a tensor that is not quantized, or not in a way that nibble knows. */
 static nb_weight_format quantized_format(stored_weight stored)
 {
+    const char *last_word = strrchr(stored.weight->tensor->name, '_');
+    if (nb_slot_is_stack(&stored.weight->slot) && last_word &&
+        strcmp(last_word, NB_MXFP4_CODES) == 0)
+        return NB_WEIGHT_MXFP4;
     if (has_type(stored.weight->tensor, "F8_E4M3"))
         return NB_WEIGHT_FP8;
     /* Not by the type: quant_storage labels the same bytes as any. */
@@ -263,12 +318,19 @@ bool nb_plan_prequantized(nb_weight_plan *weight, nb_tensor_files *checkpoint,
     if (format == NB_WEIGHT_ABSENT)
         return true;
     const char *format_name = nb_weight_format_name(format);
-    if (!nb_slot_may_be_quantized(&weight->slot))
+    if (!nb_slot_may_be_quantized(&weight->slot) && !nb_slot_routes(&weight->slot))
         return nb_fail(err,
                        "%s holds %s in %s, but only linear modules may be quantized; use a model "
                        "that leaves it in 16 bits",
                        path, name, format_name);
-    if (format != config->stored.linear_format)
+    if (weight->slot.is_transposed && format != NB_WEIGHT_MXFP4)
+        return nb_fail(err,
+                       "%s holds %s in %s, which is not supported for transposed experts; use the "
+                       "model in MXFP4 or in 16 bits",
+                       path, name, format_name);
+    bool is_stated = format == NB_WEIGHT_MXFP4 ? config->stored.has_mxfp4_experts
+                                               : format == config->stored.linear_format;
+    if (!is_stated)
         return nb_fail(
             err,
             "%s holds %s as %s %s, the form of %s, but config.json has no "
@@ -276,8 +338,32 @@ bool nb_plan_prequantized(nb_weight_plan *weight, nb_tensor_files *checkpoint,
             path, name, weight->tensor->dtype, nb_shape_format(&weight->tensor->shape).text,
             format_name);
     weight->source_format = format;
+    if (format == NB_WEIGHT_MXFP4)
+        return plan_mxfp4(stored, err);
     return format == NB_WEIGHT_NF4 ? plan_nf4(stored, err)
                                    : plan_fp8(stored, config->stored.block, err);
+}
+
+/* Each part has nested scales of its own, so NF4 is held with plain ones, which is exact. */
+bool nb_plan_prequantized_stack(nb_weight_plan *stack, nb_error *err)
+{
+    const nb_weight_plan *first = stack->parts;
+    if (stack->source_format == NB_WEIGHT_FP8) {
+        stack->record = nb_fp8_stack_record(&stack->slot, first->slot.rows, first->record.block);
+    } else {
+        stack->record = nb_nf4_record(&stack->slot, false);
+        stack->record.block = first->record.block;
+        if (value_count_of(first) % nb_weight_record_block_values(&stack->record) != 0)
+            return nb_fail(err,
+                           "%s ends within a block of NF4, which is not supported for experts; "
+                           "use the 16-bit model",
+                           first->tensor->name);
+    }
+    for (int32_t i = 0; i < stack->part_count; i++) {
+        stack->parts[i].record.is_double_quantized = false;
+        stack->parts[i].record.block = stack->record.block;
+    }
+    return true;
 }
 
 /* The shape that NF4 codes stand for; zeros if their state has none. */
@@ -379,21 +465,87 @@ static bool copy_nf4_scales(uint8_t *bytes, const nb_weight_offsets *at,
     return true;
 }
 
+static bool copy_fp8_scales(float *scales, const nb_weight_plan *weight, nb_error *err)
+{
+    if (!read_floats(scales, weight->scales.blocks, err))
+        return false;
+    /* In a stack, a stored block may be several of ours. Backwards, so as to work in place. */
+    const nb_slot *slot = &weight->slot;
+    int64_t run_rows = nb_slot_is_stack(slot) ? nb_expert_outputs(slot) : slot->rows;
+    int64_t block_rows = weight->scales.block_rows;
+    nb_shape grid = grid_of(&weight->record);
+    for (int64_t i = grid.dims[0]; i-- > 0;) {
+        int64_t row = i * weight->record.block.rows;
+        int64_t stored =
+            row / run_rows * NB_CEIL_DIV(run_rows, block_rows) + row % run_rows / block_rows;
+        memmove(scales + i * grid.dims[1], scales + stored * grid.dims[1],
+                (size_t)grid.dims[1] * sizeof *scales);
+    }
+    return true;
+}
+
+static bool copy_mxfp4_scales(uint8_t *exponents, const nb_weight_plan *weight, nb_error *err)
+{
+    enum { LARGEST_EXPONENT = 252 }; /* with which the largest level is finite in fp32 */
+    const nb_stored_tensor *stored = weight->scales.blocks;
+    nb_stored_reader reader = {.plan = weight, .tensor = stored};
+    bool ok = nb_stored_reader_read(exponents, &reader, 0, stored->size_bytes, err);
+    nb_stored_reader_close(&reader);
+    uint8_t largest = 0;
+    for (size_t i = 0, count = stored->size_bytes; i < count; i++)
+        largest = NB_MAX(largest, exponents[i]);
+    return ok && (largest <= LARGEST_EXPONENT || nb_fail_not_finite(stored, err));
+}
+
+static bool copy_scales(uint8_t *bytes, const nb_weight_offsets *at, const nb_weight_plan *weight,
+                        nb_error *err)
+{
+    if (weight->source_format == NB_WEIGHT_MXFP4)
+        return copy_mxfp4_scales(bytes + at->scale_codes, weight, err);
+    if (weight->source_format == NB_WEIGHT_FP8)
+        return copy_fp8_scales((float *)(bytes + at->scales), weight, err);
+    return copy_nf4_scales(bytes, at, weight, err);
+}
+
 bool nb_copy_prequantized_scales(uint8_t *bytes, const nb_weight_offsets *at,
                                  const nb_weight_plan *weight, nb_error *err)
 {
-    return weight->source_format == NB_WEIGHT_NF4
-               ? copy_nf4_scales(bytes, at, weight, err)
-               : read_floats((float *)(bytes + at->scales), weight->scales.blocks, err);
+    if (!weight->parts)
+        return copy_scales(bytes, at, weight, err);
+    nb_weight_offsets part_at = {.scales = at->scales};
+    for (int32_t i = 0; i < weight->part_count; i++) {
+        if (!copy_scales(bytes, &part_at, &weight->parts[i], err))
+            return false;
+        part_at.scales += nb_weight_record_block_count(&weight->parts[i].record) * sizeof(float);
+    }
+    return true;
 }
 
-bool nb_copy_prequantized(uint8_t *bytes, const nb_weight_offsets *at, const nb_weight_plan *weight,
-                          nb_error *err)
+bool nb_check_codes(const uint8_t *codes, const nb_weight_plan *weight, int64_t first,
+                    int64_t count, nb_error *err)
 {
-    if (!read_whole(bytes + at->values, weight->tensor, err))
-        return false;
-    if (weight->source_format == NB_WEIGHT_FP8 &&
-        nb_fp8_has_nan(bytes + at->values, value_count_of(weight)))
-        return nb_fail_not_finite(weight->tensor, err);
-    return nb_copy_prequantized_scales(bytes, at, weight, err);
+    if (weight->source_format != NB_WEIGHT_FP8 || !nb_fp8_has_nan(codes, count))
+        return true;
+    int64_t i = 0;
+    while (!nb_fp8_has_nan(codes + i, 1))
+        i++;
+    return nb_fail_not_finite(nb_tensor_of_value(weight, first + i), err);
+}
+
+float *nb_decode_prequantized(const nb_weight_plan *weight, nb_error *err)
+{
+    int64_t count = value_count_of(weight);
+    nb_weight_offsets at;
+    size_t size_bytes = nb_shard_lay_out(&at, &weight->record, 1);
+    uint8_t *bytes = nb_try_alloc(size_bytes, 1, weight->slot.name, err);
+    bool ok = bytes && read_whole(bytes + at.values, weight->tensor, err) &&
+              nb_check_codes(bytes + at.values, weight, 0, count, err) &&
+              copy_scales(bytes, &at, weight, err);
+    float *values = ok ? nb_try_alloc((size_t)count, sizeof *values, weight->slot.name, err) : NULL;
+    if (values) {
+        nb_weight view = nb_weight_record_view(&weight->record, &at, bytes, bytes);
+        nb_weight_decode(values, &view, 0, count);
+    }
+    free(bytes);
+    return values;
 }

@@ -20,6 +20,32 @@ nb_weight_record nb_fp8_record(const nb_slot *slot, nb_fp8_block block)
     return record;
 }
 
+static int64_t greatest_common_divisor(int64_t a, int64_t b)
+{
+    while (b != 0) {
+        int64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+nb_weight_record nb_fp8_stack_record(const nb_slot *slot, int64_t run_rows, nb_fp8_block block)
+{
+    block.rows = (int32_t)greatest_common_divisor(run_rows, fit(block.rows, (uint32_t)run_rows));
+    return nb_fp8_record(slot, block);
+}
+
+nb_weight_record nb_mxfp4_record(const nb_slot *slot)
+{
+    return record_for(slot, NB_WEIGHT_MXFP4);
+}
+
+static bool is_skipped(const nb_slot *slot, const nb_model_config *config)
+{
+    return config->stored.skipped.has[nb_stage_layer(slot->stage)][slot->module];
+}
+
 nb_weight_record nb_nf4_record(const nb_slot *slot, bool is_double_quantized)
 {
     nb_weight_record record = record_for(slot, NB_WEIGHT_NF4);
@@ -32,7 +58,11 @@ nb_weight_record nb_floats_record(const nb_slot *slot, nb_weight_format stored,
 {
     if (slot->is_stored_less_one)
         return record_for(slot, NB_WEIGHT_F32);
-    /* What a prequantized model leaves in 16 bits, it leaves so on purpose. */
+    /* What a prequantized model leaves in 16 bits, it leaves so on purpose. But bitsandbytes leaves
+     * a stack because it has no form for one. */
+    if (nb_slot_is_stack(slot) && config->stored.linear_format == NB_WEIGHT_NF4 &&
+        !is_skipped(slot, config))
+        return nb_nf4_record(slot, true);
     if (slot->role != NB_ROLE_LINEAR || quant == NB_QUANT_NONE ||
         nb_is_quantized(config->stored.linear_format))
         return record_for(slot, stored);
@@ -44,8 +74,16 @@ nb_weight_record nb_expected_record(const nb_slot *slot, const nb_model_config *
 {
     const nb_stored_formats *stored = &config->stored;
     bool is_chosen = slot->role == NB_ROLE_LINEAR
-                         ? !stored->skipped.has[nb_stage_layer(slot->stage)][slot->module]
+                         ? !is_skipped(slot, config)
                          : slot->role == NB_ROLE_HEAD && stored->packs_head;
+    if (is_chosen && nb_slot_is_stack(slot)) {
+        if (stored->has_mxfp4_experts)
+            return nb_mxfp4_record(slot);
+        if (stored->linear_format == NB_WEIGHT_NF4)
+            return nb_nf4_record(slot, false);
+        if (stored->linear_format == NB_WEIGHT_FP8)
+            return nb_fp8_stack_record(slot, slot->rows / nb_separate_count(slot), stored->block);
+    }
     if (is_chosen && stored->linear_format == NB_WEIGHT_NF4)
         return nb_nf4_record(slot, stored->is_double_quantized);
     if (is_chosen && stored->linear_format == NB_WEIGHT_FP8)

@@ -4,8 +4,8 @@
 #include "model/shards/shard.h"
 #include "model/shards/shard_format.h"
 
-/* What becomes of the layers' modules, unless the model is prequantized. All other weights
- * stay as stored, but for norms that are stored less one. */
+/* What becomes of the layers' modules, unless the model is prequantized. Experts in MXFP4 and all
+ * other weights stay as stored, but for norms that are stored less one. */
 typedef enum { NB_QUANT_NF4, NB_QUANT_NONE, NB_QUANT_FP8 } nb_quant;
 #define NB_QUANT_NAMES "nf4|none|fp8"
 
@@ -17,8 +17,12 @@ static inline nb_quant nb_quant_in_effect(const nb_model_config *config, nb_quan
 }
 
 nb_weight_record nb_nf4_record(const nb_slot *slot, bool is_double_quantized);
+nb_weight_record nb_mxfp4_record(const nb_slot *slot);
 /* `block` may exceed the weight, and a size of 0 spans it. */
 nb_weight_record nb_fp8_record(const nb_slot *slot, nb_fp8_block block);
+/* For a stack whose stored blocks begin anew every `run_rows`. Its own blocks have as many rows as
+ * leave each within one of those. */
+nb_weight_record nb_fp8_stack_record(const nb_slot *slot, int64_t run_rows, nb_fp8_block block);
 
 /* What becomes of a weight that is stored in F32, BF16 or F16. */
 nb_weight_record nb_floats_record(const nb_slot *slot, nb_weight_format stored,
@@ -29,7 +33,8 @@ nb_weight_record nb_expected_record(const nb_slot *slot, const nb_model_config *
                                     nb_quant quant);
 
 /* Sizes from config.json alone. They are exact if it tells the truth about the stored tensors: its
- * dtype (bf16 if it has none), its quantization_config and the tying of the embeddings. */
+ * dtype (bf16 if it has none), its quantization_config and the tying of the embeddings. It does
+ * not tell how a bitsandbytes checkpoint holds its experts, so those are taken at their largest. */
 
 /* Of shard `index`, below nb_shard_count. */
 size_t nb_expected_shard_bytes(const nb_model_config *config, nb_quant quant, int32_t index);
