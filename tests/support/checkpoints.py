@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +11,10 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from support import draws, layers, tokenizer
-from support.layers import GEMMA_4, GEMMAS, family_of, text_config
+from support import draws, experts, layers, tokenizer
+from support.layers import GEMMA_4, GEMMAS, QWEN_3_5, family_of, text_config
 from support.multimodal import OTHER_MODULES, layout_of
-from support.quantized import Dtype, Fp8, Nf4, Stored
+from support.quantized import Dtype, Fp8, Mxfp4, Nf4, Stored
 
 Config = dict[str, Any]
 Weights = dict[str, draws.Floats]
@@ -27,6 +28,24 @@ _GEMMA = {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 _GEMMA_4 = {**_GEMMA, "global_head_dim": 32, "final_logit_softcapping": 4.0}
+_QWEN_3_5 = {
+    "head_dim": 32,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# The changes that give a gemma4 its experts.
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "hidden_size_per_layer_input": 0,
+}
 # What each family must state, as its default suits no tiny model.
 _OWN_SETTINGS: dict[str, Config] = {
     "llama": {},
@@ -35,14 +54,7 @@ _OWN_SETTINGS: dict[str, Config] = {
     "qwen3": {"head_dim": 16},
     "smollm3": {"pad_token_id": None},
     "granite": {},
-    "qwen3_5": {
-        "head_dim": 32,
-        "full_attention_interval": 2,
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-    },
+    "qwen3_5": _QWEN_3_5,
     "gemma3": {**_GEMMA, "query_pre_attn_scalar": 24},
     "gemma4": {
         **_GEMMA_4,
@@ -52,6 +64,11 @@ _OWN_SETTINGS: dict[str, Config] = {
     "gemma4_unified": {**_GEMMA_4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "phi3": {"pad_token_id": None},
     "ministral3": {"head_dim": 16},
+    "qwen3_moe": {**_QWEN_EXPERTS, "head_dim": 16},
+    "qwen3_5_moe": {**_QWEN_3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 128},
+    "gpt_oss": {**_EXPERTS, "head_dim": 16, "sliding_window": 6},
+    "mixtral": _EXPERTS,
+    "granitemoe": _EXPERTS,
 }
 FAMILIES = tuple(_OWN_SETTINGS)
 
@@ -62,10 +79,11 @@ def tiny_config(family: str = "llama", **changes: Any) -> Config:
     Keep every linear's input width a multiple of 64: bitsandbytes dequantizes others wrongly
     on AVX-512.
     """
-    class_names = {"smollm3": "SmolLM3", "gemma4_unified": "Gemma4Unified"}
+    class_names = {"smollm3": "SmolLM3", "granitemoe": "GraniteMoe"}
+    class_name = class_names.get(family, re.sub("_(?=[A-Z])", "", family.title()))
     return {
-        "architectures": [f"{class_names.get(family, family.capitalize())}ForCausalLM"],
-        "model_type": f"{family}_text" if family in ("qwen3_5", *GEMMAS) else family,
+        "architectures": [f"{class_name}ForCausalLM"],
+        "model_type": f"{family}_text" if family in (*QWEN_3_5, *GEMMAS) else family,
         "vocab_size": TINY_VOCAB_SIZE,
         "hidden_size": 64,
         "intermediate_size": 128,
@@ -100,7 +118,7 @@ def _has_bias(text: Config, module: str) -> bool:
     if family_of(text) == "qwen2":
         return module.endswith(("q_proj", "k_proj", "v_proj"))
     if ".self_attn." in module:
-        return bool(text.get("attention_bias"))
+        return bool(text.get("attention_bias", family_of(text) == "gpt_oss"))
     return ".mlp." in module and bool(text.get("mlp_bias"))
 
 
@@ -113,7 +131,7 @@ def _generate_text_weights(text: Config, is_tied: bool) -> Weights:
     weights = {}
     family, hidden, vocab_size = family_of(text), text["hidden_size"], text["vocab_size"]
     linears = layers.linear_shapes(text)
-    stored_less = 1.0 if family in ("qwen3_5", "gemma3") else 0.0  # these add 1 to a norm's weight
+    stored_less = 1.0 if family in (*QWEN_3_5, "gemma3") else 0.0  # these add 1 to a norm's weight
 
     def add(name: str, shape: tuple[int, ...], deviation: float, mean: float = 0.0) -> None:
         weights[name] = draws.bell(name, shape, deviation, mean)
@@ -146,6 +164,8 @@ def _generate_text_weights(text: Config, is_tied: bool) -> Weights:
             add_delta_rule(layer)
         if family in GEMMA_4:
             add(f"model.layers.{layer}.layer_scalar", (1,), 0.08, mean=0.7)
+        if family == "gpt_oss":
+            add(f"model.layers.{layer}.self_attn.sinks", (text["num_attention_heads"],), 1.0, 1.0)
     if size := layers.layer_input_size(text):
         table = (text["vocab_size_per_layer_input"], text["num_hidden_layers"] * size)
         add("model.embed_tokens_per_layer.weight", table, 1 / math.sqrt(size))
@@ -154,6 +174,8 @@ def _generate_text_weights(text: Config, is_tied: bool) -> Weights:
     add("model.norm.weight", (hidden,), 1.0, mean=0.0 - stored_less)
     if not is_tied:
         add("lm_head.weight", (vocab_size, hidden), 2 / math.sqrt(hidden))
+    if experts.sparse_layers(text):
+        experts.add_experts(weights, text)
     return weights
 
 
@@ -171,7 +193,8 @@ def _unused_shapes(text: Config) -> dict[str, tuple[int, ...]]:
 def generate_weights(config: Config) -> Weights:
     """Weights far larger than a fresh model's, so that every tensor has a say in the loss.
 
-    A text model has the same values inside a multimodal one as on its own.
+    A text model has the same values inside a multimodal one as on its own. Experts are named and
+    stacked as in transformers' classes, whichever layout a checkpoint then gives them.
     """
     text = text_config(config)
     generated = _generate_text_weights(text, _is_tied(config))
@@ -217,7 +240,8 @@ class Checkpoint:
     config: Config
     dtype: Dtype = "bfloat16"
     file_count: int = 1
-    quantization: Nf4 | Fp8 | None = None
+    quantization: Nf4 | Fp8 | Mxfp4 | None = None
+    expert_layout: experts.Layout | None = None  # None for the published one
 
     def write(self, folder: Path, weights: Weights | None = None) -> Path:
         """Writes config, tokenizer and weights (generated unless given), and returns `folder`."""
@@ -235,6 +259,8 @@ class Checkpoint:
         stated = {}
         if self.quantization:
             skipped = self.quantization.skipped + (OTHER_MODULES if layout_of(self.config) else ())
+            routers = experts.routing_modules(text_config(self.config))
+            skipped += tuple(stored_name(self.config, f"model.{module}") for module in routers)
             stated["quantization_config"] = replace(self.quantization, skipped=skipped).config()
         (folder / "config.json").write_text(json.dumps(self.config | stated, indent=2))
         tokenizer.write(folder)
@@ -244,13 +270,16 @@ class Checkpoint:
         # As Qwen3.5 is published.
         in_fp32 = (".A_log", ".linear_attn.norm.weight") if layout_of(self.config) else ()
         tensors: dict[str, Stored] = {}
-        for name, values in weights.items():
+        layout = self.expert_layout or experts.published_layout(
+            self.config, is_fp8=isinstance(self.quantization, Fp8)
+        )
+        for name, values in experts.lay_out(weights, self.config, layout).items():
             module = name.removesuffix(".weight")
-            if (
-                self.quantization
-                and module in linears
-                and not module.endswith(self.quantization.skipped)
-            ):
+            if isinstance(self.quantization, Mxfp4):
+                has_form = experts.is_stack(name)
+            else:
+                has_form = module in linears or bool(re.search(r"\.experts\.\d+\.", name))
+            if self.quantization and has_form and not module.endswith(self.quantization.skipped):
                 tensors |= self.quantization.quantize(module, values)
             else:
                 tensors[name] = Stored.of(

@@ -7,6 +7,7 @@ Shapes = dict[str, tuple[int, int]]  # of linear modules, as (outputs, inputs)
 
 GEMMA_4 = ("gemma4", "gemma4_unified")
 GEMMAS = ("gemma3", *GEMMA_4)
+QWEN_3_5 = ("qwen3_5", "qwen3_5_moe")
 
 
 def text_config(config: Config) -> Config:
@@ -30,11 +31,19 @@ def layer_input_size(text: Config) -> int:
 
 
 def has_delta_rule(text: Config, layer: int) -> bool:
-    if family_of(text) != "qwen3_5":
+    if family_of(text) not in QWEN_3_5:
         return False
     if "layer_types" in text:
         return bool(text["layer_types"][layer] == "linear_attention")
     return bool((layer + 1) % text.get("full_attention_interval", 4))
+
+
+def has_experts(text: Config, layer: int) -> bool:
+    if family_of(text) == "qwen3_moe":
+        is_in_step = (layer + 1) % text.get("decoder_sparse_step", 1) == 0
+        return is_in_step and layer not in text.get("mlp_only_layers", ())
+    always = ("qwen3_5_moe", "gpt_oss", "mixtral", "granitemoe")
+    return family_of(text) in always or bool(text.get("enable_moe_block"))
 
 
 def borrows_keys(text: Config, layer: int) -> bool:
@@ -68,7 +77,7 @@ def _attention_shapes(text: Config, layer: int) -> Shapes:
     if family_of(text) == "phi3":
         inputs = {"self_attn.qkv_proj": (queries + sum(n for n, _ in others.values()), hidden)}
     else:
-        gates = queries if family_of(text) == "qwen3_5" else 0
+        gates = queries if family_of(text) in QWEN_3_5 else 0
         inputs = {"self_attn.q_proj": (queries + gates, hidden), **others}
     return {**inputs, "self_attn.o_proj": (hidden, queries)}
 
@@ -87,18 +96,22 @@ def _delta_rule_shapes(text: Config) -> Shapes:
 
 
 def _mlp_shapes(text: Config, layer: int) -> Shapes:
-    hidden, inner = text["hidden_size"], text["intermediate_size"]
+    hidden, inner, mlp = text["hidden_size"], text["intermediate_size"], "mlp"
+    if family_of(text) == "qwen3_5_moe":
+        inner, mlp = text["shared_expert_intermediate_size"], "mlp.shared_expert"
+    elif has_experts(text, layer) and family_of(text) != "gemma4":
+        return {}
     if text.get("use_double_wide_mlp") and borrows_keys(text, layer):
         inner *= 2
     if family_of(text) == "phi3":
         inputs = {"mlp.gate_up_proj": (2 * inner, hidden)}
     else:
-        inputs = {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
-    return {**inputs, "mlp.down_proj": (hidden, inner)}
+        inputs = {f"{mlp}.gate_proj": (inner, hidden), f"{mlp}.up_proj": (inner, hidden)}
+    return {**inputs, f"{mlp}.down_proj": (hidden, inner)}
 
 
 def linear_shapes(text: Config) -> Shapes:
-    """Every linear module but the head, named within the text model."""
+    """Every linear module but the head and those that route, named within the text model."""
     hidden, layer_count = text["hidden_size"], text["num_hidden_layers"]
     own_input = layer_input_size(text)
     shapes: Shapes = {}
@@ -121,12 +134,15 @@ def norm_sizes(text: Config, layer: int) -> dict[str, int]:
     sizes = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if has_delta_rule(text, layer):
         sizes["linear_attn.norm"] = text["linear_value_head_dim"]
-    elif family in ("qwen3", "qwen3_5", *GEMMAS):
+    elif family in ("qwen3", "qwen3_moe", *QWEN_3_5, *GEMMAS):
         sizes["self_attn.q_norm"] = layer_head_size(text, layer)
         if not borrows_keys(text, layer):
             sizes["self_attn.k_norm"] = layer_head_size(text, layer)
     if family in GEMMAS:
         sizes |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if text.get("enable_moe_block"):
+        norms = ("post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+        sizes |= dict.fromkeys(("pre_feedforward_layernorm_2", *norms), hidden)
     if layer_input_size(text):
         sizes["post_per_layer_input_norm"] = hidden
     return sizes

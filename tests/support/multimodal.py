@@ -3,7 +3,7 @@
 The other parts are tiny but whole, so that transformers misses no tensor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from support.layers import Config, family_of
@@ -198,6 +198,7 @@ def _mistral3(hidden: int) -> Layout:
 
 _LAYOUTS = {
     "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": lambda hidden: replace(_qwen3_5(hidden), class_name="Qwen3_5Moe"),
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "gemma4_unified": _gemma4_unified,

@@ -26,6 +26,7 @@ class Stored:
 
     @staticmethod
     def of(values: Floats, dtype: Dtype = "float32") -> "Stored":
+        values = np.asarray(values, order="C")
         if dtype == "bfloat16":  # numpy has no such type; it is the upper half of a float32
             return Stored(dtype, np.asarray(values.view(np.uint32) >> 16, np.uint16))
         return Stored(dtype, values.astype(dtype))
@@ -158,3 +159,30 @@ class Fp8:
         name = "weight_scale_inv" if self.method == "fp8" else "weight_scale"
         parts[name] = Stored.of(scales, self.scale_dtype)
         return {f"{module}.{name}": part for name, part in parts.items()}
+
+
+FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+MXFP4_BLOCK_VALUES = 32
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    """Of gpt-oss's experts. All else stays as it is."""
+
+    skipped: tuple[str, ...] = ("model.layers.*.self_attn", "model.embed_tokens", "lm_head")
+
+    def config(self) -> dict[str, Any]:
+        return {"quant_method": "mxfp4", "modules_to_not_convert": list(self.skipped)}
+
+    def quantize(self, name: str, stack: Floats) -> dict[str, Stored]:
+        """From (experts, inputs, outputs). A block runs along the inputs."""
+        count, _, outputs = stack.shape
+        blocks = stack.swapaxes(1, 2).reshape(count, outputs, -1, MXFP4_BLOCK_VALUES)
+        exponents = np.frexp(np.abs(blocks).max(axis=-1))[1] - 3  # brings the largest to [4, 8)
+        scaled = np.ldexp(blocks, -exponents[..., None])
+        codes = _nearest(FP4_MAGNITUDES, np.abs(scaled)) | np.signbit(scaled).view(np.uint8) << 3
+        parts = {"blocks": codes[..., ::2] | codes[..., 1::2] << 4, "scales": exponents + 127}
+        return {
+            f"{name}_{suffix}": Stored("uint8", np.ascontiguousarray(part, np.uint8))
+            for suffix, part in parts.items()
+        }
