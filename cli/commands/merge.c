@@ -49,7 +49,7 @@ bool nb_run_merge(const nb_options *options, nb_error *err)
     nb_model_config config;
     nb_model_source *source =
         nb_trained_open(&trained, &settings, options->adapter, NULL, &config, NULL, err);
-    nb_merged_text text = {options->adapter, &trained.record, &settings, &config};
+    nb_merged_text text = {options->adapter, &trained.record, &settings};
     bool ok = source && check_quant(&settings, &trained.record, &config, err) &&
               merge(source, &text, options, err);
     nb_model_source_free(source);

@@ -8,7 +8,6 @@ typedef struct {
     const char *adapter;
     const nb_training_record *record; /* zeroed for another trainer's adapter */
     const nb_job_settings *settings;
-    const nb_model_config *config;
 } nb_merged_text;
 
 /* The `amend` of nb_merge_options, for an nb_merged_text. A file that is right keeps its bytes. */

@@ -6,7 +6,6 @@
 
 #define NB_TOKENIZER_FILE "tokenizer.json"
 #define NB_TOKENIZER_CONFIG_FILE "tokenizer_config.json"
-#define NB_OLD_TEMPLATE_FILE "chat_template.json"
 
 bool nb_has_tokenizer(const char *folder);
 

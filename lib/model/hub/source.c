@@ -180,9 +180,11 @@ bool nb_model_source_fetch_tokenizer(nb_model_source *source, nb_error *err)
     for (size_t i = 0; i < NB_COUNT(files); i++)
         if (!fetch(source, files[i], err))
             return false;
-    /* Only a model that keeps its template in a file keeps another beside it. */
-    if (has(source, NB_TEMPLATE_FILE) &&
-        !fetch(source, NB_NAMED_TEMPLATES_FOLDER "/tool_use.jinja", err))
+    /* Only a model that keeps its template in a file keeps another beside it. Any other may have it
+     * where older processors do. */
+    const char *other = has(source, NB_TEMPLATE_FILE) ? NB_NAMED_TEMPLATES_FOLDER "/tool_use.jinja"
+                                                      : NB_OLD_TEMPLATE_FILE;
+    if (!fetch(source, other, err))
         return false;
     /* Last, so that an interrupted run never leaves it without its companions. */
     return fetch(source, "tokenizer.json", err) &&

@@ -6,6 +6,7 @@
 #include "model/config/config.h"
 
 #define NB_TEMPLATE_FILE "chat_template.jinja"
+#define NB_OLD_TEMPLATE_FILE "chat_template.json"
 #define NB_NAMED_TEMPLATES_FOLDER "additional_chat_templates"
 
 typedef struct nb_model_source nb_model_source;
