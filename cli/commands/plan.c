@@ -39,14 +39,16 @@ static void print_json(const nb_forecast *f, const nb_fleet_forecast *fleet)
     json_t *step =
         json_pack("{si sI sI}", "micro_batches", f->micro_batch_count, "down_bytes",
                   (json_int_t)f->step_down_bytes, "up_bytes", (json_int_t)f->step_up_bytes);
-    nb_print_json(json_pack("{so ss? so si sI sI si sI so so so}", "fits", fits, "recommendation",
-                            f->recommended ? nb_placement_name(f->recommended) : NULL, "placements",
-                            placements, "devices", f->machine.device_count, "device_memory_bytes",
-                            (json_int_t)f->machine.free_bytes, "reserve_bytes",
-                            (json_int_t)f->machine.reserve_bytes, "micro_batch_tokens",
-                            f->workload.limits.token_count, "adapter_values",
-                            (json_int_t)f->adapter_value_count, "disk", disk, "step", step, "fleet",
-                            fleet_json(fleet)));
+    json_t *adapter = json_pack("{sI sI}", "server", (json_int_t)f->server_adapter_bytes, "device",
+                                (json_int_t)f->device_adapter_bytes);
+    nb_print_json(json_pack(
+        "{so ss? so si sI sI si sI so so so so}", "fits", fits, "recommendation",
+        f->recommended ? nb_placement_name(f->recommended) : NULL, "placements", placements,
+        "devices", f->machine.device_count, "device_memory_bytes",
+        (json_int_t)f->machine.free_bytes, "reserve_bytes", (json_int_t)f->machine.reserve_bytes,
+        "micro_batch_tokens", f->workload.limits.token_count, "adapter_values",
+        (json_int_t)f->adapter_value_count, "adapter_bytes", adapter, "disk", disk, "step", step,
+        "fleet", fleet_json(fleet)));
 }
 
 static nb_short_text text(size_t size_bytes)
@@ -59,7 +61,9 @@ static void print_job(const nb_forecast *f)
     const nb_workload *w = &f->workload;
     printf("model        %s, %d layers, %s packed\n", w->config.family, w->config.layer_count,
            text(f->base_bytes).text);
-    printf("adapter      rank %d, %lld values\n", w->lora.rank, (long long)f->adapter_value_count);
+    printf("adapter      rank %d, %lld values; in memory %s on the server and %s on each device\n",
+           w->lora.rank, (long long)f->adapter_value_count, text(f->server_adapter_bytes).text,
+           text(f->device_adapter_bytes).text);
     printf("micro-batch  up to %d tokens, %d in a step\n", w->limits.token_count,
            f->micro_batch_count);
     printf("devices      %d x %s\n", f->machine.device_count, text(f->machine.free_bytes).text);

@@ -12,8 +12,10 @@ static double device_speed(const nb_forecast *f, const nb_options *options)
 {
     if (options->fleet.device_tokens_per_second > 0)
         return options->fleet.device_tokens_per_second;
-    return ASSUMED_FLOPS /
-           nb_flops_per_token(&f->workload.config, f->adapter_value_count, f->mean_example_tokens);
+    const nb_workload *w = &f->workload;
+    return ASSUMED_FLOPS / nb_flops_per_token(&w->config,
+                                              nb_active_value_count(&w->parameters, &w->config),
+                                              f->mean_example_tokens);
 }
 
 nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *options)

@@ -52,7 +52,8 @@ static bool read_job(nb_forecast *f, nb_model_source *source, const nb_options *
     w->purpose = NB_TRAIN;
     w->lora = (nb_lora){.rank = job->lora_rank, .dropout = job->lora_dropout};
     if (!nb_model_source_config(source, &w->config, NULL, err) ||
-        !nb_lora_set_targets(&w->lora, &w->config, job->target_modules, err))
+        !nb_lora_set_targets(&w->lora, &w->config, job->target_modules, err) ||
+        !nb_lora_check_dropout(&w->lora, err))
         return false;
     w->parameters = nb_parameters_new(&w->lora, &w->config);
     for (int32_t i = 0; i < nb_shard_count(&w->config); i++)
@@ -155,6 +156,13 @@ static void work_out(nb_forecast *f, const nb_options *options)
     f->checkpoint_bytes = 3 * value_count * sizeof(float); /* the adapter and AdamW's moments */
     f->step_down_bytes = value_count * nb_dtype_size(f->machine.kernels->activation_dtype);
     f->step_up_bytes = value_count * NB_TYPICAL_GRADIENT_BITS / 8;
+    f->device_adapter_bytes = f->step_down_bytes + value_count * sizeof(int64_t);
+
+    /* What a checkpoint holds, and a copy while one is written; the sum of the gradients; the
+     * adapter in bf16; and two contributions that are being received. */
+    f->server_adapter_bytes = 2 * f->checkpoint_bytes +
+                              value_count * (sizeof(int64_t) + sizeof(uint16_t)) +
+                              2 * f->step_up_bytes;
 }
 
 bool nb_forecast_make(nb_forecast *forecast, const nb_options *options, nb_error *err)

@@ -20,6 +20,8 @@ typedef struct {
     nb_workload workload;
     nb_machine machine;
     int64_t adapter_value_count;
+    size_t server_adapter_bytes; /* at the peak of a job without evaluation */
+    size_t device_adapter_bytes; /* its values and the sum of its gradients */
     nb_placement_forecast placements[NB_PLACEMENT_OFFLOAD + 1]; /* all but NB_PLACEMENT_AUTO */
     nb_placement recommended;                                   /* or NB_PLACEMENT_AUTO for none */
 

@@ -11,6 +11,7 @@ from support.emulator import emulated_gpus
 
 MIB, GIB = 1 << 20, 1 << 30
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+GPT_OSS = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
 SHAPES = {
     "8b": tiny_config(
         hidden_size=4096,
@@ -26,6 +27,10 @@ SHAPES = {
         num_attention_heads=64,
         **LLAMA_3,
     ),
+    # The families' defaults are the other sizes.
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
+    "gpt-oss-20b": {**GPT_OSS, "num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-120b": GPT_OSS,
 }
 
 
@@ -51,6 +56,45 @@ def test_8b_fits_in_7_gib(nibble, config_of):
     # As PEFT and transformers count them for this model.
     assert result["adapter_values"] == 41_943_040
     assert result["disk"]["download_bytes"] == pytest.approx(2 * 8_030_261_248, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "memory"),
+    [("Qwen3-30B-A3B", "24GiB"), ("gpt-oss-20b", "16GiB"), ("gpt-oss-120b", "80GiB")],
+)
+def test_experts_fit_one_card_at_2048_tokens(nibble, config_of, size, memory):
+    lengths = {"max_length": 2048, "micro_batch_tokens": 2048}
+
+    result = plan(nibble, model=config_of(size), devices=1, device_memory=memory, **lengths)
+
+    assert result["recommendation"] == "replicated"
+
+
+def test_adapter_on_experts_shows_its_cost(nibble, config_of):
+    options = {"model": config_of("Qwen3-30B-A3B"), "device_memory": "80GiB"}
+    usual = plan(nibble, **options)
+
+    result = plan(nibble, target_modules="all-linear,experts", **options)
+
+    added = 48 * 128 * 16 * ((2048 + 2 * 768) + (768 + 2048))
+    count = usual["adapter_values"] + added
+    assert result["adapter_values"] == count
+    assert result["step"]["down_bytes"] == 2 * count
+    assert result["adapter_bytes"] == {"server": 41 * count, "device": 10 * count}
+    before, after = (r["placements"]["replicated"]["device_bytes"] for r in (usual, result))
+    assert after - before == pytest.approx(10 * added, rel=0.1)
+    # A token meets 8 experts of 128, so the arithmetic hardly grows.
+    speeds = [r["fleet"]["device_tokens_per_second"] for r in (usual, result)]
+    assert speeds[1] == pytest.approx(speeds[0], rel=0.05)
+
+
+def test_dropout_on_experts_is_refused(nibble, config_of):
+    options = {"target_modules": "experts", "lora_dropout": 0.1, "device_memory": "80GiB"}
+
+    result = nibble.run("plan", status=None, model=config_of("Qwen3-30B-A3B"), **options)
+
+    assert result.status != 0
+    assert "set --lora-dropout to 0" in result.stderr
 
 
 def test_70b_fits_one_card_with_offload(nibble, config_of):

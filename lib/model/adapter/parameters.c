@@ -70,6 +70,15 @@ void nb_parameters_free(nb_parameters *table)
     *table = (nb_parameters){0};
 }
 
+int64_t nb_active_value_count(const nb_parameters *table, const nb_model_config *config)
+{
+    int64_t count = 0;
+    for (const nb_parameter *p = table->items; p < table->items + table->count; p++)
+        count += p->rows * p->cols / p->expert_count *
+                 (nb_is_stack(p->module) ? nb_find_experts(config)->sizes.chosen_count : 1);
+    return count;
+}
+
 /* -- PEFT's order -- */
 
 nb_shape nb_peft_shape(const nb_parameter *p)

@@ -49,6 +49,9 @@ nb_shape nb_peft_shape(const nb_parameter *parameter);
 void nb_to_peft_order(float *out, const float *values, const nb_parameter *parameter);
 void nb_from_peft_order(float *out, const float *values, const nb_parameter *parameter);
 
+/* Of the values that one token meets, which leaves out the experts that it does not choose. */
+int64_t nb_active_value_count(const nb_parameters *table, const nb_model_config *config);
+
 /* A run of the flat array. */
 typedef struct {
     int64_t first, count;
