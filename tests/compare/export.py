@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from compare import layouts
+from compare import expert_layouts, layouts
 from compare.mathematics import live, nf4, outcome, peer
 from compare.mathematics.cases import Job
 from support.checkpoints import linear_shapes
@@ -95,6 +95,7 @@ def main() -> None:
     if failures:
         sys.exit("Past the tolerance: " + ", ".join(failures))
     layouts.main()
+    expert_layouts.main(list(expert_layouts.CONFIGS))
 
 
 if __name__ == "__main__":

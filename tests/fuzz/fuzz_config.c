@@ -36,6 +36,10 @@ static void check_config(const nb_model_config *config)
     for (int32_t layer = 0; layer < config->layer_count; layer++)
         if (nb_kind_of(config, layer)->mixer == NB_MIXER_ATTENTION)
             check_attention(config, layer);
+    const nb_experts_kind *experts = nb_find_experts(config);
+    NB_ASSERT(!experts || (experts->sizes.chosen_count >= 1 &&
+                           experts->sizes.chosen_count <= experts->sizes.count &&
+                           experts->logit_scale > 0 && isfinite(experts->clamp.limit)));
     const int32_t stages[] = {NB_EMBEDDING_STAGE, NB_FIRST_LAYER_STAGE, config->layer_count};
     for (size_t s = 0; s < NB_COUNT(stages); s++) {
         nb_slot slots[NB_MAX_SHARD_WEIGHTS];
@@ -45,7 +49,8 @@ static void check_config(const nb_model_config *config)
     }
     nb_lora lora = {.rank = NB_MAX_RANK};
     nb_error err;
-    bool has_targets = nb_lora_set_targets(&lora, config, NB_LIST("all-linear"), &err);
+    bool has_targets = nb_lora_set_targets(
+        &lora, config, experts ? NB_LIST("all-linear", "experts") : NB_LIST("all-linear"), &err);
     nb_parameters parameters = nb_parameters_new(&lora, config);
     NB_ASSERT(has_targets && parameters.value_count > 0);
     nb_parameters_free(&parameters);
@@ -100,9 +105,28 @@ static void seed_newer_families(void)
         " {'rope_type': 'proportional', 'rope_theta': 9, 'partial_rotary_factor': 0.5}}}");
 }
 
+static void seed_experts(void)
+{
+    nb_fuzz_seed_text("{'model_type': 'qwen3_moe', 'num_experts': 4, 'num_experts_per_tok': 2,"
+                      " 'decoder_sparse_step': 2, 'mlp_only_layers': [3], 'norm_topk_prob': true,"
+                      " 'output_router_logits': false, 'quantization_config': {'quant_method':"
+                      " 'fp8', 'weight_block_size': [40, 128]}}");
+    nb_fuzz_seed_text("{'model_type': 'qwen3_5_moe', 'text_config': {'num_hidden_layers': 4,"
+                      " 'moe_intermediate_size': 5, 'shared_expert_intermediate_size': 7}}");
+    nb_fuzz_seed_text("{'model_type': 'gpt_oss', 'hidden_size': 64, 'intermediate_size': 32,"
+                      " 'swiglu_limit': 7, 'swiglu_alpha': 1.7, 'quantization_config':"
+                      " {'quant_method': 'mxfp4', 'modules_to_not_convert': ['layers.1.mlp']}}");
+    nb_fuzz_seed_text(
+        "{'model_type': 'mixtral', 'num_local_experts': 3, 'router_jitter_noise': 0}");
+    nb_fuzz_seed_text("{'model_type': 'granitemoe', " SIZES ", 'residual_multiplier': 0.2}");
+    nb_fuzz_seed_text("{'model_type': 'gemma4_text', 'enable_moe_block': true, 'num_experts': 9,"
+                      " 'top_k_experts': 2, 'moe_intermediate_size': 3}");
+}
+
 void nb_fuzz_set_up(void)
 {
     seed_newer_families();
+    seed_experts();
     nb_fuzz_seed_text("{'model_type': 'llama', " SIZES ", 'architectures': ['LlamaForCausalLM'],"
                       " 'attention_bias': true, 'mlp_bias': true, 'eos_token_id': [2, 3],"
                       " 'rope_scaling': {'rope_type': 'llama3', 'factor': 8, 'low_freq_factor': 1,"

@@ -14,7 +14,7 @@ typedef struct {
     uint16_t size_bytes;
 } prefix;
 
-static nb_model_config configs[6];
+static nb_model_config configs[8];
 static nb_model_weights weights;
 
 /* Under ASan, a view that leaves the shard is caught here. */
@@ -60,9 +60,12 @@ static void seed_model(uint8_t config, const char *family_and_options, nb_quant 
 {
     nb_buffer text = {0};
     nb_fuzz_append_text(&text, family_and_options);
-    nb_fuzz_append_text(&text, "'vocab_size': 20, 'hidden_size': 16, 'intermediate_size': 25,"
-                               " 'num_hidden_layers': 1, 'num_attention_heads': 2, 'head_dim': 8,"
-                               " 'num_key_value_heads': 1}");
+    nb_fuzz_append_text(&text, strstr(family_and_options, "mxfp4")
+                                   ? "'hidden_size': 32, 'intermediate_size': 32,"
+                                   : "'hidden_size': 16, 'intermediate_size': 25,");
+    nb_fuzz_append_text(&text,
+                        " 'vocab_size': 20, 'num_hidden_layers': 1, 'num_attention_heads': 2,"
+                        " 'head_dim': 8, 'num_key_value_heads': 1}");
     nb_error err;
     bool parsed = nb_model_config_parse(&configs[config], text.data, text.size, "config", &err);
     NB_ASSERT(parsed);
@@ -99,6 +102,16 @@ void nb_fuzz_set_up(void)
         5,
         "{'model_type': 'gemma4_text', 'global_head_dim': 8, 'hidden_size_per_layer_input': 3,"
         " 'vocab_size_per_layer_input': 20,",
+        NB_QUANT_FP8);
+    seed_model(6,
+               "{'model_type': 'gpt_oss', 'num_local_experts': 2, 'num_experts_per_tok': 1,"
+               " 'quantization_config': {'quant_method': 'mxfp4'},",
+               NB_QUANT_NF4);
+    seed_model(
+        7,
+        "{'model_type': 'gemma4_text', 'global_head_dim': 8, 'hidden_size_per_layer_input': 0,"
+        " 'enable_moe_block': true, 'num_experts': 3, 'top_k_experts': 2,"
+        " 'moe_intermediate_size': 5,",
         NB_QUANT_FP8);
     seed_model(3,
                "{'model_type': 'mistral', 'quantization_config': {'load_in_4bit': true,"

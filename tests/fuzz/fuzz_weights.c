@@ -86,10 +86,14 @@ static void check_sizes(const nb_weight_plan *plan)
     const nb_stored_scales *scales = &plan->scales;
     NB_ASSERT(plan->tensor->size_bytes == nb_weight_record_value_bytes(&plan->record));
     int64_t value_count = (int64_t)plan->slot.rows * plan->slot.cols;
-    int64_t block_count = plan->source_format == NB_WEIGHT_NF4
-                              ? NB_CEIL_DIV(value_count, scales->block_values)
-                              : (int64_t)nb_weight_record_block_count(&plan->record);
-    NB_ASSERT(count_values(scales->blocks) == block_count);
+    int64_t block_count = (int64_t)nb_weight_record_block_count(&plan->record);
+    if (plan->source_format == NB_WEIGHT_NF4)
+        block_count = NB_CEIL_DIV(value_count, scales->block_values);
+    /* In a stack, a block of FP8 may become several. */
+    bool is_split =
+        plan->source_format == NB_WEIGHT_FP8 && scales->block_rows > plan->record.block.rows;
+    NB_ASSERT(is_split ? count_values(scales->blocks) <= block_count
+                       : count_values(scales->blocks) == block_count);
     if (scales->group_blocks)
         NB_ASSERT(count_values(scales->groups) == NB_CEIL_DIV(block_count, scales->group_blocks) &&
                   count_values(scales->levels) == NB_NF4_SCALE_LEVEL_COUNT);
@@ -98,7 +102,10 @@ static void check_sizes(const nb_weight_plan *plan)
 /* Alone in its allocation, where ASan sees a stray access sooner than in a shard. */
 static bool decode_weight(const nb_weight_plan *plan, nb_error *err)
 {
-    check_sizes(plan);
+    for (int32_t i = 0; i < plan->part_count && nb_is_quantized(plan->source_format); i++)
+        check_sizes(&plan->parts[i]);
+    if (!plan->parts && nb_is_quantized(plan->source_format))
+        check_sizes(plan);
     nb_weight weight;
     void *memory = nb_pack_weight(&weight, plan, 1, err);
     if (!memory)
@@ -201,6 +208,31 @@ static void seed_multimodal(const char *quantization, const char *tensors, const
     free(text);
 }
 
+#define EXPERTS LAYER "mlp.experts."
+
+/* A model of one layer with a single expert of width 32, with `tensors` for what routes and for the
+ * expert. */
+static void seed_experts(const char *family, const char *quantization, const char *tensors,
+                         const char *state)
+{
+    char *text = nb_format(
+        "{'model_type': '%s', 'vocab_size': 3, 'hidden_size': 32, 'intermediate_size': 32,"
+        " 'num_hidden_layers': 1, 'num_attention_heads': 1, 'num_key_value_heads': 1, 'head_dim': "
+        "2,"
+        " 'attention_bias': false, 'num_local_experts': 1, 'num_experts_per_tok': 1,"
+        " 'tie_word_embeddings': true, 'quantization_config': {%s}}" NB_FUZZ_SEPARATOR
+        "{'model.embed_tokens.weight': ['BF16', 3, 32], 'model.norm.weight': ['BF16', 32],"
+        " '" LAYER "input_layernorm.weight': ['BF16', 32],"
+        " '" LAYER "post_attention_layernorm.weight': ['BF16', 32],"
+        " '" LAYER "self_attn.q_proj.weight': ['BF16', 2, 32],"
+        " '" LAYER "self_attn.k_proj.weight': ['BF16', 2, 32],"
+        " '" LAYER "self_attn.v_proj.weight': ['BF16', 2, 32],"
+        " '" LAYER "self_attn.o_proj.weight': ['BF16', 32, 2], %s}" NB_FUZZ_SEPARATOR "%s",
+        family, quantization, tensors, state);
+    nb_fuzz_seed_text(text);
+    free(text);
+}
+
 #define NF4 "'load_in_4bit': true, 'bnb_4bit_quant_type': 'nf4'"
 #define NF4_CODES "'" UP "': ['U8', 135, 1], '" STATE "': ['U8'], '" UP ".quant_map': ['F32', 16], "
 #define NF4_STATE "{'quant_type': 'nf4', 'shape': [27, 10], "
@@ -212,8 +244,36 @@ static void seed_multimodal(const char *quantization, const char *tensors, const
     ".quant_map': ['F32', 16], '" name ".absmax': ['F32', 5]"
 #define WHOLE_FP8(name) "'" name "': ['F8_E4M3', 27, 10], '" name "_scale_inv': ['BF16']"
 
+#define EXPERT_NF4(name)                                                  \
+    "'" name "': ['U8', 512, 1], '" name STATE_SUFFIX "': ['U8'], '" name \
+    ".quant_map': ['F32', 16], '" name ".absmax': ['F32', 16], "
+#define FP8_TENSOR(name, shape, scales) \
+    "'" name "': ['F8_E4M3', " shape "], '" name "_scale_inv': ['F32', " scales "], "
+#define ROUTER "'" LAYER "block_sparse_moe.gate.weight': ['BF16', 1, 32]"
+
 void nb_fuzz_set_up(void)
 {
+    seed_experts("mixtral", NF4,
+                 EXPERT_NF4(EXPERTS "0.w1.weight")
+                     EXPERT_NF4(EXPERTS "0.w3.weight") "'" EXPERTS
+                                                       "0.w2.weight': ['F16', 32, 32], " ROUTER,
+                 "{'quant_type': 'nf4', 'shape': [32, 32], 'blocksize': 64}");
+    seed_experts("mixtral", "'quant_method': 'fp8', 'weight_block_size': [12, 20]",
+                 FP8_TENSOR(EXPERTS "gate_up_proj", "1, 64, 32", "1, 6, 2")
+                     FP8_TENSOR(EXPERTS "0.w2.weight", "32, 32", "3, 2")
+                         FP8_TENSOR(LAYER "mlp.gate.weight", "1, 32",
+                                    "1, 2") "'lm_head.weight': ['BF16', 3, 32]",
+                 "");
+    seed_experts("gpt_oss", "'quant_method': 'mxfp4'",
+                 "'" EXPERTS "gate_up_proj_blocks': ['U8', 1, 64, 1, 16],"
+                 " '" EXPERTS "gate_up_proj_scales': ['U8', 1, 64, 1],"
+                 " '" EXPERTS "gate_up_proj_bias': ['BF16', 1, 64],"
+                 " '" EXPERTS "down_proj': ['F32', 1, 32, 32],"
+                 " '" EXPERTS "down_proj_bias': ['BF16', 1, 32],"
+                 " '" LAYER "mlp.router.weight': ['BF16', 1, 32],"
+                 " '" LAYER "mlp.router.bias': ['BF16', 1], '" LAYER
+                 "self_attn.sinks': ['BF16', 1]",
+                 "");
     seed_multimodal(NF4, WHOLE_NF4(TEXT_UP) ", " WHOLE_NF4(TOWER), NF4_STATE "'blocksize': 64}");
     seed_multimodal("'quant_method': 'fp8'", WHOLE_FP8(TEXT_UP) ", " WHOLE_FP8(TOWER), "");
     seed(NF4, NF4_CODES "'" UP ".absmax': ['F32', 5]", NF4_STATE "'blocksize': 64}");

@@ -98,7 +98,7 @@ nb_base_text nb_packed_model_describe(const nb_packed_model *model, const nb_mod
     nb_model_weights *weights = nb_alloc(1, sizeof *weights);
     nb_weight_format packed = NB_WEIGHT_ABSENT, plain = NB_WEIGHT_ABSENT;
     int plain_count = 0;
-    bool has_mxfp4 = false;
+    const char *experts = "";
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         const nb_shard *shard = &model->shards[nb_layer_stage(layer)];
         /* Its file may have changed, which whoever computes with it will find. */
@@ -107,9 +107,14 @@ nb_base_text nb_packed_model_describe(const nb_packed_model *model, const nb_mod
         nb_shard_let_go(shard, 0, shard->size_bytes);
         const nb_layer_kind *kind = nb_kind_of(config, layer);
         for (int i = 0; is_sound && i < kind->module_count; i++) {
-            nb_weight_format format = weights->layers[layer].modules[kind->modules[i].id].format;
+            const nb_weight *weight = &weights->layers[layer].modules[kind->modules[i].id];
+            nb_weight_format format = weight->format;
+            /* Experts that came in NF4 have plain scales. */
+            if (config->stored.linear_format == NB_WEIGHT_NF4 && nb_is_stack(kind->modules[i].id) &&
+                weight->group_scales)
+                experts = " but for the experts";
             if (format == NB_WEIGHT_MXFP4) {
-                has_mxfp4 = true;
+                experts = ", with experts in MXFP4";
             } else if (nb_is_quantized(format)) {
                 packed = format;
             } else {
@@ -122,9 +127,9 @@ nb_base_text nb_packed_model_describe(const nb_packed_model *model, const nb_mod
 
     nb_base_text out;
     bool is_prequantized = packed && nb_is_quantized(config->stored.linear_format);
-    int used = snprintf(
-        out.text, sizeof out.text, "%s%s%s", nb_weight_format_name(packed ? packed : plain),
-        has_mxfp4 ? ", with experts in MXFP4" : "", is_prequantized ? ", prequantized" : "");
+    int used = snprintf(out.text, sizeof out.text, "%s%s%s",
+                        nb_weight_format_name(packed ? packed : plain),
+                        is_prequantized ? ", prequantized" : "", experts);
     if (packed && plain)
         snprintf(out.text + used, sizeof out.text - (size_t)used, ", %d module%s left in %s",
                  plain_count, nb_plural(plain_count), nb_weight_format_name(plain));

@@ -1,8 +1,11 @@
 /* The configs and tensor lists of published models. They are other people's files, so they live
  * outside the project. */
+#include <fcntl.h>
 #include <glob.h>
+#include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -68,6 +71,21 @@ END_TEST
 
 /* -- Tensor lists -- */
 
+/* Puts a file of MODELS_DIR, which may be gzipped, in the working folder as "list". */
+static void unpack(const char *name)
+{
+    char *path = nb_format(MODELS_DIR "/%s", name), *arguments[] = {"gzip", "-dcf", path, NULL};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "list", O_WRONLY | O_CREAT, 0666);
+    pid_t child;
+    int status;
+    ck_assert_int_eq(posix_spawnp(&child, "gzip", &actions, NULL, arguments, environ), 0);
+    ck_assert_msg(waitpid(child, &status, 0) == child && status == 0, "%s", path);
+    posix_spawn_file_actions_destroy(&actions);
+    free(path);
+}
+
 /* Appends a tensor whose bytes nobody writes. */
 static void declare(json_t *header, size_t *end, const char *name, const char *dtype,
                     nb_shape shape)
@@ -114,22 +132,35 @@ static nb_shape parse_shape(char *text)
 static const struct {
     const char *list;
     const char *config; /* what the list implies, if the model's own is not at hand */
+    bool is_text_alone;
 } lists[] = {
-    {"qwen3.5-9b/tensors.tsv", NULL},
-    {"gemma-4-12b-it/tensors.tsv", NULL},
+    {.list = "qwen3.5-9b/tensors.tsv"},
+    {.list = "gemma-4-12b-it/tensors.tsv"},
+    {.list = "gemma-4-26b-a4b-it/tensors.tsv"},
+    {.list = "qwen3.6-35b-a3b/tensors.tsv"},
+    {.list = "gpt-oss-20b/tensors.tsv", .is_text_alone = true},
+    {.list = "qwen3-30b-a3b/tensors.tsv.gz", .is_text_alone = true},
+    {"qwen3.6-35b-a3b-fp8/tensors.tsv.gz",
+     "{'model_type': 'qwen3_5_moe', 'text_config': {}, 'quantization_config': {'quant_method': "
+     "'fp8',"
+     " 'modules_to_not_convert': ['lm_head', 'in_proj_a', 'in_proj_b']}}",
+     false},
     {"gemma-4-e4b-it/tensors-text-only.tsv",
      "{'model_type': 'gemma4', 'text_config': {'hidden_size': 2560, 'intermediate_size': 10240,"
-     " 'num_hidden_layers': 42, 'num_key_value_heads': 2, 'num_kv_shared_layers': 18}}"},
+     " 'num_hidden_layers': 42, 'num_key_value_heads': 2, 'num_kv_shared_layers': 18}}",
+     false},
     {"ministral-3-14b-instruct-2512/tensors.tsv",
      "{'model_type': 'mistral3', 'text_config': {'model_type': 'ministral3', 'hidden_size': 5120,"
      " 'intermediate_size': 16384, 'num_hidden_layers': 40}, 'quantization_config':"
-     " {'quant_method': 'fp8', 'activation_scheme': 'static', 'weight_block_size': null}}"},
+     " {'quant_method': 'fp8', 'activation_scheme': 'static', 'weight_block_size': null}}",
+     false},
 };
 
 START_TEST(file_with_a_published_list_of_tensors_passes_the_loader)
 {
     char *path = nb_format(MODELS_DIR "/%s", lists[_i].list), name[256], dtype[16], shape[64];
-    FILE *list = fopen(path, "r");
+    unpack(lists[_i].list);
+    FILE *list = fopen("list", "r");
     ck_assert_msg(list, "%s", path);
     json_t *header = json_object();
     size_t data_bytes = 0;
@@ -144,26 +175,37 @@ START_TEST(file_with_a_published_list_of_tensors_passes_the_loader)
     else
         ASSERT_OK(read_config(&config, path), err);
     nb_model_plan *plan = plan_for(&config, header, data_bytes);
-    ck_assert_uint_gt(plan->other_count, 0);
+    ck_assert_int_eq(plan->other_count == 0, lists[_i].is_text_alone);
     nb_model_plan_free(plan);
     free(path);
 }
 END_TEST
 
 static const struct {
-    const char *model, *prefix;
-} indexed[] = {{"medgemma-27b-it", "language_model.model."},
-               {"phi-3-mini-merged", "model."},
-               {"smollm3-3b", "model."}};
+    const char *index, *prefix;
+} indexed[] = {{"medgemma-27b-it/" NB_WEIGHTS_INDEX_FILE, "language_model.model."},
+               {"phi-3-mini-merged/" NB_WEIGHTS_INDEX_FILE, "model."},
+               {"smollm3-3b/" NB_WEIGHTS_INDEX_FILE, "model."},
+               {"qwen3.5-25b-a3b-reap/" NB_WEIGHTS_INDEX_FILE ".gz", "model.language_model."}};
+
+static nb_shape shape_of_other(const char *name, const nb_model_config *config)
+{
+    if (!strstr(name, ".experts."))
+        return nb_vector_shape(1);
+    int64_t width = nb_find_experts(config)->sizes.width;
+    return strstr(name, ".down_proj.") ? nb_matrix_shape(config->hidden_size, width)
+                                       : nb_matrix_shape(width, config->hidden_size);
+}
 
 /* An index has no shapes, so the config gives those of the text model. */
 START_TEST(file_with_the_names_of_a_published_index_passes_the_loader)
 {
-    char *folder = nb_format(MODELS_DIR "/%s", indexed[_i].model);
-    char *path = nb_format("%s/" NB_WEIGHTS_INDEX_FILE, folder);
+    char *folder = nb_format(MODELS_DIR "/%s", indexed[_i].index);
+    *strrchr(folder, '/') = '\0';
+    unpack(indexed[_i].index);
     nb_model_config config;
     ASSERT_OK(read_config(&config, folder), err);
-    json_t *index = nb_json_read(path, 0, &err), *header = json_object(), *file;
+    json_t *index = nb_json_read("list", 0, &err), *header = json_object(), *file;
     ASSERT_OK(index, err);
     json_t *names = json_object_get(index, "weight_map");
     size_t data_bytes = 0;
@@ -177,10 +219,9 @@ START_TEST(file_with_the_names_of_a_published_index_passes_the_loader)
     }
     const char *other;
     json_object_foreach (names, other, file)
-        declare(header, &data_bytes, other, "BF16", nb_vector_shape(1));
+        declare(header, &data_bytes, other, "BF16", shape_of_other(other, &config));
     nb_model_plan_free(plan_for(&config, header, data_bytes));
     json_decref(index);
-    free(path);
     free(folder);
 }
 END_TEST
