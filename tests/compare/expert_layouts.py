@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from compare import layouts
 from compare.mathematics import live, outcome, peer
 from support import tokenizer
-from support.checkpoints import Config, tiny_config
+from support.checkpoints import GEMMA_EXPERTS, Config, tiny_config
 from support.data import read_rows, token_rows, write_rows
 from support.multimodal import multimodal
 from support.program import Nibble
@@ -29,32 +29,13 @@ from support.program import Nibble
 TOLERANCE = outcome.TOLERANCES["eval_loss"]
 ROUNDED_TOLERANCE = outcome.BF16_TOLERANCES["eval_loss"]  # a merge rounds its sums to 16 bits
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-ROUTED = {"num_local_experts": 3, "num_experts_per_tok": 2}
-QWEN = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-
-
-def qwen3_5_moe() -> Config:
-    config = multimodal(tiny_config("qwen3_5", shared_expert_intermediate_size=64, **QWEN))
-    config["text_config"]["model_type"] = "qwen3_5_moe_text"
-    config["vision_config"].pop("model_type", None)
-    return config | {"model_type": "qwen3_5_moe"}
-
-
 CONFIGS = {
-    "qwen3_moe": tiny_config("qwen3_moe", mlp_only_layers=[1], num_hidden_layers=3, **QWEN),
-    "qwen3_5_moe": qwen3_5_moe(),
-    "mixtral": tiny_config("mixtral", **ROUTED),
-    "granitemoe": tiny_config("granitemoe", residual_multiplier=0.5, **ROUTED),
-    "gpt_oss": tiny_config("gpt_oss", head_dim=16, intermediate_size=96, **ROUTED),
-    "gemma4": multimodal(
-        tiny_config(
-            "gemma4",
-            enable_moe_block=True,
-            num_experts=3,
-            top_k_experts=2,
-            moe_intermediate_size=96,
-        )
-    ),
+    "qwen3_moe": tiny_config("qwen3_moe", mlp_only_layers=[1], num_hidden_layers=3),
+    "qwen3_5_moe": multimodal(tiny_config("qwen3_5_moe")),
+    "mixtral": tiny_config("mixtral"),
+    "granitemoe": tiny_config("granitemoe", residual_multiplier=0.5),
+    "gpt_oss": tiny_config("gpt_oss", intermediate_size=96),
+    "gemma4": multimodal(tiny_config("gemma4", **GEMMA_EXPERTS)),
 }
 
 

@@ -54,10 +54,21 @@ static void *bytes_of(const nb_stored_tensor *tensor)
 
 START_TEST(several_files_hold_what_one_would_with_scales_beside_their_codes)
 {
-    bool merges = _i;
-    nb_model_config config = tiny_config("{}");
+    bool merges = _i % 2, has_experts = _i / 2;
+    const char *overrides = has_experts ? "{'model_type': 'mixtral', 'num_key_value_heads': 2,"
+                                          " 'num_local_experts': 2}"
+                                        : "{}";
+    nb_model_config config = tiny_config(overrides);
     tensor_list tensors = model_tensors(&config, "BF16");
-    write_inputs(&config, "{}", &tensors);
+    if (has_experts) { /* one stack is then spread over files */
+        remove_tensor(&tensors, "model.layers.0.mlp.experts.gate_up_proj");
+        for (int i = 0; i < 4; i++) {
+            nb_tensor_name name =
+                nb_spell_name("model.layers.0.mlp.experts.%d.w%d.weight", i / 2, 1 + i % 2 * 2);
+            set_tensor(&tensors, name.text, "BF16", nb_matrix_shape(24, 16));
+        }
+    }
+    write_inputs(&config, overrides, &tensors);
     nb_tensor_files *whole = export(merges, "whole", NB_EXPORT_FILE_BYTES);
     nb_tensor_files *split = export(merges, "split", 2000);
     ck_assert_ptr_null(nb_tensor_files_at(whole, 1));
@@ -108,6 +119,6 @@ END_TEST
 void nb_add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, several_files_hold_what_one_would_with_scales_beside_their_codes, 0,
-                        2);
+                        4);
     tcase_add_loop_test(tests, every_finite_16_bit_value_survives_a_merge, 0, 2);
 }
