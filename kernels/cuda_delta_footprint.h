@@ -2,7 +2,8 @@
  * kernels/cuda/delta/chunks.cuh has the algebra. */
 #pragma once
 
-#include "kernels/cuda_footprint.h"
+#include "kernels/cuda_arena.h"
+#include "kernels/kernels.h"
 
 enum {
     /* Of keys and of values. */

@@ -2,7 +2,8 @@
  * one choice of one token. */
 #pragma once
 
-#include "kernels/cuda_footprint.h"
+#include "kernels/cuda_arena.h"
+#include "kernels/kernels.h"
 
 enum {
     /* The rows of this many tokens are in scratch memory at once. Fixed, as it sets the order in

@@ -2,6 +2,7 @@
  * a machine that cannot load the module plans with them. */
 #pragma once
 
+#include "kernels/cuda_arena.h"
 #include "kernels/kernels.h"
 
 enum {
@@ -17,8 +18,6 @@ enum {
     /* Up to this rank, reading x or dy sets the pace of the LoRA's products, and kernels of our own
      * make them on the way. Above it they are cuBLAS's. */
     NB_CUDA_LOW_RANK = 32,
-    /* 16 bytes of bf16, the most that a thread can load or store at once. */
-    NB_CUDA_VECTOR_VALUES = 8,
     /* 256 MiB: each linear of an 8B model is one slab, and larger ones still fill any card. */
     NB_CUDA_MAX_SLAB_VALUES = 1 << 27,
     /* The blocks that search one weight for its largest value, in FP8. */
@@ -41,14 +40,6 @@ enum {
     NB_CUDA_TILE_JOB_WORDS = 3,
     NB_CUDA_ROW_SUMMARY_WORDS = 4,
 };
-
-/* Cuts tensors from device memory, one after another. Without a `start` it only counts bytes. */
-typedef struct {
-    void *start;
-    size_t size_bytes, used_bytes;
-} nb_cuda_arena;
-
-nb_tensor nb_cuda_take(nb_cuda_arena *arena, nb_dtype dtype, int64_t rows, int64_t cols);
 
 /* -- What a linear keeps. R is the padded rank times the number of adapted parts. -- */
 

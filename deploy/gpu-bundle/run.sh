@@ -290,6 +290,7 @@ if [[ ${parts[*]} == *speed* ]]; then
     run "fp8_bench qwen3-8b" 50
     run "bench qwen3.5-9b" 55
     run "bench gemma-4-12b" 70
+    run "bench qwen3-30b-a3b" 120
     run "peft_bench qwen3-8b" 55 optional
     run "peft_bench qwen3.5-9b" 55 optional
     run candidates 45 optional

@@ -4,21 +4,11 @@
 #include "kernels/cuda_experts_footprint.h"
 
 enum {
-    /* cuBLAS chooses its kernel by alignment too, up to this much. */
-    ALIGNMENT_BYTES = 256,
     /* Bounds the memory of dropout(x). Fixed, as it sets the order in which dA is summed. */
     DROPOUT_CHUNK_TOKENS = 2048,
 };
 
 static const nb_cuda_arena counter = {.size_bytes = SIZE_MAX};
-
-nb_tensor nb_cuda_take(nb_cuda_arena *arena, nb_dtype dtype, int64_t rows, int64_t cols)
-{
-    void *data = arena->start ? (char *)arena->start + arena->used_bytes : NULL;
-    arena->used_bytes += NB_ROUND_UP((size_t)(rows * cols) * nb_dtype_size(dtype), ALIGNMENT_BYTES);
-    NB_ASSERT(arena->used_bytes <= arena->size_bytes);
-    return nb_matrix(data, dtype, rows, cols);
-}
 
 static int64_t padded(int64_t rank)
 {

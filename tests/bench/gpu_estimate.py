@@ -23,6 +23,7 @@ GROUPS = {
     "products in FP8": ("cublasLtMatmul in FP8",),
     "products": ("cublasLtMatmul",),
     "attention": ("attention",),
+    "experts": ("grouped_",),
     "delta rule": ("delta",),
     "convolution": ("convolve",),
     "decoding weights": ("decode_kernel", "transpose_kernel"),
@@ -54,6 +55,7 @@ class Rates:
     bf16_flops: float
     fp8_flops: float
     mma_flops: float  # of nibble's own kernels
+    experts_flops: float  # of those that decode as they multiply
     bytes_per_second: float
     launch_seconds: float
 
@@ -62,7 +64,8 @@ class Rates:
 
     def arithmetic_seconds(self, operation: Operation) -> float:
         of_cublas = {"cublasLtMatmul": self.bf16_flops, "cublasLtMatmul in FP8": self.fp8_flops}
-        return operation.flops / of_cublas.get(operation.name, self.mma_flops)
+        own_flops = self.experts_flops if "grouped_" in operation.name else self.mma_flops
+        return operation.flops / of_cublas.get(operation.name, own_flops)
 
     def seconds(self, operations: Iterable[Operation]) -> float:
         """One after the other: nothing is taken to hide behind anything else."""
@@ -74,12 +77,12 @@ class Rates:
 
 
 # Of an H100 SXM's 989 and 1,979 TFLOP/s and 3.35 TB/s. docs/guides/gpu.md gives the reasons.
-EXPECTED = Rates(650e12, 1300e12, 300e12, 2.6e12, 2e-6)
+EXPECTED = Rates(650e12, 1300e12, 300e12, 200e12, 2.6e12, 2e-6)
 RATES = {
     "expected": EXPECTED,
     "slower attention": replace(EXPECTED, mma_flops=220e12),
-    "poor": Rates(600e12, 1100e12, 150e12, 2.0e12, 4e-6),
-    "datasheet": Rates(989e12, 1979e12, 989e12, 3.35e12, 0),
+    "poor": Rates(600e12, 1100e12, 150e12, 130e12, 2.0e12, 4e-6),
+    "datasheet": Rates(989e12, 1979e12, 989e12, 989e12, 3.35e12, 0),
 }
 
 

@@ -51,6 +51,23 @@ SHAPES = {
             linear_num_value_heads=32,
         ),
     ),
+    "qwen3-30b-a3b": Shape(
+        "Qwen3-30B-A3B",
+        1,
+        _config(
+            "qwen3_moe",
+            vocab_size=151936,
+            hidden_size=2048,
+            num_hidden_layers=48,
+            num_attention_heads=32,
+            num_key_value_heads=4,
+            head_dim=128,
+            num_experts=128,
+            num_experts_per_tok=8,
+            moe_intermediate_size=768,
+            norm_topk_prob=True,
+        ),
+    ),
     "gemma-4-12b": Shape(
         "Gemma 4 12B",
         6,

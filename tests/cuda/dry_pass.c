@@ -1,5 +1,6 @@
 #include "dry_pass.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -139,8 +140,30 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
     free(weights);
 }
 
+static const nb_kernels *given_kernels;
+
+/* Weights that were never written would send every token to the first k experts. Here choice j
+ * falls among the experts j, j + k, ..., and more often on the first of them. */
+static void route_unevenly(nb_stream *s, const nb_routing *routing, const nb_router *router)
+{
+    const nb_tensor t = routing->choices;
+    const int64_t k = t.cols, count = (t.rows - 1) * t.stride + k, runs = router->logits.cols / k;
+    int32_t *choices = nb_alloc((size_t)count, sizeof *choices);
+    for (int64_t i = 0; i < t.rows * k; i++) {
+        double share = pow(fmod((double)i * 0.6180339887, 1), 1.5);
+        choices[i / k * t.stride + i % k] = (int32_t)(i % k + k * (int64_t)(share * (double)runs));
+    }
+    given_kernels->route(s, routing, router);
+    given_kernels->upload(s, t.data, choices, (size_t)count * sizeof *choices);
+    free(choices);
+}
+
 bool dry_pass_run(const nb_kernels *kernels, const dry_pass *sizes, nb_error *err)
 {
+    nb_kernels spreading = *kernels;
+    spreading.route = route_unevenly;
+    given_kernels = kernels;
+    kernels = &spreading;
     nb_workload workload = {.purpose = NB_TRAIN,
                             .limits = {sizes->token_count, sizes->example_length},
                             .lora = {.rank = sizes->rank, .alpha = 32, .dropout = sizes->dropout}};

@@ -1,6 +1,7 @@
 /* The router and the experts: each format, the edges of tiles and segments, the promises about
  * bits, and what is refused. */
 #include "emulated.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/cuda_experts_footprint.h"
 #include "kernels/plain/plain.h"
 
@@ -53,6 +54,25 @@ static const nb_case long_cases[] = {
 START_TEST(many_rows_and_experts_match_the_plain_twin)
 {
     assert_matches(&long_cases[_i], nb_plain_kernels());
+}
+END_TEST
+
+/* A worker refuses a job whose case fails, so none may fail by the luck of its random values. */
+START_TEST(a_jobs_adapted_experts_pass_at_any_width_and_rank)
+{
+    nb_case c = {"the job's",
+                 nb_case_experts,
+                 .tokens = 35,
+                 .runs_once = true,
+                 .width = 64 + 64 * (_i % 4),
+                 .format = _i % 3 ? NB_WEIGHT_NF4 : NB_WEIGHT_MXFP4,
+                 .rank = 8 + 8 * (_i / 4),
+                 .has_residual = true,
+                 .experts = {2, 2, 128},
+                 .is_of_any_shape = true};
+    if (c.format == NB_WEIGHT_MXFP4)
+        c.clamp = (nb_clamped_glu){7, 1.702F};
+    assert_matches(&c, nb_cpu_kernels(nb_cpu_best_isa()));
 }
 END_TEST
 
@@ -330,6 +350,7 @@ void nb_add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, matches_the_plain_twin_in_any_thread_order, 0, NB_COUNT(orders));
     tcase_add_loop_test(tests, many_rows_and_experts_match_the_plain_twin, 0, NB_COUNT(long_cases));
+    tcase_add_loop_test(tests, a_jobs_adapted_experts_pass_at_any_width_and_rank, 0, 20);
     tcase_add_test(tests, the_clamp_cuts_values_and_gradients);
     tcase_add_loop_test(tests, weights_are_decoded_to_the_nearest_bf16, 0, NB_COUNT(formats));
     tcase_add_test(tests, a_tokens_bits_do_not_depend_on_the_others);

@@ -18,15 +18,6 @@ static_assert(HEAD == 128);
 constexpr float LOWEST_LOG_DECAY = -20;
 
 /* Of a weight that is not quantized. */
-__device__ __forceinline__ float value_at(const nb_weight &w, int index)
-{
-    if (w.format == NB_WEIGHT_BF16)
-        return __bfloat162float(static_cast<const bf16 *>(w.values)[index]);
-    if (w.format == NB_WEIGHT_F16)
-        return __half2float(static_cast<const __half *>(w.values)[index]);
-    return static_cast<const float *>(w.values)[index];
-}
-
 /* Zeros leave the state as it is. */
 struct gate {
     float strength, log_decay;
@@ -42,8 +33,8 @@ __device__ __forceinline__ gate own_gate(const segment &call, chunk c, int head)
     const bf16 *row = at<bf16>(call.gates, c.first + thread_index(), 0);
     float b = __bfloat162float(row[head]);
     float a =
-        __bfloat162float(row[call.head_count() + head]) + value_at(call.rule.step_biases, head);
-    float rate = expf(value_at(call.rule.decay_logs, head));
+        __bfloat162float(row[call.head_count() + head]) + value_or(call.rule.step_biases, head, 0);
+    float rate = expf(value_or(call.rule.decay_logs, head, 0));
     float log_decay = -rate * (fmaxf(a, 0) + log1pf(expf(-fabsf(a))));
     bool is_held = log_decay < LOWEST_LOG_DECAY;
     return {sigmoid(b), is_held ? LOWEST_LOG_DECAY : log_decay, __expf(fminf(-b, 80)),

@@ -5,9 +5,9 @@
  *
  * w is left out of dm, so that its own gradient is dm . m + dy . Down's bias. The backward pass
  * then needs neither Down's output nor a product that makes it again. */
-#include "kernels/cuda/experts/dot.cuh"
 #include "kernels/cuda/experts/grouped.cuh"
 #include "kernels/cuda/experts/operations.cuh"
+#include "kernels/cuda/primitives/vector.cuh"
 #include "kernels/cuda/runtime/scratch.cuh"
 #include "kernels/gate.h"
 

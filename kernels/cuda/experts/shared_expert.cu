@@ -1,6 +1,6 @@
 /* The gate of a shared expert, with a block for each token. */
-#include "kernels/cuda/experts/dot.cuh"
 #include "kernels/cuda/experts/operations.cuh"
+#include "kernels/cuda/primitives/vector.cuh"
 #include "kernels/cuda/rows/glu.cuh"
 
 namespace nb

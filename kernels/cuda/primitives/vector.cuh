@@ -121,6 +121,25 @@ __device__ __forceinline__ void store(float *to, const float8 &x)
     reinterpret_cast<float4 *>(to)[1] = {x[4], x[5], x[6], x[7]};
 }
 
+__device__ __forceinline__ float dot(const float8 &a, const float8 &b)
+{
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < VECTOR_VALUES; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+/* One value of a weight that is not quantized, or `otherwise` if the weight is absent. */
+__device__ __forceinline__ float value_or(const nb_weight &w, int index, float otherwise)
+{
+    if (w.format == NB_WEIGHT_BF16)
+        return __bfloat162float(static_cast<const bf16 *>(w.values)[index]);
+    if (w.format == NB_WEIGHT_F16)
+        return __half2float(static_cast<const __half *>(w.values)[index]);
+    return w.format ? static_cast<const float *>(w.values)[index] : otherwise;
+}
+
 /* -- The host's side -- */
 
 /* Whether each row is made of whole, aligned vectors. */

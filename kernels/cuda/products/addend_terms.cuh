@@ -89,15 +89,8 @@ __device__ __forceinline__ float8 load_bias(const nb_weight &bias, int64_t first
 {
     float8 x;
 #pragma unroll
-    for (int i = 0; i < VECTOR_VALUES; i++) {
-        int64_t col = NB_MIN(first + i, bias.cols - 1);
-        if (bias.format == NB_WEIGHT_BF16)
-            x[i] = __bfloat162float(static_cast<const bf16 *>(bias.values)[col]);
-        else if (bias.format == NB_WEIGHT_F16)
-            x[i] = __half2float(static_cast<const __half *>(bias.values)[col]);
-        else
-            x[i] = static_cast<const float *>(bias.values)[col];
-    }
+    for (int i = 0; i < VECTOR_VALUES; i++)
+        x[i] = value_or(bias, static_cast<int>(NB_MIN(first + i, bias.cols - 1)), 0);
     return x;
 }
 

@@ -6,16 +6,6 @@
 namespace nb
 {
 
-/* One value of a weight that is not quantized, or `otherwise` if the weight is absent. */
-__device__ __forceinline__ float value_or(const nb_weight &w, int index, float otherwise)
-{
-    if (w.format == NB_WEIGHT_BF16)
-        return __bfloat162float(static_cast<const bf16 *>(w.values)[index]);
-    if (w.format == NB_WEIGHT_F16)
-        return __half2float(static_cast<const __half *>(w.values)[index]);
-    return w.format ? static_cast<const float *>(w.values)[index] : otherwise;
-}
-
 /* A weight, as a kernel's argument. */
 struct packed_weight {
     nb_weight w;

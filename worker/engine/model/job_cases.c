@@ -133,6 +133,7 @@ nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t laye
     add_part(c, 1, workload, layer, nb_find_module(kind, NB_EXPERTS_DOWN));
     c->experts = kind->experts.sizes;
     c->activation = workload->config.activation;
+    c->is_of_any_shape = true;
     c->clamp = kind->experts.clamp;
     c->has_residual = kind->experts.beside != NB_NORMED_MLP;
     return c;

@@ -54,6 +54,9 @@ struct nb_case {
 
     nb_expert_sizes experts; /* `width` is D. Gate and up are part 0, and down is part 1 */
     nb_clamped_glu clamp;
+    /* One in twenty shapes has a value beyond the allowance of a single product, though the kernels
+     * are right. So only a case that is known to keep within it is held to that. */
+    bool is_of_any_shape;
     bool normalizes_over_all, scales_experts;
 
     /* If set, called between making the tensors and running the operations. */

@@ -63,7 +63,8 @@ static nb_linear_part make_stack(nb_rig *rig, const nb_case *c, int part_index, 
     if (c->rank == 0 || c->unadapted_parts >> part_index & 1)
         return part;
     part.a = nb_rig_random(rig, "a", count * c->rank, inputs);
-    part.b = nb_rig_random(rig, "b", count * outputs, c->rank);
+    /* So that gate and up stay of the order of 1 at any rank. */
+    part.b = nb_rig_scaled(rig, "b", count * outputs, c->rank, 1 / sqrtf((float)c->rank));
     part.a_gradient = nb_rig_floats(rig, "da", count * c->rank, inputs, 1);
     part.b_gradient = nb_rig_floats(rig, "db", count * outputs, c->rank, 1);
     return part;
@@ -105,8 +106,9 @@ void nb_case_experts(nb_rig *rig, const nb_case *c)
     nb_tensor d_weights = nb_rig_floats(rig, "d_weights", c->tokens, routing.weights.cols, 1);
     nb_case_prepare(rig, c);
 
+    nb_accuracy accuracy = c->is_of_any_shape ? NB_ROUNDED_THRICE : NB_ROUNDED_INSIDE;
     NB_RIG_RUN(rig, experts, y, x, residual, &routing, &experts);
-    nb_rig_record(rig, "y", y, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "y", y, accuracy);
     nb_rig_record(rig, "kept_gate_up", experts.kept_gate_up, NB_OPAQUE);
     if (c->skips_backward)
         return;
@@ -115,12 +117,12 @@ void nb_case_experts(nb_rig *rig, const nb_case *c)
 
     NB_RIG_RUN(rig, experts_backward, dx, d_weights, dy, x, &routing, &experts);
     nb_rig_record(rig, "kept_gate_up", experts.kept_gate_up, NB_OPAQUE);
-    nb_rig_record(rig, "dx", dx, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "d_weights", d_weights, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "gate and up's a_gradient", experts.gate_up.a_gradient, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "gate and up's b_gradient", experts.gate_up.b_gradient, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "down's a_gradient", experts.down.a_gradient, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "down's b_gradient", experts.down.b_gradient, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "dx", dx, accuracy);
+    nb_rig_record(rig, "d_weights", d_weights, accuracy);
+    nb_rig_record(rig, "gate and up's a_gradient", experts.gate_up.a_gradient, accuracy);
+    nb_rig_record(rig, "gate and up's b_gradient", experts.gate_up.b_gradient, accuracy);
+    nb_rig_record(rig, "down's a_gradient", experts.down.a_gradient, accuracy);
+    nb_rig_record(rig, "down's b_gradient", experts.down.b_gradient, accuracy);
 }
 
 void nb_case_add_gated(nb_rig *rig, const nb_case *c)

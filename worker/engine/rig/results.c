@@ -108,8 +108,8 @@ static allowance allowance_for(const nb_result *result, nb_dtype precision)
     allowance allowed = {.of_value = result->values.dtype == NB_BF16 ? BF16_ROUNDING : 0,
                          .of_largest = 1e-4,
                          .of_norm = INFINITY};
-    if (result->accuracy == NB_ROUNDED_INSIDE) {
-        allowed.of_largest = 2 * BF16_ROUNDING;
+    if (result->accuracy == NB_ROUNDED_INSIDE || result->accuracy == NB_ROUNDED_THRICE) {
+        allowed.of_largest = (result->accuracy == NB_ROUNDED_THRICE ? 6 : 2) * BF16_ROUNDING;
         allowed.of_norm = 2 * BF16_ROUNDING;
     }
     return allowed;

@@ -9,6 +9,7 @@ typedef enum {
     NB_EXACT,          /* a value that is moved, converted or summed as an integer */
     NB_ROUNDED_ONCE,   /* computed in fp32, and rounded when it is stored */
     NB_ROUNDED_INSIDE, /* a sum whose operands may have been rounded to the activation type too */
+    NB_ROUNDED_THRICE, /* three such sums in a row: each may add its error to one value */
     NB_OPAQUE,         /* its meaning is the back end's own, so only that back end can match it */
 } nb_accuracy;
 
