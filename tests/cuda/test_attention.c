@@ -58,12 +58,28 @@ START_TEST(matches_the_plain_twin_in_any_thread_order)
 }
 END_TEST
 
-/* Enough KV heads that a block works through a whole group, as for a long example. */
-START_TEST(a_block_of_strips_adds_up_a_group_of_heads)
+/* Enough KV heads that a block works through two heads of a group, each of two steps. */
+START_TEST(a_block_adds_up_several_heads_of_a_group)
 {
-    const nb_case c = {"a group in one block", nb_case_attention, .tokens = 2,
-                       NB_HEADS(512, 256, 256), .lengths = {2}};
+    const nb_case c = {"a group in two uneven parts", nb_case_attention, .tokens = 18,
+                       NB_HEADS(384, 128, 256), .lengths = {18}};
     assert_matches(&c, nb_plain_kernels());
+}
+END_TEST
+
+/* The emulator stops at a grid that is too large. */
+START_TEST(more_tiles_than_a_grid_is_deep_can_be_launched)
+{
+    enum { TOKENS = 70000 };
+    emulate("DRY_RUN", "checks");
+    const nb_kernel_limits limits = {.token_count = TOKENS, NB_HEADS(1, 1, 64)};
+    gpu g = gpu_open(0, &limits);
+    const nb_attention attention = {NB_HEADS(1, 1, 64), .longest_example = 1, .softmax_scale = 1,
+                                    .example_starts = gpu_matrix(&g, NB_I32, 1, TOKENS + 1)};
+    nb_tensor x = gpu_matrix(&g, NB_BF16, TOKENS, 64);
+    g.op->attention(g.s, x, gpu_matrix(&g, NB_F32, TOKENS, 1), x, x, x, &attention);
+    gpu_wait(&g);
+    gpu_close(&g);
 }
 END_TEST
 
@@ -213,7 +229,8 @@ END_TEST
 void nb_add_tests(TCase *tests)
 {
     tcase_add_loop_test(tests, matches_the_plain_twin_in_any_thread_order, 0, NB_COUNT(orders));
-    tcase_add_test(tests, a_block_of_strips_adds_up_a_group_of_heads);
+    tcase_add_test(tests, a_block_adds_up_several_heads_of_a_group);
+    tcase_add_test(tests, more_tiles_than_a_grid_is_deep_can_be_launched);
     tcase_add_loop_test(tests, both_passes_round_a_score_alike, 0, NB_COUNT(head_sizes));
     tcase_add_loop_test(tests, scratch_memory_suffices_for_any_layer_within_the_limits, 0,
                         NB_COUNT(head_sizes));

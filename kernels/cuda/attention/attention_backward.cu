@@ -109,18 +109,18 @@ __global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
-    int block = static_cast<int>(blockIdx.x), head = block % plan.head_count;
-    tile_job job = plan.jobs[block / plan.head_count];
+    int head = query_head_index(plan);
+    tile_job job = plan.jobs[blockIdx.z];
     if (job.example_length == 0)
         return;
     int first = job.first_query<Tiling>();
 
-    Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.q, head, D).from(first));
-    Tiling::copy(shared.tile[1], job.rows_of<bf16>(t.d_o, head, D).from(first));
+    Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.q, head, D), first);
+    Tiling::copy(shared.tile[1], job.rows_of<bf16>(t.d_o, head, D), first);
     row_summary rows[2];
     summarize_rows<Tiling>(rows, shared, t, job, head);
     await_copies();
-    const auto own_q = Tiling::own(shared.tile[0]), own_d_o = Tiling::own(shared.tile[1]);
+    const auto own_q = shared.own(0), own_d_o = shared.own(1);
 
     typename Tiling::sum dq = {};
     auto multiply = [&](auto k, auto v) {
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors
         });
         add_weighted_rows(dq, to_operand(ds), k);
     };
-    for_each_key_step<Tiling>(shared, t.k, t.v, job, head, plan, multiply, add_step);
+    for_each_key_step<Tiling>(shared, t.k, t.v, job, plan, multiply, add_step);
     scale(dq, plan.softmax_scale);
     if (t.unrotated.data)
         store_through_rope<Tiling>(t.dq, dq, shared.tile[0], t.unrotated, t.rope, job, head);
@@ -145,36 +145,45 @@ __global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors
 
 /* -- dK and dV -- */
 
-/* Streams one head's queries that can see a tile of keys. A stage has Q beside dO, and each row's
- * summary in its padding. Each step is taken with multiply(stage) and
- * use(dots, stage, queries, keys). Queries past the example's end need no mask: their Q, dO and
- * summary are zeros, so they add zeros. */
+/* Streams the queries that can see a tile of keys, a head after the other, without a pause between
+ * them. A stage has Q beside dO, and each row's summary in its padding. Each step is taken with
+ * multiply(stage) and use(dots, stage, queries, keys). Queries past the example's end need no mask:
+ * their Q, dO and summary are zeros, so they add zeros. */
 template <class Tiling, class Multiply, class Use>
 __device__ __forceinline__ void
-for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, tile_job job, int head,
+for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, tile_job job,
                     const schedule &plan, Multiply multiply, Use use)
 {
-    global_rows<bf16> q_rows = job.rows_of<bf16>(t.q, head, Tiling::HEAD_SIZE);
-    global_rows<bf16> d_o_rows = job.rows_of<bf16>(t.d_o, head, Tiling::HEAD_SIZE);
-    global_rows<row_summary> summaries = t.summaries_of(job, head);
-
+    constexpr int D = Tiling::HEAD_SIZE;
     int first = job.first_key<Tiling>();
     span keys = {first + warp_row(), first + warp_row() + BAND_ROWS - 1};
     steps<Tiling::STEP_ROWS> queries(
         {first, min(first + Tiling::TILE_ROWS - 1 + plan.window, job.example_length) - 1});
+    int head_count = NB_CEIL_DIV(plan.group_size - static_cast<int>(blockIdx.x), t.part_count);
+
+    /* The loads are a step ahead, so each side counts its own steps within a head. */
+    int head = query_head_index(plan), loaded = 0, taken = 0;
     pipeline(
-        shared.stages, queries.count,
-        [&](auto &stage, int step) {
-            Tiling::copy(stage[0], q_rows.from(queries[step].first));
-            Tiling::copy(stage[1], d_o_rows.from(queries[step].first));
+        shared.stages, head_count * queries.count,
+        [&](auto &stage, int) {
+            int first_query = queries[loaded].first;
+            Tiling::copy(stage[0], job.rows_of<bf16>(t.q, head, D), first_query);
+            Tiling::copy(stage[1], job.rows_of<bf16>(t.d_o, head, D), first_query);
             if (int row = thread_index(); row < Tiling::STEP_ROWS && Tiling::strip_index() == 0)
-                copy_vector(stage.template padding<row_summary>(row),
-                            summaries.from(queries[step].first), row);
+                copy_vector(stage.template padding<row_summary>(row), t.summaries_of(job, head),
+                            first_query + row);
+            if (++loaded == queries.count) {
+                loaded = 0;
+                head += t.part_count;
+            }
         },
-        [&](auto &stage, int step) {
+        [&](auto &stage, int) {
             take_step(
-                shared, sees_any(queries[step], keys, plan.window), [&] { return multiply(stage); },
-                [&](const auto &dots) { use(dots, stage, queries[step], keys); });
+                shared, sees_any(queries[taken], keys, plan.window),
+                [&] { return multiply(stage); },
+                [&](const auto &dots) { use(dots, stage, queries[taken], keys); });
+            if (++taken == queries.count)
+                taken = 0;
         });
 }
 
@@ -186,20 +195,18 @@ __global__ void __launch_bounds__(Tiling::THREADS)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
-    int block = static_cast<int>(blockIdx.x), slot_count = t.part_count * plan.kv_head_count;
-    int slot = block % slot_count;
-    int part = slot / plan.kv_head_count, kv_head = slot % plan.kv_head_count;
-    tile_job job = plan.jobs[block / slot_count];
+    int kv_head = kv_head_index();
+    tile_job job = plan.jobs[blockIdx.z];
     if (job.example_length == 0)
         return;
     int first = job.first_key<Tiling>();
 
-    Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.k, kv_head, D).from(first));
-    Tiling::copy(shared.tile[1], job.rows_of<bf16>(t.v, kv_head, D).from(first));
+    Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.k, kv_head, D), first);
+    Tiling::copy(shared.tile[1], job.rows_of<bf16>(t.v, kv_head, D), first);
     /* Otherwise the first barrier of the pipeline is soon enough. */
     if (Tiling::HOLDS_OPERANDS)
         await_copies();
-    const auto own_k = Tiling::own(shared.tile[0]), own_v = Tiling::own(shared.tile[1]);
+    const auto own_k = shared.own(0), own_v = shared.own(1);
 
     typename Tiling::sum dk = {}, dv = {};
     auto multiply = [&](auto &stage) {
@@ -213,18 +220,17 @@ __global__ void __launch_bounds__(Tiling::THREADS)
             p.values[i] = exp2_approx(s.values[i] - row.log_sum);
             ds.values[i] = p.values[i] * (dots.dp.values[i] - row.mean_dp);
         });
-        add_weighted_rows(dv, to_operand(p), Tiling::strip(stage[1]));
         add_weighted_rows(dk, to_operand(ds), Tiling::strip(stage[0]));
+        add_weighted_rows(dv, to_operand(p), Tiling::strip(stage[1]));
     };
-    for (int member = part; member < plan.group_size(); member += t.part_count)
-        for_each_query_step<Tiling>(shared, t, job, kv_head * plan.group_size() + member, plan,
-                                    multiply, add_step);
+    for_each_query_step<Tiling>(shared, t, job, plan, multiply, add_step);
     scale(dk, plan.softmax_scale);
 
+    int slot = static_cast<int>(blockIdx.x) * plan.kv_head_count + kv_head;
     if (t.part_count == 1) {
-        store_tile(Tiling::strip(job.rows_of<bf16>(t.dk, kv_head, D).from(first)), dk,
+        store_tile(Tiling::strip(job.rows_of<bf16>(t.dk, slot, D).from(first)), dk,
                    Tiling::strip(shared.tile[0]));
-        store_tile(Tiling::strip(job.rows_of<bf16>(t.dv, kv_head, D).from(first)), dv,
+        store_tile(Tiling::strip(job.rows_of<bf16>(t.dv, slot, D).from(first)), dv,
                    Tiling::strip(shared.tile[1]));
     } else {
         store_part(Tiling::strip(job.rows_of<float>(t.dk_parts, slot, D).from(first)), dk);
@@ -238,7 +244,7 @@ int choose_part_count(int64_t tile_count, const schedule &plan)
 {
     int64_t block_count = tile_count * plan.kv_head_count;
     return static_cast<int>(std::min<int64_t>(
-        NB_CEIL_DIV(int64_t{NB_CUDA_DK_DV_BLOCKS}, block_count), plan.group_size()));
+        NB_CEIL_DIV(int64_t{NB_CUDA_DK_DV_BLOCKS}, block_count), plan.group_size));
 }
 
 /* Fills in the rest of t, from `summaries` on. */
@@ -252,16 +258,16 @@ void enqueue_backward(nb_stream *s, backward_tensors t, const nb_attention *atte
     arena scratch(s);
     const schedule plan = make_schedule(s, scratch, attention, t.q.rows, TILE_ROWS);
     t.summaries = static_cast<row_summary *>(
-        scratch.take(NB_F32, t.q.rows * plan.head_count, NB_CUDA_ROW_SUMMARY_WORDS).data);
+        scratch.take(NB_F32, t.q.rows * attention->head_count, NB_CUDA_ROW_SUMMARY_WORDS).data);
     t.part_count = choose_part_count(NB_CEIL_DIV(t.q.rows, TILE_ROWS), plan);
     int64_t part_cols = t.part_count > 1 ? t.part_count * t.k.cols : 0;
     t.dk_parts = scratch.take(NB_F32, t.k.rows, part_cols);
     t.dv_parts = scratch.take(NB_F32, t.k.rows, part_cols);
 
-    enqueue(s, "attention_backward (dq)", attention_dq<dq_tiling<D>>,
-            geometry_of<dq_tiling<D>>(plan.grid(plan.head_count)), t, plan);
-    enqueue(s, "attention_backward (dk, dv)", attention_dk_dv<dk_dv_tiling<D>>,
-            geometry_of<dk_dv_tiling<D>>(plan.grid(plan.kv_head_count * t.part_count)), t, plan);
+    enqueue_jobs<dq_tiling<D>>(s, "attention_backward (dq)", attention_dq<dq_tiling<D>>, t, plan,
+                               plan.group_size);
+    enqueue_jobs<dk_dv_tiling<D>>(s, "attention_backward (dk, dv)",
+                                  attention_dk_dv<dk_dv_tiling<D>>, t, plan, t.part_count);
     if (t.part_count > 1) {
         const int64_t cols = t.k.cols;
         rearrangements sums;

@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(Tiling::THREADS)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
-    int block = static_cast<int>(blockIdx.x), head = block % plan.head_count;
-    tile_job job = plan.jobs[block / plan.head_count];
+    int head = query_head_index(plan);
+    tile_job job = plan.jobs[blockIdx.z];
     if (job.example_length == 0)
         return;
     int first = job.first_query<Tiling>();
@@ -90,13 +90,13 @@ __global__ void __launch_bounds__(Tiling::THREADS)
     if (t.rope.head_size)
         load_through_rope<Tiling>(shared.tile[0], t.q, t.rope, job, head);
     else
-        Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.q, head, D).from(first));
+        Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.q, head, D), first);
     await_copies();
-    const auto own_q = Tiling::own(shared.tile[0]);
+    const auto own_q = shared.own(0);
 
     online_softmax<Tiling> softmax;
     for_each_key_step<Tiling>(
-        shared, t.k, t.v, job, head, plan,
+        shared, t.k, t.v, job, plan,
         [&](auto k, auto) { return dot_rows<Tiling::BANDS>(own_q, k); },
         [&](const auto &dots, auto, auto v, span queries, span keys) {
             softmax.add(scores<owner::QUERIES>(dots, queries, keys, plan), v);
@@ -111,8 +111,7 @@ void enqueue_forward(nb_stream *s, const forward_tensors &t, const nb_attention 
 {
     arena scratch(s);
     const schedule plan = make_schedule(s, scratch, attention, t.q.rows, Tiling::TILE_ROWS);
-    enqueue(s, "attention", attention_forward<Tiling>,
-            geometry_of<Tiling>(plan.grid(plan.head_count)), t, plan);
+    enqueue_jobs<Tiling>(s, "attention", attention_forward<Tiling>, t, plan, plan.group_size);
 }
 
 template <int D>

@@ -68,7 +68,7 @@ schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attenti
     return {
         jobs,
         job_count,
-        attention->head_count,
+        attention->head_count / attention->kv_head_count,
         attention->kv_head_count,
         attention->window ? std::min(attention->window, key_count) : key_count,
         attention->cached_count,

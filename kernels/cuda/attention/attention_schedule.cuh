@@ -38,30 +38,50 @@ struct tile_job {
 };
 static_assert(sizeof(tile_job) == NB_CUDA_TILE_JOB_WORDS * sizeof(int32_t));
 
-/* What every kernel knows about its call. Block b does jobs[b / n] for head b % n of its n: the
- * longest jobs start first, and the heads that read the same keys run together. */
+/* What every kernel knows about its call. */
 struct schedule {
     const tile_job *jobs; /* deepest first */
     int job_count;
-    int head_count, kv_head_count;
-    int window; /* never 0, nor more than the keys that there are */
+    int group_size, kv_head_count; /* a group of query heads shares a KV head */
+    int window;                    /* never 0, nor more than the keys that there are */
     int cached_count;
     float softmax_scale;
-
-    __host__ __device__ int group_size() const
-    {
-        return head_count / kv_head_count;
-    }
-
-    dim3 grid(int blocks_per_job) const
-    {
-        return grid_of(int64_t{job_count} * blocks_per_job);
-    }
 };
 
 /* Enqueues the listing of jobs, as only the device knows the examples' lengths. */
 schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attention,
                        int64_t token_count, int tile_rows);
+
+/* Enqueues `share_count` blocks for each KV head and each job, which are the grid's x, y and z. So
+ * the longest jobs start first, the blocks that read the same keys run together, and a block needs
+ * no registers to remember which it is. */
+template <class Tiling, class Tensors>
+void enqueue_jobs(nb_stream *s, const char *name, void (*kernel)(Tensors, schedule),
+                  const Tensors &t, schedule plan, int share_count)
+{
+    constexpr int MOST_JOBS = 65535; /* a grid's z ends there */
+    static_assert(sizeof(block_memory<Tiling>) <= 99 << 10, "a GeForce card gives a block no more");
+    while (plan.job_count > 0) {
+        int job_count = NB_MIN(plan.job_count, MOST_JOBS);
+        dim3 grid(static_cast<unsigned>(share_count), static_cast<unsigned>(plan.kv_head_count),
+                  static_cast<unsigned>(job_count));
+        dim3 block(Tiling::STRIP_THREADS, Tiling::STRIPS);
+        enqueue(s, name, kernel, {grid, block, sizeof(block_memory<Tiling>)}, t, plan);
+        plan.jobs += job_count;
+        plan.job_count -= job_count;
+    }
+}
+
+__device__ __forceinline__ int kv_head_index()
+{
+    return static_cast<int>(blockIdx.y);
+}
+
+/* The first, and for a block that owns queries the only one, that this block works on. */
+__device__ __forceinline__ int query_head_index(const schedule &plan)
+{
+    return kv_head_index() * plan.group_size + static_cast<int>(blockIdx.x);
+}
 
 /* -- Masks -- */
 
@@ -148,14 +168,14 @@ __device__ __forceinline__ void take_step(Memory &shared, bool is_seen, Multiply
  * multiply(k, v) and use(dots, k, v, queries, keys), where k and v are the warp's strips. */
 template <class Tiling, class Multiply, class Use>
 __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, nb_tensor k,
-                                                  nb_tensor v, tile_job job, int head,
-                                                  const schedule &plan, Multiply multiply, Use use)
+                                                  nb_tensor v, tile_job job, const schedule &plan,
+                                                  Multiply multiply, Use use)
 {
     /* Cached keys lengthen the example at its front. */
     int first = plan.cached_count + job.first_query<Tiling>();
     job.example_length += plan.cached_count;
-    global_rows<bf16> k_rows = job.rows_of<bf16>(k, head / plan.group_size(), Tiling::HEAD_SIZE);
-    global_rows<bf16> v_rows = job.rows_of<bf16>(v, head / plan.group_size(), Tiling::HEAD_SIZE);
+    global_rows<bf16> k_rows = job.rows_of<bf16>(k, kv_head_index(), Tiling::HEAD_SIZE);
+    global_rows<bf16> v_rows = job.rows_of<bf16>(v, kv_head_index(), Tiling::HEAD_SIZE);
 
     int own_first = first + warp_row<Tiling::BANDS>();
     span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
@@ -164,8 +184,8 @@ __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, 
     pipeline(
         shared.stages, keys.count,
         [&](auto &stage, int step) {
-            Tiling::copy(stage[0], k_rows.from(keys[step].first));
-            Tiling::copy(stage[1], v_rows.from(keys[step].first));
+            Tiling::copy(stage[0], k_rows, keys[step].first);
+            Tiling::copy(stage[1], v_rows, keys[step].first);
         },
         [&](auto &stage, int step) {
             auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);

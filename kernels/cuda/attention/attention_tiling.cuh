@@ -28,17 +28,17 @@ template <int D, int Bands, int Operands, int Sums> struct tiling {
     static constexpr int THREADS = STRIPS * STRIP_THREADS;
 
     /* Whether a thread has registers for its operands, its sums and a step's dot products, with
-     * enough left over for addresses. */
+     * enough of its 255 left over for addresses and the like. */
     static constexpr bool has_registers_for(int step_rows)
     {
         return Bands * (Operands * (STRIP_COLS / 4 + step_rows / 2) + Sums * STRIP_COLS / 2) <= 208;
     }
 
-    /* The stages of a head in strips leave no shared memory for the operands, so its steps must
-     * leave registers for them. */
-    static constexpr int STEP_ROWS =
-        D <= 64 ? 64 : (STRIPS == 1 || (STRIPS == 2 && has_registers_for(32)) ? 32 : 16);
-    /* Otherwise they are read from shared memory at each step. */
+    /* Four strips fill shared memory with steps of 16 rows. Two have room for 32, but not for the
+     * operands beside them, so the registers decide. */
+    static constexpr bool HAS_SHORT_STEPS = STRIPS == 4 || (STRIPS == 2 && !has_registers_for(32));
+    static constexpr int STEP_ROWS = D <= 64 ? 64 : HAS_SHORT_STEPS ? 16 : 32;
+    /* In registers. Otherwise they are read from shared memory at each step. */
     static constexpr bool HOLDS_OPERANDS = has_registers_for(STEP_ROWS);
 
     using tile = shared_block<TILE_ROWS, D, Operands>;
@@ -64,27 +64,23 @@ template <int D, int Bands, int Operands, int Sums> struct tiling {
         return {rows.at(0, strip_index() * STRIP_COLS)};
     }
 
-    /* Starts to copy whole heads. Here the strips' threads share out the rows, not the columns, as
-     * each row that a thread copies from costs it an address. */
+    /* As copy_rows, for whole heads from row `first` on. Addresses cost registers that the widest
+     * heads do not have. So the strips share out the rows here, not the columns, and a row's
+     * address is one unsigned product. */
     template <int Rows, int Stride>
     __device__ __forceinline__ static void copy(shared_rows<Rows, D, Stride> to,
-                                                global_rows<bf16> from)
+                                                global_rows<bf16> from, int first)
     {
+        auto stride_bytes = static_cast<uint32_t>(from.stride) * uint32_t{sizeof(bf16)};
         for_each_vector<STRIP_THREADS, Rows / STRIPS, STRIP_COLS>([&](int row, int col) {
             row += strip_index() * (Rows / STRIPS);
+            auto source_row = static_cast<uint32_t>(min(first + row, from.count - 1));
+            const char *source = reinterpret_cast<const char *>(from.data + col) +
+                                 uint64_t{source_row} * stride_bytes;
 #pragma unroll
-            for (int first = 0; first < D; first += STRIP_COLS)
-                copy_vector(to.at(row, first + col), from, row, first + col);
+            for (int i = 0; i < D; i += STRIP_COLS)
+                cp_async(to.at(row, col) + i, source + i * sizeof(bf16), first + row < from.count);
         });
-    }
-
-    /* The warp's part of a matrix that has arrived in the tile, as the products take it. */
-    template <class Shared> __device__ __forceinline__ static auto own(Shared matrix)
-    {
-        if constexpr (HOLDS_OPERANDS)
-            return load_operand<Bands>(strip(matrix));
-        else
-            return strip(matrix);
     }
 };
 
@@ -144,27 +140,32 @@ template <class Tiling> struct strip_exchange<Tiling, 1> {
     }
 };
 
-/* `tile` has the operands on their way in, and the sums on their way out. */
+/* `tile` has the operands on their way in, and the sums on their way out. Once they have arrived,
+ * own(i) is the warp's part of operand i, as the products take it. */
 template <class Tiling> struct overlaid_memory : strip_exchange<Tiling> {
     union {
         typename Tiling::tile tile;
         typename Tiling::stage stages[2];
     };
+
+    __device__ __forceinline__ auto own(int i)
+    {
+        return load_operand<Tiling::BANDS>(Tiling::strip(tile[i]));
+    }
 };
 
 template <class Tiling> struct adjacent_memory : strip_exchange<Tiling> {
     typename Tiling::tile tile;
     typename Tiling::stage stages[2];
+
+    __device__ __forceinline__ auto own(int i)
+    {
+        return Tiling::strip(tile[i]);
+    }
 };
 
 template <class Tiling>
 using block_memory =
     std::conditional_t<Tiling::HOLDS_OPERANDS, overlaid_memory<Tiling>, adjacent_memory<Tiling>>;
-
-template <class Tiling> launch_geometry geometry_of(dim3 grid)
-{
-    static_assert(sizeof(block_memory<Tiling>) <= 99 << 10, "a GeForce card gives a block no more");
-    return {grid, dim3(Tiling::STRIP_THREADS, Tiling::STRIPS), sizeof(block_memory<Tiling>)};
-}
 
 } // namespace nb::flash

@@ -29,15 +29,16 @@ __device__ __forceinline__ int thread_index()
     return static_cast<int>(threadIdx.x);
 }
 
+/* threadIdx.x is divided while it is unsigned, as a signed division costs registers. */
 __device__ __forceinline__ int lane_index()
 {
-    return thread_index() % WARP_LANES;
+    return static_cast<int>(threadIdx.x % WARP_LANES);
 }
 
 /* The first of this warp's rows in the block's tile. */
 template <int Bands = 1> __device__ __forceinline__ int warp_row()
 {
-    return thread_index() / WARP_LANES * Bands * BAND_ROWS;
+    return static_cast<int>(threadIdx.x / WARP_LANES) * Bands * BAND_ROWS;
 }
 
 /* -- Global and shared memory -- */
@@ -93,12 +94,12 @@ __device__ __forceinline__ void for_each_vector(Visit visit)
 {
     constexpr int ROW_THREADS = power_of_two_from(Cols / VECTOR_VALUES);
     static_assert(Threads % ROW_THREADS == 0 && Rows % (Threads / ROW_THREADS) == 0);
-    int col = thread_index() % ROW_THREADS * VECTOR_VALUES;
+    int col = static_cast<int>(threadIdx.x % ROW_THREADS) * VECTOR_VALUES;
     if (ROW_THREADS * VECTOR_VALUES > Cols && col >= Cols)
         return;
 #pragma unroll
     for (int row = 0; row < Rows; row += Threads / ROW_THREADS)
-        visit(row + thread_index() / ROW_THREADS, col);
+        visit(row + static_cast<int>(threadIdx.x / ROW_THREADS), col);
 }
 
 /* Starts to copy. Rows past the end become zeros, so nothing of the next example, not even a NaN,
@@ -138,9 +139,9 @@ __device__ __forceinline__ void pipeline(Stage (&stages)[2], int step_count, Loa
         /* One barrier says both that this stage is full and that all have left the other. */
         await_copies();
         if (step + 1 < step_count)
-            load(stages[(step + 1) % 2], step + 1);
+            load(stages[(step + 1) & 1], step + 1);
         if (step >= 0)
-            compute(stages[step % 2], step);
+            compute(stages[step & 1], step);
     }
     __syncthreads();
 }
