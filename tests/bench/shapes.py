@@ -26,3 +26,35 @@ QWEN3_0_6B = tiny_config(
     max_position_embeddings=40960,
     tie_word_embeddings=True,
 )
+
+# Its text model, which is what either trainer loads of the multimodal checkpoint.
+QWEN3_5_0_8B = tiny_config(
+    "qwen3_5",
+    vocab_size=248320,
+    hidden_size=1024,
+    intermediate_size=3584,
+    num_hidden_layers=24,
+    full_attention_interval=4,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    head_dim=256,
+    linear_num_key_heads=16,
+    linear_num_value_heads=16,
+    max_position_embeddings=262144,
+    tie_word_embeddings=True,
+)
+
+GEMMA3_270M = tiny_config(
+    "gemma3",
+    vocab_size=262144,
+    hidden_size=640,
+    intermediate_size=2048,
+    num_hidden_layers=18,
+    layer_types=(["sliding_attention"] * 5 + ["full_attention"]) * 3,
+    sliding_window=512,
+    num_attention_heads=4,
+    num_key_value_heads=1,
+    head_dim=256,
+    query_pre_attn_scalar=256,
+    max_position_embeddings=32768,
+)

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.shapes import QWEN3_0_6B, SMOLLM2_135M
+from bench.shapes import GEMMA3_270M, QWEN3_0_6B, QWEN3_5_0_8B, SMOLLM2_135M
 from support import draws
 from support.checkpoints import Checkpoint, Config
 from support.data import masked_row, write_rows
@@ -63,10 +63,15 @@ class Case:
 
 
 _SMALL = partial(Case, "SmolLM2-135M", SMOLLM2_135M, batch_size=2, row_tokens=512)
+_LARGE_VOCABULARY = partial(
+    Case, precision="fp32", batch_size=1, row_tokens=512, targets=Targets(1.5, 1 / 2), rounds=1
+)
 CASES = {
     "fp32": _SMALL("fp32", targets=Targets(1.7, 1 / 3)),
     "bf16": _SMALL("bf16", targets=Targets(2, 1 / 2) if has_fast_bf16() else None),
     "long": Case("Qwen3-0.6B", QWEN3_0_6B, "fp32", 1, 2048, None, rounds=1, warm_up=1, steps=2),
+    "qwen3.5": _LARGE_VOCABULARY("Qwen3.5-0.8B", QWEN3_5_0_8B),
+    "gemma3": _LARGE_VOCABULARY("Gemma-3-270M", GEMMA3_270M),
 }
 
 
