@@ -63,14 +63,16 @@ static bool open_job(nb_server *server, nb_error *err)
         nb_job_open(&options->job, resumed->path, commit, options->thread_count, err);
     if (!job)
         return false;
+    if (resumed->step > 0)
+        nb_saved_job_resume(job, resumed);
     server->fingerprint = nb_fingerprint_of_job(job);
     if (resumed->step == 0)
         return true;
-    nb_saved_job_resume(job, resumed);
-    return is_same_job(server, err) &&
+    return is_same_job(server, err) && nb_job_keep_reference(job, err) &&
            nb_output_folder_recall(server->live->output, resumed->step, err) &&
            nb_checkpoints_load(resumed, &job->config, job->adapter,
-                               nb_optimizer_moments(job->optimizer), job->best_values, err);
+                               nb_optimizer_moments(job->optimizer), job->best_values,
+                               &job->references, err);
 }
 
 /* -- Listening -- */
@@ -161,7 +163,8 @@ static bool load_data(nb_server *server, nb_error *err)
     if (!nb_job_load_data(job, server->options.thread_count, err))
         return false;
     nb_fingerprint_add_data(server->fingerprint, job);
-    return is_same_job(server, err) && nb_course_set(job, server->resumed.job, err);
+    return is_same_job(server, err) && nb_job_prepare_references(job, err) &&
+           nb_course_set(job, server->resumed.job, err);
 }
 
 static void note_packing(void *context)
@@ -201,7 +204,7 @@ static bool load_base(nb_server *server, nb_error *err)
         return false;
     nb_fingerprint_add_base(server->fingerprint, job->base);
     if (!job->is_resumed)
-        job->identity = nb_fingerprint_id(server->fingerprint);
+        job->identity = nb_fingerprint_id(server->fingerprint, &job->config);
     if (!nb_check_tokens_are_learned(job->dataset, job->source, &job->config, job->base->shards,
                                      err))
         return false;

@@ -37,6 +37,7 @@ static void begin_lease(lease *l, const nb_grant *first)
         .number = first->step,
         .target_count = first->target_count,
         .micro_batch_count = first->micro_batch_count,
+        .dpo = first->dpo,
         .work = first->work,
         .pulse = nb_session_begin_lease(l->session, l->id),
     };
@@ -65,6 +66,10 @@ static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
         return false;
     if (l->count == 0)
         begin_lease(l, &grant);
+    if (grant.dpo.pair_count != l->step.dpo.pair_count) {
+        nb_micro_batch_free(&grant.micro_batch);
+        return nb_fail_as_malformed_lease(l->err);
+    }
 
     nb_micro_batch *batch = nb_alloc(1, sizeof *batch);
     *batch = grant.micro_batch;
@@ -178,27 +183,30 @@ static const nb_micro_batch *give_once(void *context, int32_t *index)
     return batch;
 }
 
-/* Computes each example of a micro-batch alone, and lists those that are faulty then too. */
+/* Computes each example or pair of a micro-batch alone, and lists those that are faulty then too.
+ */
 static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
                                  Nibble__V1__FailureReport *report)
 {
     nb_step step = l->step;
     step.feed = (nb_adapter_feed){0};
-    int32_t first_target = 0;
-    for (int32_t i = 0, first_token = 0; batch->example_count > 1 && i < batch->example_count;
-         first_token += batch->example_lengths[i++]) {
-        const nb_micro_batch *example = &(nb_micro_batch){
-            .token_count = batch->example_lengths[i],
-            .example_count = 1,
+    int32_t count = batch->reference_losses ? 2 : 1, first_token = 0, first_target = 0;
+    for (int32_t i = 0; batch->example_count > count && i < batch->example_count; i += count) {
+        const nb_micro_batch *part = &(nb_micro_batch){
+            .token_count =
+                batch->example_lengths[i] + (count == 2 ? batch->example_lengths[i + 1] : 0),
+            .example_count = count,
             .tokens = batch->tokens + first_token,
             .is_target = batch->is_target + first_token,
             .example_lengths = &batch->example_lengths[i],
             .example_ids = &batch->example_ids[i],
             .weights = batch->weights ? batch->weights + first_target : NULL,
+            .reference_losses = batch->reference_losses ? batch->reference_losses + i : NULL,
         };
-        first_target += nb_count_targets(example);
+        first_token += part->token_count;
+        first_target += nb_count_targets(part);
         nb_run_result alone;
-        if (!nb_node_run(l->assignment->node, &alone, &step, give_once, &example, l->err))
+        if (!nb_node_run(l->assignment->node, &alone, &step, give_once, &part, l->err))
             return false;
         if (alone.fault)
             report->faulty_examples[report->n_faulty_examples++] = (uint32_t)i;

@@ -5,9 +5,13 @@
 #include "cli/view/page.h"
 #include "job/examples.h"
 
-static void print_example(nb_example example)
+static void print_example(const nb_dataset *dataset, int64_t index)
 {
-    printf("{\"row\": %" PRId64 ", \"input_ids\": [", example.row);
+    nb_example example = nb_dataset_example(dataset, index);
+    printf("{\"row\": %" PRId64 ", ", example.row);
+    if (nb_objective_of(dataset) == NB_OBJECTIVE_DPO)
+        printf("\"answer\": \"%s\", ", index % 2 == NB_CHOSEN ? "chosen" : "rejected");
+    fputs("\"input_ids\": [", stdout);
     for (int32_t i = 0; i < example.length; i++)
         printf("%s%d", i ? ", " : "", example.tokens[i]);
     fputs("], \"labels\": [", stdout);
@@ -28,7 +32,7 @@ static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
     }
     if (options->json)
         for (int64_t i = 0, count = nb_dataset_count(dataset).example_count; i < count; i++)
-            print_example(nb_dataset_example(dataset, i));
+            print_example(dataset, i);
     else
         nb_data_view_print(&(nb_data_view){.dataset = dataset,
                                            .held_out = held_out,

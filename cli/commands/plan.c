@@ -39,14 +39,14 @@ static void print_json(const nb_forecast *f, const nb_fleet_forecast *fleet)
     json_t *step =
         json_pack("{si sI sI}", "micro_batches", f->micro_batch_count, "down_bytes",
                   (json_int_t)f->step_down_bytes, "up_bytes", (json_int_t)f->step_up_bytes);
-    nb_print_json(json_pack("{so ss? so si sI sI si sI so so so}", "fits", fits, "recommendation",
-                            f->recommended ? nb_placement_name(f->recommended) : NULL, "placements",
-                            placements, "devices", f->machine.device_count, "device_memory_bytes",
-                            (json_int_t)f->machine.free_bytes, "reserve_bytes",
-                            (json_int_t)f->machine.reserve_bytes, "micro_batch_tokens",
-                            f->workload.limits.token_count, "adapter_values",
-                            (json_int_t)f->adapter_value_count, "disk", disk, "step", step, "fleet",
-                            fleet_json(fleet)));
+    nb_print_json(json_pack(
+        "{ss so ss? so si sI sI si sI so so so}", "objective", f->group_size == 2 ? "dpo" : "sft",
+        "fits", fits, "recommendation", f->recommended ? nb_placement_name(f->recommended) : NULL,
+        "placements", placements, "devices", f->machine.device_count, "device_memory_bytes",
+        (json_int_t)f->machine.free_bytes, "reserve_bytes", (json_int_t)f->machine.reserve_bytes,
+        "micro_batch_tokens", f->workload.limits.token_count, "adapter_values",
+        (json_int_t)f->adapter_value_count, "disk", disk, "step", step, "fleet",
+        fleet_json(fleet)));
 }
 
 static nb_short_text text(size_t size_bytes)
@@ -62,6 +62,9 @@ static void print_job(const nb_forecast *f)
     printf("adapter      rank %d, %lld values\n", w->lora.rank, (long long)f->adapter_value_count);
     printf("micro-batch  up to %d tokens, %d in a step\n", w->limits.token_count,
            f->micro_batch_count);
+    if (f->group_size == 2)
+        puts(
+            "objective    dpo; in the first epoch, the reference adds a forward pass to each step");
     printf("devices      %d x %s\n", f->machine.device_count, text(f->machine.free_bytes).text);
     printf("disk         server: %s of model files, %s of shards, %s a checkpoint; worker: %s\n",
            text(f->download_bytes).text, text(f->base_bytes).text, text(f->checkpoint_bytes).text,

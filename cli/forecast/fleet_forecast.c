@@ -35,11 +35,11 @@ nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *o
     f.efficiency = arithmetic_seconds / (double)f.device_count / f.step_seconds;
 
     /* In a large batch, micro-batches are full. */
-    double examples =
-        fmax(floor(options->job.batches.micro_batch_tokens / node->mean_example_tokens), 1);
-    nb_fleet_model full =
-        nb_model_fleet(node_count, examples * example_seconds, node->adapter_value_count, link);
+    double group_tokens = node->group_size * node->mean_example_tokens;
+    double groups = fmax(floor(options->job.batches.micro_batch_tokens / group_tokens), 1);
+    nb_fleet_model full = nb_model_fleet(node_count, groups * node->group_size * example_seconds,
+                                         node->adapter_value_count, link);
     f.good_batch_size =
-        nb_fleet_rounds_for(&full, NB_GOOD_EFFICIENCY) * f.device_count * (int64_t)examples;
+        nb_fleet_rounds_for(&full, NB_GOOD_EFFICIENCY) * f.device_count * (int64_t)groups;
     return f;
 }

@@ -12,12 +12,14 @@
 /* As if every example had the greatest length. */
 static void assume_batches(nb_forecast *f, const nb_job_settings *job)
 {
-    int32_t length = job->rows.max_length;
-    int32_t token_count = NB_MAX(job->batches.micro_batch_tokens, length);
-    int64_t step_tokens = (int64_t)job->batches.batch_size * length;
+    f->group_size = job->rows.objective == NB_OBJECTIVE_DPO ? 2 : 1;
+    int32_t length = NB_MIN(job->rows.max_length, NB_MAX_MICRO_BATCH_TOKENS / f->group_size);
+    int32_t group_tokens = f->group_size * length;
+    int32_t token_count = NB_MAX(job->batches.micro_batch_tokens, group_tokens);
+    int64_t step_tokens = (int64_t)job->batches.batch_size * group_tokens;
     f->workload.limits = (nb_micro_batch_limits){(int32_t)NB_MIN(token_count, step_tokens), length};
-    f->micro_batch_count = NB_CEIL_DIV(job->batches.batch_size, token_count / length);
-    f->step_example_count = job->batches.batch_size;
+    f->micro_batch_count = NB_CEIL_DIV(job->batches.batch_size, token_count / group_tokens);
+    f->step_example_count = f->group_size * job->batches.batch_size;
     f->mean_example_tokens = length;
 }
 
@@ -36,7 +38,9 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_optio
     f->workload.limits = nb_batcher_limits(batcher);
     f->micro_batch_count = first.micro_batch_count;
     nb_dataset_counts counts = nb_dataset_count(dataset);
-    f->step_example_count = (int32_t)NB_MIN(packing.batch_size, counts.example_count);
+    f->group_size = nb_dataset_group_size(dataset);
+    f->step_example_count =
+        (int32_t)NB_MIN(f->group_size * packing.batch_size, counts.example_count);
     f->mean_example_tokens = (double)counts.token_count / (double)counts.example_count;
     nb_batch_free(&first);
     nb_batcher_free(batcher);
@@ -66,10 +70,12 @@ static bool read_job(nb_forecast *f, nb_model_source *source, const nb_options *
 static int32_t longest_context(const nb_forecast *f, nb_placement placement)
 {
     nb_workload w = f->workload;
-    int32_t fitting = 0, too_long = NB_MIN(w.config.max_positions, NB_MAX_MICRO_BATCH_TOKENS) + 1;
+    int32_t fitting = 0,
+            too_long =
+                NB_MIN(w.config.max_positions, NB_MAX_MICRO_BATCH_TOKENS / f->group_size) + 1;
     while (too_long - fitting > 1) {
         int32_t length = fitting + (too_long - fitting) / 2;
-        w.limits = (nb_micro_batch_limits){length, length};
+        w.limits = (nb_micro_batch_limits){f->group_size * length, length};
         nb_memory_use use;
         if (nb_plan_placement(&use, &f->machine, &w, placement))
             fitting = length;

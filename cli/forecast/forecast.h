@@ -25,6 +25,7 @@ typedef struct {
 
     size_t download_bytes, base_bytes, checkpoint_bytes; /* on disk */
     size_t step_down_bytes, step_up_bytes;               /* between the server and one node */
+    int32_t group_size;                                  /* 2 for pairs, and otherwise 1 */
     int32_t micro_batch_count, step_example_count;       /* of the first step */
     double mean_example_tokens;
 } nb_forecast;

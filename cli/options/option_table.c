@@ -41,8 +41,12 @@ static const nb_option own_options[] = {
      .section = "Model"},
 
     {"show", "N", NB_VALUE_INTEGER, AT(shown_count), DATA,
-     .help = "examples to print, with their trained tokens marked",
+     .help = "examples or pairs to print, with their trained tokens marked",
      .preset = "3", .range = {0, INT32_MAX, NB_CLOSED}, .section = "Data"},
+
+    {"reference-adapter", "DIR", NB_VALUE_TEXT, AT(reference_adapter), EVAL,
+     .help = "the adapter that rewards are measured against; by default the job's --init-adapter",
+     .section = "Preferences"},
 
     {"audit", "FRACTION", NB_VALUE_REAL, AT(audit_fraction), JOB,
      .help = "the share of the work that two workers do, to catch faulty hardware",
@@ -159,9 +163,9 @@ static const nb_option own_options[] = {
 };
 /* clang-format on */
 
-static const char *const sections[] = {"Model",      "Data",    "Adapter",  "Training",
-                                       "Evaluation", "Output",  "Watching", "Generating",
-                                       "Devices",    "Network", "General"};
+static const char *const sections[] = {"Model",       "Data",       "Adapter", "Training",
+                                       "Preferences", "Evaluation", "Output",  "Watching",
+                                       "Generating",  "Devices",    "Network", "General"};
 
 nb_option nb_option_table[NB_MAX_OPTIONS];
 size_t nb_option_count;

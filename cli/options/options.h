@@ -20,7 +20,7 @@ typedef struct {
     int32_t save_steps;
     double save_seconds;
     bool best;
-    const char *adapter;
+    const char *adapter, *reference_adapter;
     int32_t shown_count;
 
     bool watch;

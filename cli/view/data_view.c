@@ -78,12 +78,16 @@ static void print_run(const nb_data_view *view, nb_example example, int32_t star
         printf(CLOSING "%s", style(view, PLAIN));
 }
 
-static void print_example(const nb_data_view *view, nb_example example)
+static void print_example(const nb_data_view *view, int64_t index)
 {
+    nb_example example = nb_dataset_example(view->dataset, index);
+    const char *answer = "";
+    if (nb_objective_of(view->dataset) == NB_OBJECTIVE_DPO)
+        answer = index % 2 == NB_CHOSEN ? ", chosen" : ", rejected";
     fputs(style(view, BOLD), stdout);
     print_text(example.path, strlen(example.path));
-    printf(", line %" PRId64 ": %d tokens, %d trained%s\n" INDENT, example.line, example.length,
-           example.target_count, style(view, PLAIN));
+    printf(", line %" PRId64 "%s: %d tokens, %d trained%s\n" INDENT, example.line, answer,
+           example.length, example.target_count, style(view, PLAIN));
     for (int32_t start = 0, end = 1; end <= example.length; end++)
         if (end == example.length || example.is_target[end] != example.is_target[start]) {
             print_run(view, example, start, end);
@@ -97,8 +101,9 @@ static void print_examples(const nb_data_view *view, nb_dataset_counts counts)
     if (view->shown_count > 0)
         printf("What is %s" OPENING "in brackets" CLOSING "%s is trained.\n\n", style(view, GREEN),
                style(view, PLAIN));
-    for (int64_t i = 0; i < NB_MIN(view->shown_count, counts.example_count); i++)
-        print_example(view, nb_dataset_example(view->dataset, i));
+    int64_t wanted_count = (int64_t)view->shown_count * nb_dataset_group_size(view->dataset);
+    for (int64_t i = 0; i < NB_MIN(wanted_count, counts.example_count); i++)
+        print_example(view, i);
 }
 
 /* -- Lengths -- */
@@ -154,17 +159,18 @@ static void print_shapes(nb_dataset_counts counts)
             continue;
         printf("%s%s", before, nb_shape_name(shape));
         if (count < counts.example_count)
-            printf(" (%" PRId64 ")", count);
+            printf(" (%" PRId64 ")", counts.pair_count > 0 ? count / 2 : count);
         before = ", ";
     }
     putchar('\n');
 }
 
-static void print_steps(const nb_job_settings *job, int64_t example_count)
+/* `unit` is what a step counts, and `count` how many of those there are. */
+static void print_steps(const nb_job_settings *job, int64_t count, const char *unit)
 {
-    int64_t epoch_steps = NB_CEIL_DIV(example_count, job->batches.batch_size);
-    printf("steps an epoch   %" PRId64 " (at %d example%s a step)\n", epoch_steps,
-           job->batches.batch_size, nb_plural(job->batches.batch_size));
+    int64_t epoch_steps = NB_CEIL_DIV(count, job->batches.batch_size);
+    printf("steps an epoch   %" PRId64 " (at %d %s%s a step)\n", epoch_steps,
+           job->batches.batch_size, unit, nb_plural(job->batches.batch_size));
     if (job->max_steps)
         printf("steps            %d (by --max-steps)\n", job->max_steps);
     else
@@ -176,21 +182,25 @@ static void print_counts(const nb_data_view *view, nb_dataset_counts counts)
 {
     nb_dataset_counts held =
         view->held_out ? nb_dataset_count(view->held_out) : (nb_dataset_counts){0};
+    int32_t group_size = nb_dataset_group_size(view->dataset);
+    int64_t count = counts.example_count / group_size;
     print_shapes(counts);
+    if (counts.pair_count > 0)
+        puts("objective        dpo");
     printf("rows             %" PRId64 "\n", counts.row_count + held.row_count);
     if (view->job->rows.skip_bad_rows)
         printf("skipped          %" PRId64 " (bad rows)\n", counts.skipped_count);
     printf("dropped          %" PRId64 " (nothing to train on)\n", counts.dropped_count);
     if (view->held_out)
-        printf("held out         %" PRId64 " (for evaluation)\n", held.example_count);
-    printf("examples         %" PRId64 "\n", counts.example_count);
+        printf("held out         %" PRId64 " (for evaluation)\n", held.example_count / group_size);
+    printf("%-17s%" PRId64 "\n", counts.pair_count > 0 ? "pairs" : "examples", count);
     printf("cut              %" PRId64 " (at %d tokens)\n", counts.cut_count,
            view->job->rows.max_length);
     printf("tokens           %" PRId64 "\n", counts.token_count);
     printf("trained tokens   %" PRId64 " (%.0f%%)\n", counts.target_count,
            100 * (double)counts.target_count / (double)counts.token_count);
     printf("longest example  %d tokens\n", counts.longest_example);
-    print_steps(view->job, counts.example_count);
+    print_steps(view->job, count, counts.pair_count > 0 ? "pair" : "example");
 }
 
 void nb_data_view_print(const nb_data_view *view)

@@ -34,16 +34,27 @@ static void add_state(nb_page *page, const Nibble__V1__Status *status)
                            nb_duration_text(status->seconds_left).text);
 }
 
+static void add_rewards(nb_page *page, const char *label, double accuracy, double margin)
+{
+    nb_page_add_phrase(page, NB_PLAIN, ", ", "%s accuracy %.2f", label, accuracy);
+    nb_page_add_phrase(page, NB_PLAIN, ", ", "%s margin %.3f", label, margin);
+}
+
 static void add_figures(nb_page *page, const Nibble__V1__Status *status)
 {
     const Nibble__V1__LossPoint *eval = status->eval, *best = status->best_eval;
+    bool has_rewards = strcmp(status->objective, "dpo") == 0;
     if (status->tokens_per_second > 0) {
         nb_page_add_phrase(page, NB_PLAIN, ", ", "loss %.4f", status->loss);
+        if (has_rewards)
+            add_rewards(page, "reward", status->reward_accuracy, status->reward_margin);
         nb_page_add_phrase(page, NB_PLAIN, ", ", "%.0f tokens/s", status->tokens_per_second);
     }
     if (eval && eval->step > 0)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "eval loss %.4f at step %u", eval->loss,
                            eval->step);
+    if (eval && eval->step > 0 && has_rewards)
+        add_rewards(page, "eval", status->eval_reward_accuracy, status->eval_reward_margin);
     if (eval && best && best->step != eval->step)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "best %.4f at step %u", best->loss, best->step);
     if (status->saved_step > 0)

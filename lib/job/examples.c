@@ -36,13 +36,17 @@ static const nb_tokenizer *provide_tokenizer(void *context, nb_error *err)
 /* The model is then to be asked without its template too, which few expect of a chat model. */
 static void tell_of_unused_template(nb_dataset_counts counts, const char *path)
 {
-    int64_t pairs = counts.shape_counts[NB_SHAPE_COMPLETION];
+    int64_t rows = counts.shape_counts[NB_SHAPE_COMPLETION] / (counts.pair_count > 0 ? 2 : 1);
     int64_t texts = counts.shape_counts[NB_SHAPE_TEXT];
-    if (pairs > 0)
+    if (rows > 0 && counts.preference_count > 0)
+        nb_log("%s: no chat template is used for %" PRId64 " row%s of plain strings; to train "
+               "\"prompt\", \"chosen\" and \"rejected\" as chats, add --columns question=prompt",
+               path, rows, nb_plural(rows));
+    else if (rows > 0)
         nb_log("%s: no chat template is used for %" PRId64 " row%s of \"prompt\" and "
                "\"completion\"; to train them as chats, add --columns "
                "question=prompt,answer=completion",
-               path, pairs, nb_plural(pairs));
+               path, rows, nb_plural(rows));
     if (texts > 0)
         nb_log("%s: no chat template is used for %" PRId64 " row%s of text; to train chats, give "
                "\"messages\", or \"question\" and \"answer\"",
@@ -78,6 +82,7 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
         .skip_bad_rows = settings->skip_bad_rows,
         .chat = lazy.chat,
         .train_on = settings->train_on,
+        .objective = settings->objective,
         .thread_count = thread_count,
     };
     for (int32_t i = 0; config && i < config->end_token_count; i++)
@@ -105,6 +110,11 @@ nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *con
                                                          settings, thread_count, err);
     nb_tokenizer_free(tokenizer);
     return dataset;
+}
+
+nb_objective nb_objective_of(const nb_dataset *dataset)
+{
+    return nb_dataset_count(dataset).pair_count > 0 ? NB_OBJECTIVE_DPO : NB_OBJECTIVE_SFT;
 }
 
 /* Adds the special tokens with which the example's last trained stretch ends, apart from

@@ -10,6 +10,7 @@ typedef struct {
     nb_list columns;
     bool skip_bad_rows;
     nb_train_on train_on;
+    nb_objective objective; /* as the user asks for it */
     nb_chat_settings chat;
 } nb_data_settings;
 
@@ -28,6 +29,9 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
                                            const nb_model_config *config, nb_list paths,
                                            const nb_data_settings *settings, int thread_count,
                                            nb_error *err);
+
+/* What a job on these examples trains by: NB_OBJECTIVE_SFT or NB_OBJECTIVE_DPO. */
+nb_objective nb_objective_of(const nb_dataset *dataset);
 
 /* Appends each token that ends a trained turn or text, once, by ascending id. */
 void nb_list_end_tokens(nb_tokens *out, const nb_dataset *dataset, nb_model_source *source);

@@ -43,6 +43,7 @@ typedef struct {
     unsigned required_for;   /* bits as in `uses` */
     bool is_unrecorded;      /* in nibble.json's settings, though it decides content */
     bool is_of_evaluation;   /* it is recorded only for a job that is evaluated */
+    bool is_of_dpo;          /* it is recorded only for DPO, and refused in any other job */
     bool comes_with_adapter; /* --init-adapter takes the place of its default */
 } nb_setting;
 

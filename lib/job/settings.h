@@ -6,6 +6,7 @@
 #include "job/schedule.h"
 #include "model/adapter/lora.h"
 #include "model/shards/packed_model.h"
+#include "tensor/dpo.h"
 #include "tensor/tensor.h"
 #include "text/batching/batcher.h"
 
@@ -41,7 +42,10 @@ typedef struct {
     nb_list target_modules;
 
     nb_eval_settings eval;
-    nb_schedule schedule;
+    nb_dpo_settings dpo;
+    const char *stated_dpo_setting; /* the name of one of those that the user gave, or NULL */
+    nb_schedule schedule;           /* but see nb_settings_schedule */
+    bool is_rate_stated;
     nb_optimizer_options optimizer;
 } nb_job_settings;
 
@@ -52,12 +56,20 @@ nb_job_settings nb_settings_defaults(void);
 /* Frees the lists of settings that were parsed, or are the defaults. */
 void nb_settings_free(nb_job_settings *settings);
 
+/* The data may decide the objective, so what follows takes the one in effect. */
+
+/* Refuses the settings that make no sense in a job of that objective. */
+bool nb_settings_check_objective(const nb_job_settings *settings, nb_objective objective,
+                                 nb_error *err);
+/* With the objective's own rate, unless the user has stated one. */
+nb_schedule nb_settings_schedule(const nb_job_settings *settings, nb_objective objective);
+
 /* These two give an object, for the caller to release, with keys such as "--lora-r". The values are
  * those in effect: the rank, alpha and targets are the adapter's, wherever they came from. */
 
 /* What a resume must repeat. */
-json_t *nb_settings_for_fingerprint(const nb_job_settings *settings, const nb_lora *lora,
-                                    const nb_model_config *config);
+json_t *nb_settings_for_fingerprint(const nb_job_settings *settings, nb_objective objective,
+                                    const nb_lora *lora, const nb_model_config *config);
 /* What nibble.json and the model card show. */
-json_t *nb_settings_for_record(const nb_job_settings *settings, const nb_lora *lora,
-                               const nb_model_config *config);
+json_t *nb_settings_for_record(const nb_job_settings *settings, nb_objective objective,
+                               const nb_lora *lora, const nb_model_config *config);

@@ -93,7 +93,7 @@ static bool add_address(json_t *skips, address wanted, int32_t from_step,
     for (int source = 0; source < NB_SKIP_SOURCE_COUNT; source++) {
         const nb_dataset *dataset = sources[source].dataset;
         int64_t count = dataset ? nb_dataset_count(dataset).example_count : 0;
-        for (int64_t i = 0; i < count; i++) {
+        for (int64_t i = 0; i < count; i += nb_dataset_group_size(dataset)) {
             nb_example example = nb_dataset_example(dataset, i);
             if (!is_at(example, wanted))
                 continue;

@@ -32,6 +32,10 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
     }
     if (batch->losses)
         copy.losses = nb_alloc((size_t)nb_count_targets(batch), sizeof *copy.losses);
+    if (batch->reference_losses) {
+        copy.reference_losses = nb_alloc(examples, sizeof(float));
+        memcpy(copy.reference_losses, batch->reference_losses, examples * sizeof(float));
+    }
     return copy;
 }
 
@@ -43,6 +47,7 @@ void nb_micro_batch_free(nb_micro_batch *batch)
     free(batch->example_ids);
     free(batch->weights);
     free(batch->losses);
+    free(batch->reference_losses);
     *batch = (nb_micro_batch){0};
 }
 

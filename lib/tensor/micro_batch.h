@@ -20,6 +20,10 @@ typedef struct {
     /* These two have a value for each target, in order, and may be NULL. */
     float *weights; /* what each target's loss is multiplied by. Without them, by 1 */
     float *losses;  /* an output: asks whoever computes the batch for each loss, unweighted */
+
+    /* [example_count], or NULL: the sum of each example's losses under the reference. With these
+     * the examples are pairs, and their gradient is as dpo.h has it. */
+    float *reference_losses;
 } nb_micro_batch;
 
 /* Upper bounds over all of a job's micro-batches, from which a device plans its memory. */
@@ -28,7 +32,7 @@ typedef struct {
     int32_t example_length;
 } nb_micro_batch_limits;
 
-/* With zeroed arrays, and neither weights nor losses. */
+/* With zeroed arrays, and none of those that may be NULL. */
 nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count);
 /* The copy asks for losses if the batch does, and has zeros for them. */
 nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);

@@ -19,6 +19,7 @@ static void deliver_grant(nb_exchange *x, nb_member *member, const nb_action *ac
         .bf16_hash = x->step.bf16.hash,
         .target_count = batch->target_count,
         .micro_batch_count = batch->micro_batch_count,
+        .dpo = {x->step.dpo, batch->pair_count, batch->chosen_target_count},
     };
     pthread_cond_broadcast(&x->for_leases);
 }
@@ -26,8 +27,8 @@ static void deliver_grant(nb_exchange *x, nb_member *member, const nb_action *ac
 static void credit(nb_exchange *x, nb_member *member, size_t micro_batch_count)
 {
     member->counted_count += (uint32_t)micro_batch_count;
-    x->contributor_count += member->last_step != x->step.number;
-    member->last_step = x->step.number;
+    x->contributor_count += member->last_round != x->round_count;
+    member->last_round = x->round_count;
     x->lost_lease_count = 0;
     pthread_cond_broadcast(&x->for_trainer);
 }

@@ -21,10 +21,16 @@ nb_culprits nb_culprits_of(const nb_open_step *step, uint32_t micro_batch,
 {
     const nb_micro_batch *batch = &step->batch->micro_batches[micro_batch];
     nb_culprits all = {.step = step}, blamed = all;
-    for (int32_t i = 0; i < batch->example_count; i++) {
+    int32_t group_size = nb_dataset_group_size(step->dataset);
+    size_t next = 0, faulty_count = report ? report->n_faulty_examples : 0;
+    for (int32_t i = 0; i < batch->example_count; i += group_size) {
+        bool is_faulty = false;
+        for (; next < faulty_count &&
+               report->faulty_examples[next] / (uint32_t)group_size == (uint32_t)(i / group_size);
+             next++)
+            is_faulty = true;
         blame(&all, batch->example_ids[i]);
-        if (report && (size_t)blamed.count < report->n_faulty_examples &&
-            report->faulty_examples[blamed.count] == (uint32_t)i)
+        if (is_faulty)
             blame(&blamed, batch->example_ids[i]);
     }
     return blamed.count > 0 ? blamed : all;
@@ -40,11 +46,12 @@ nb_place nb_culprits_place(const nb_culprits *culprits)
     const nb_open_step *step = culprits->step;
     const nb_dataset *dataset = step->dataset;
     nb_example last = nb_dataset_example(dataset, nb_dataset_count(dataset).example_count - 1);
-    bool is_evaluation = step->work == NB_WORK_LOSS;
-    bool names_files = is_evaluation || strcmp(nb_dataset_example(dataset, 0).path, last.path) != 0;
+    bool names_files =
+        step->is_evaluation || strcmp(nb_dataset_example(dataset, 0).path, last.path) != 0;
     nb_buffer text = {0};
-    nb_buffer_printf(&text, "%sstep %d, data line%s", is_evaluation ? "the evaluation of " : "",
-                     step->number, nb_plural(culprits->count));
+    nb_buffer_printf(&text, "%sstep %d, data line%s",
+                     step->is_evaluation ? "the evaluation of " : "", step->number,
+                     nb_plural(culprits->count));
     for (int32_t i = 0; i < named_count(culprits); i++) {
         nb_example example = nb_dataset_example(dataset, culprits->first_ids[i]);
         nb_buffer_printf(&text, "%s %" PRId64, i ? "," : "", example.line);

@@ -159,6 +159,7 @@ void nb_exchange_start_step(nb_exchange *exchange, const nb_open_step *step)
     exchange->step = *step;
     exchange->wanted_loss_count = wanted_loss_count;
     exchange->phase = event.step.task_count > 0 ? NB_STEP_OPEN : NB_STEP_COUNTED;
+    exchange->round_count++;
     exchange->contributor_count = 0;
     if (step->work == NB_WORK_GRADIENT)
         exchange->micro_batch_count = step->batch->micro_batch_count;

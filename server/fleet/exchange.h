@@ -42,9 +42,9 @@ typedef struct {
     nb_hash hash;
 } nb_encoded_adapter;
 
-/* A step, or one round of the evaluation that follows it. What it points to is borrowed until its
- * last contribution is counted, or the job ends. By then the `losses` are filled in of each
- * micro-batch that has them. */
+/* One round of a step: its gradient, a part of the evaluation that follows it, or the reference
+ * losses for either. What it points to is borrowed until its last contribution is counted, or the
+ * job ends. By then the `losses` are filled in of each micro-batch that has them. */
 typedef struct {
     int32_t number;
     const nb_batch *batch;
@@ -52,6 +52,8 @@ typedef struct {
     const nb_dataset *dataset; /* to name the rows of a micro-batch that fails */
     nb_encoded_adapter fp32, bf16;
     nb_work_kind work;
+    bool is_evaluation;
+    nb_dpo_settings dpo; /* for micro-batches that have reference losses */
 } nb_open_step;
 
 bool nb_exchange_wants_bf16(nb_exchange *exchange);
@@ -60,7 +62,7 @@ void nb_exchange_start_step(nb_exchange *exchange, const nb_open_step *step);
 /* Sets *next to a counted contribution, which the caller frees, or to NULL once the step is to be
  * applied. */
 bool nb_exchange_take_contribution(nb_exchange *exchange, nb_contribution **next, nb_error *err);
-/* The workers that have contributed to the step. */
+/* The workers that have contributed to the round. */
 int nb_exchange_contributor_count(nb_exchange *exchange);
 void nb_exchange_finish_step(nb_exchange *exchange);
 

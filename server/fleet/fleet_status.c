@@ -16,7 +16,7 @@ static nb_job_state job_state(const nb_exchange *x)
     bool is_blocked = x->obstacle.message[0] && x->phase == NB_BETWEEN_STEPS;
     if (is_blocked || x->step.number == 0 || nb_roll_ready_count(&x->roll) == 0)
         return NB_JOB_WAITING;
-    return x->step.work == NB_WORK_LOSS ? NB_JOB_EVALUATING : NB_JOB_TRAINING;
+    return x->step.is_evaluation ? NB_JOB_EVALUATING : NB_JOB_TRAINING;
 }
 
 static nb_member_state worker_state(const nb_exchange *x, const nb_member *member)

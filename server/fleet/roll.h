@@ -12,7 +12,7 @@ typedef struct nb_member {
     bool wants_bf16;
     nb_worker_figures figures;
     uint32_t counted_count; /* micro-batches */
-    int32_t last_step;      /* the latest that it contributed to */
+    int64_t last_round;     /* the latest that it contributed to */
 
     uint64_t request_count; /* for work; only the latest request gets the grant */
     nb_grant grant;         /* until that request picks it up */

@@ -29,8 +29,9 @@ struct nb_exchange {
     nb_open_step step;
     int64_t wanted_loss_count; /* in all of the step's micro-batches */
     enum { NB_BETWEEN_STEPS, NB_STEP_OPEN, NB_STEP_COUNTED, NB_STEP_APPLYING } phase;
-    nb_buffer counted;     /* nb_contribution pointers that the trainer has yet to take */
-    int contributor_count; /* to this step */
+    nb_buffer counted; /* nb_contribution pointers that the trainer has yet to take */
+    int64_t round_count;
+    int contributor_count; /* to this round */
     int64_t ticked_ms;
 
     int32_t micro_batch_count; /* of the latest training step */

@@ -47,14 +47,14 @@ static bool extend(nb_job *job, int32_t old_length, nb_error *err)
  * transformers: that is how a job file gets a trial run. */
 static bool check_learns(const nb_job *job, nb_error *err)
 {
-    const nb_schedule *schedule = &job->settings.schedule;
-    if (job->total_steps > 1 || job->steps_done > 0 || schedule->peak_rate == 0 ||
-        nb_schedule_rate(schedule, 1, 1) > 0)
+    nb_schedule schedule = nb_settings_schedule(&job->settings, job->objective);
+    if (job->total_steps > 1 || job->steps_done > 0 || schedule.peak_rate == 0 ||
+        nb_schedule_rate(&schedule, 1, 1) > 0)
         return true;
     nb_fail(err,
             "the job has one step, to which --warmup-steps %g gives the rate 0, so nothing would "
             "be learned; give --warmup-steps 0, or more steps with %s",
-            schedule->warmup,
+            schedule.warmup,
             job->settings.max_steps ? "--max-steps" : "--epochs or a lower --batch-size");
     if (job->settings.max_steps)
         nb_warn("%s", err->message);

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "job/setting_table.h"
+#include "text/chat/json_fields.h"
 
 #define SETTINGS "settings"
 #define CONTENTS "contents"
@@ -79,11 +80,27 @@ static json_t *hash_adapter(const nb_adapter *adapter, int32_t layer_count)
     return finish_hash(hasher);
 }
 
+static json_t *settings_of(const nb_job *job)
+{
+    return nb_settings_for_fingerprint(&job->settings, job->objective, &job->adapter->lora,
+                                       &job->config);
+}
+
+static json_t *default_settings(const nb_model_config *config)
+{
+    nb_job_settings defaults = nb_settings_defaults();
+    nb_lora lora = {.rank = defaults.lora_rank, .alpha = defaults.lora_alpha};
+    nb_error unused;
+    bool has_targets = nb_lora_set_targets(&lora, config, defaults.target_modules, &unused);
+    NB_ASSERT(has_targets);
+    json_t *settings = nb_settings_for_fingerprint(&defaults, NB_OBJECTIVE_SFT, &lora, config);
+    nb_settings_free(&defaults);
+    return settings;
+}
+
 json_t *nb_fingerprint_of_job(const nb_job *job)
 {
-    json_t *settings =
-        nb_settings_for_fingerprint(&job->settings, &job->adapter->lora, &job->config);
-    json_t *fingerprint = json_pack("{so s{}}", SETTINGS, settings, CONTENTS);
+    json_t *fingerprint = json_pack("{so s{}}", SETTINGS, settings_of(job), CONTENTS);
     add(fingerprint, CONFIG, hash_text(nb_hash_of(job->config_json.data, job->config_json.size)));
     add(fingerprint, HAS_EVAL_DATA, json_boolean(job->settings.eval.data.count > 0));
     add(fingerprint, INITIAL_ADAPTER, hash_adapter(job->adapter, job->config.layer_count));
@@ -92,6 +109,7 @@ json_t *nb_fingerprint_of_job(const nb_job *job)
 
 void nb_fingerprint_add_data(json_t *fingerprint, const nb_job *job)
 {
+    json_object_set_new(fingerprint, SETTINGS, settings_of(job)); /* with the data's objective */
     add(fingerprint, DATA, hash_examples(job->dataset));
     add(fingerprint, HELD_OUT, job->held_out ? hash_examples(job->held_out) : json_string(""));
 }
@@ -104,10 +122,24 @@ void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
     add(fingerprint, WEIGHTS, finish_hash(hasher));
 }
 
-nb_hash_text nb_fingerprint_id(const json_t *fingerprint)
+nb_hash_text nb_fingerprint_id(const json_t *fingerprint, const nb_model_config *config)
 {
-    json_t *parts = json_pack("[O?O?]", json_object_get(fingerprint, SETTINGS),
-                              json_object_get(fingerprint, CONTENTS));
+    /* Ids that are stored count these even at their defaults, so this list never changes. */
+    static const char always_counted[] =
+        " --quant --max-length --batch-size --micro-batch-tokens --no-shuffle --lora-r "
+        "--lora-alpha --lora-dropout --target-modules --epochs --max-steps --learning-rate "
+        "--lr-scheduler --warmup-steps --weight-decay --max-grad-norm --eval-fraction "
+        "--eval-steps --patience --seed ";
+    json_t *settings = json_copy(json_object_get(fingerprint, SETTINGS));
+    json_t *defaults = default_settings(config), *value;
+    const char *key;
+    json_object_foreach (defaults, key, value)
+        if (!nb_key_is_in(always_counted, nb_slice_of_text(key)) &&
+            json_equal(value, json_object_get(settings, key)))
+            json_object_del(settings, key);
+    json_decref(defaults);
+
+    json_t *parts = json_pack("[o?O?]", settings, json_object_get(fingerprint, CONTENTS));
     char *text = json_dumps(parts, JSON_SORT_KEYS);
     nb_hash_text id = nb_hash_hex(nb_hash_of(text, strlen(text)));
     free(text);
@@ -119,15 +151,15 @@ nb_hash_text nb_fingerprint_id(const json_t *fingerprint)
 
 void nb_fingerprint_add_defaults(json_t *saved, const nb_model_config *config)
 {
-    nb_job_settings defaults = nb_settings_defaults();
-    nb_lora lora = {.rank = defaults.lora_rank, .alpha = defaults.lora_alpha};
-    nb_error unused;
-    bool has_targets = nb_lora_set_targets(&lora, config, defaults.target_modules, &unused);
-    NB_ASSERT(has_targets);
-    json_t *settings = nb_settings_for_fingerprint(&defaults, &lora, config);
+    json_t *settings = default_settings(config);
     json_object_update(settings, json_object_get(saved, SETTINGS));
     json_object_set_new(saved, SETTINGS, settings);
-    nb_settings_free(&defaults);
+}
+
+nb_objective nb_fingerprint_objective(const json_t *saved)
+{
+    const char *name = nb_json_text(json_object_get(saved, SETTINGS), "--objective");
+    return name && strcmp(name, "dpo") == 0 ? NB_OBJECTIVE_DPO : NB_OBJECTIVE_SFT;
 }
 
 int32_t nb_fingerprint_length(const json_t *saved, const nb_job *job)

@@ -12,12 +12,14 @@ json_t *nb_fingerprint_of_job(const nb_job *job);
 void nb_fingerprint_add_data(json_t *fingerprint, const nb_job *job);
 void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base);
 
-/* Of one that is complete. */
-nb_hash_text nb_fingerprint_id(const json_t *fingerprint);
+/* Of one that is complete. A setting that is added to nibble changes no id while it has its
+ * default. */
+nb_hash_text nb_fingerprint_id(const json_t *fingerprint, const nb_model_config *config);
 
 /* Gives one that an earlier nibble saved the defaults of the settings that it lacks. This comes
  * before the functions below. */
 void nb_fingerprint_add_defaults(json_t *saved, const nb_model_config *config);
+nb_objective nb_fingerprint_objective(const json_t *saved);
 /* The steps that the saved job was to take, on this job's data. */
 int32_t nb_fingerprint_length(const json_t *saved, const nb_job *job);
 

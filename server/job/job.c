@@ -42,9 +42,11 @@ static bool open_model(nb_job *job, const char *checkpoint, const char *commit, 
 static bool load_held_out(nb_job *job, int thread_count, nb_error *err)
 {
     const nb_job_settings *settings = &job->settings;
+    nb_data_settings rows = settings->rows;
+    rows.objective = job->objective;
     job->held_out = settings->eval.data.count > 0
-                        ? nb_load_examples(job->source, &job->config, settings->eval.data,
-                                           &settings->rows, thread_count, err)
+                        ? nb_load_examples(job->source, &job->config, settings->eval.data, &rows,
+                                           thread_count, err)
                         : nb_dataset_hold_out(job->dataset, settings->eval.fraction,
                                               settings->batches.seed, err);
     if (!job->held_out)
@@ -84,7 +86,10 @@ bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
     const nb_job_settings *settings = &job->settings;
     job->dataset = nb_load_examples(job->source, &job->config, settings->data, &settings->rows,
                                     thread_count, err);
-    if (!job->dataset ||
+    if (!job->dataset)
+        return false;
+    job->objective = nb_objective_of(job->dataset);
+    if (!nb_settings_check_objective(settings, job->objective, err) ||
         (nb_job_is_evaluated(&settings->eval) && !load_held_out(job, thread_count, err)) ||
         !nb_dataset_check_columns(job->dataset, job->held_out, settings->rows.columns, err))
         return false;
@@ -97,6 +102,34 @@ bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
     return true;
 }
 
+bool nb_job_keep_reference(nb_job *job, nb_error *err)
+{
+    if (job->objective != NB_OBJECTIVE_DPO)
+        return true;
+    job->reference = nb_adapter_zeroed(&job->adapter->lora, &job->config, err);
+    if (job->reference)
+        memcpy(job->reference->values, job->adapter->values,
+               (size_t)job->adapter->value_count * sizeof(float));
+    return job->reference != NULL;
+}
+
+bool nb_job_prepare_references(nb_job *job, nb_error *err)
+{
+    if (job->objective != NB_OBJECTIVE_DPO)
+        return true;
+    int64_t count = nb_dataset_count(job->dataset).example_count +
+                    (job->held_out ? nb_dataset_count(job->held_out).example_count : 0);
+    if (job->is_resumed)
+        return job->references.count == count ||
+               nb_fail(err, "the checkpoint lacks the reference losses of this data; remove its "
+                            "folder to resume from an earlier one");
+    float *values = nb_try_alloc((size_t)count, sizeof *values, "the reference losses", err);
+    pthread_mutex_lock(&job->state_lock);
+    job->references = (nb_reference_losses){values, values ? count : 0};
+    pthread_mutex_unlock(&job->state_lock);
+    return values && nb_job_keep_reference(job, err);
+}
+
 nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, const char *commit,
                     int thread_count, nb_error *err)
 {
@@ -105,7 +138,10 @@ nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, con
     job->trained = nb_alloc(1, sizeof *job->trained);
     job->id = nb_system_random();
     pthread_mutex_init(&job->state_lock, NULL);
-    if (open_model(job, checkpoint, commit, err))
+    bool is_stated = settings->rows.objective != NB_OBJECTIVE_AUTO;
+    job->objective = is_stated ? settings->rows.objective : NB_OBJECTIVE_SFT;
+    if ((!is_stated || nb_settings_check_objective(settings, job->objective, err)) &&
+        open_model(job, checkpoint, commit, err))
         job->optimizer =
             nb_optimizer_new(job->adapter->value_count, &settings->optimizer, thread_count, err);
     if (!job->optimizer) {
@@ -128,6 +164,8 @@ void nb_job_free(nb_job *job)
     json_decref(job->saved_course);
     nb_job_snapshot_free(&job->before_update);
     free(job->best_values);
+    free(job->references.values);
+    nb_adapter_free(job->reference);
     nb_batcher_free(job->eval_batcher);
     nb_dataset_free(job->held_out);
     nb_optimizer_free(job->optimizer);
@@ -179,6 +217,12 @@ static bool copy_state(nb_job_snapshot *to, nb_job *job, nb_snapshot_kind kind)
                2 * size_bytes);
     if (to->best_values)
         memcpy(to->best_values, job->best_values, size_bytes);
+    if (kind == NB_SNAPSHOT_WHOLE && job->references.values) {
+        to->references.count = job->references.count;
+        to->references.values = nb_alloc((size_t)job->references.count, sizeof(float));
+        memcpy(to->references.values, job->references.values,
+               (size_t)job->references.count * sizeof(float));
+    }
     return !job->spoilt || held || kind == NB_SNAPSHOT_BEST;
 }
 
@@ -209,5 +253,6 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
 void nb_job_snapshot_free(nb_job_snapshot *snapshot)
 {
     free(snapshot->adapter.values);
+    free(snapshot->references.values);
     *snapshot = (nb_job_snapshot){0};
 }

@@ -4,6 +4,7 @@
 #include <jansson.h>
 #include <pthread.h>
 
+#include "job/references.h"
 #include "job/settings.h"
 #include "job/trained.h"
 #include "model/adapter/adapter.h"
@@ -21,6 +22,7 @@ typedef struct {
     float *moments; /* or NULL */
     nb_best best;
     float *best_values; /* or NULL */
+    nb_reference_losses references;
 } nb_job_snapshot;
 
 typedef struct {
@@ -34,6 +36,9 @@ typedef struct {
     nb_hash_text identity;           /* see nb_job_id */
     bool is_resumed;
     json_t *saved_course; /* as the checkpoint has it, or NULL */
+    /* Never NB_OBJECTIVE_AUTO. For that it is a guess until the data is loaded. */
+    _Atomic nb_objective objective;
+    nb_adapter *reference; /* for DPO: the adapter that the job began with */
 
     /* Unset until the data is loaded, which may take minutes while calls are served. */
     nb_dataset *dataset;
@@ -55,6 +60,9 @@ typedef struct {
     bool spoilt; /* an update was not finite */
     nb_best best;
     float *best_values; /* the adapter's, at that step; NULL without evaluation */
+    /* For DPO, the held-out examples last. A training example has its own once its step of the
+     * first epoch is finished, and a held-out one once the first evaluation is. */
+    nb_reference_losses references;
     /* A step is finished only once it is evaluated. Until then, this is what gets saved. */
     nb_job_snapshot before_update;
 } nb_job;
@@ -65,6 +73,12 @@ nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, con
                     int thread_count, nb_error *err);
 bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err);
 void nb_job_free(nb_job *job); /* accepts NULL */
+
+/* Before the adapter changes: keeps it as the reference, if the job is one of DPO. */
+bool nb_job_keep_reference(nb_job *job, nb_error *err);
+/* Once the data is loaded and known to be the job's: makes room for the reference losses, unless a
+ * checkpoint has brought them. */
+bool nb_job_prepare_references(nb_job *job, nb_error *err);
 
 /* Sets the limits, from what the batchers now hold. */
 void nb_job_measure_batches(nb_job *job);

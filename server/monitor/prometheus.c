@@ -115,6 +115,20 @@ static void add_job(writer *w, const Nibble__V1__Status *status)
         add_gauge(w, "eval_loss", "The loss of the latest evaluation.", status->eval->loss);
         add_gauge(w, "best_eval_loss", "The lowest evaluation loss.", status->best_eval->loss);
     }
+    bool has_rewards = strcmp(status->objective, "dpo") == 0;
+    if (has_rewards && status->n_loss_curve > 0) {
+        add_gauge(w, "reward_accuracy",
+                  "The share of the last step's pairs that were ranked right.",
+                  status->reward_accuracy);
+        add_gauge(w, "reward_margin", "The mean reward margin of the last step.",
+                  status->reward_margin);
+    }
+    if (has_rewards && status->eval->step > 0) {
+        add_gauge(w, "eval_reward_accuracy", "The reward accuracy of the latest evaluation.",
+                  status->eval_reward_accuracy);
+        add_gauge(w, "eval_reward_margin", "The reward margin of the latest evaluation.",
+                  status->eval_reward_margin);
+    }
 }
 
 /* -- The workers -- */

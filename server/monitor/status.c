@@ -72,6 +72,10 @@ static void add_steps(Nibble__V1__Status *status, const nb_fleet_status *now,
         status->seconds_left = nb_history_seconds_left(history, total_steps);
     status->eval = new_point(history->eval);
     status->best_eval = new_point(history->best_eval);
+    status->reward_accuracy = history->last.rewards.accuracy;
+    status->reward_margin = history->last.rewards.margin;
+    status->eval_reward_accuracy = history->eval_rewards.accuracy;
+    status->eval_reward_margin = history->eval_rewards.margin;
     status->n_loss_curve = (size_t)history->point_count;
     status->loss_curve = nb_alloc(status->n_loss_curve, sizeof(Nibble__V1__LossPoint *));
     for (size_t i = 0; i < status->n_loss_curve; i++)
@@ -98,6 +102,8 @@ Nibble__V1__Status *nb_status_take(const nb_live_job *live)
 
     Nibble__V1__Status *status = new_message(&nibble__v1__status__descriptor);
     status->model = nb_printable_copy(live->job->settings.model);
+    status->objective =
+        nb_strdup(nb_choice_name(NB_OBJECTIVE_NAMES, (int)live->job->objective).text);
     status->saved_step = (uint32_t)nb_checkpoint_saver_saved_step(live->saver);
     status->limit = nb_strdup(nb_choice_name(NB_LIMIT_NAMES, (int)limit.kind).text);
     status->limit_text = nb_strdup(limit.text);

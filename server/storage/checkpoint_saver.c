@@ -67,6 +67,7 @@ static char *write_checkpoint(nb_checkpoint_saver *s, const nb_job_snapshot *sna
         .moments = snapshot->moments,
         .best = snapshot->best,
         .best_values = snapshot->best_values,
+        .references = snapshot->references,
         .card = &card,
     };
     /* The metrics go first: after a resume, the lines up to this step are never written again. */

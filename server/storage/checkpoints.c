@@ -23,6 +23,7 @@
 
 #define MOMENTS_TENSOR "moments"
 #define BEST_TENSOR "best_adapter"
+#define REFERENCES_TENSOR "reference_losses"
 
 /* -- Names -- */
 
@@ -170,14 +171,20 @@ static void prune(listing *list, int32_t newest_step, nb_error *problem)
 static bool write_files(const char *folder, const nb_checkpoint_content *state, nb_error *err)
 {
     int64_t count = state->adapter->value_count;
-    nb_tensor_to_write tensors[] = {{MOMENTS_TENSOR, "F32", {1, {2 * count}}, state->moments},
-                                    {BEST_TENSOR, "F32", {1, {count}}, state->best_values}};
+    nb_tensor_to_write tensors[3] = {{MOMENTS_TENSOR, "F32", {1, {2 * count}}, state->moments}};
+    size_t tensor_count = 1;
+    if (state->best.step > 0)
+        tensors[tensor_count++] =
+            (nb_tensor_to_write){BEST_TENSOR, "F32", {1, {count}}, state->best_values};
+    if (state->references.values)
+        tensors[tensor_count++] = (nb_tensor_to_write){
+            REFERENCES_TENSOR, "F32", {1, {state->references.count}}, state->references.values};
     char *path = nb_format("%s/" NB_OPTIMIZER_FILE, folder);
     bool ok = (mkdir(folder, 0777) == 0 || nb_fail_errno(err, "cannot create %s", folder)) &&
               (!state->card || nb_card_write(folder, state->card, err)) &&
               nb_peft_write(folder, state->adapter, state->config, state->base_model,
                             state->card ? state->card->commit : NULL, err) &&
-              nb_safetensors_write(path, tensors, state->best.step > 0 ? 2 : 1, err) &&
+              nb_safetensors_write(path, tensors, tensor_count, err) &&
               nb_checkpoint_manifest_write(folder, state, err) && nb_sync_folder(folder, err);
     free(path);
     return ok;
@@ -290,13 +297,18 @@ static bool load_adapter(nb_adapter *adapter, const char *folder, const nb_model
                            folder);
 }
 
+static const nb_stored_tensor *find_tensor(const nb_safetensors *file, const char *name)
+{
+    for (size_t i = 0; i < file->tensor_count; i++)
+        if (strcmp(file->tensors[i].name, name) == 0)
+            return &file->tensors[i];
+    return NULL;
+}
+
 static bool read_values(float *values, int64_t count, const nb_safetensors *file, const char *name,
                         nb_error *err)
 {
-    const nb_stored_tensor *tensor = NULL;
-    for (size_t i = 0; i < file->tensor_count; i++)
-        if (strcmp(file->tensors[i].name, name) == 0)
-            tensor = &file->tensors[i];
+    const nb_stored_tensor *tensor = find_tensor(file, name);
     bool usable = values && tensor && strcmp(tensor->dtype, "F32") == 0 &&
                   tensor->size_bytes == (size_t)count * sizeof *values;
     if (usable && !nb_stored_tensor_read(values, tensor, 0, tensor->size_bytes, err))
@@ -309,16 +321,32 @@ static bool read_values(float *values, int64_t count, const nb_safetensors *file
                              file->path, name);
 }
 
-bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config *config,
-                         nb_adapter *adapter, float *moments, float *best_values, nb_error *err)
+static bool read_references(nb_reference_losses *references, const nb_safetensors *file,
+                            nb_error *err)
 {
+    const nb_stored_tensor *tensor = find_tensor(file, REFERENCES_TENSOR);
+    if (!tensor)
+        return true;
+    size_t count = tensor->size_bytes / sizeof(float);
+    references->values = nb_try_alloc(count, sizeof(float), "the reference losses", err);
+    references->count = (int64_t)count;
+    return references->values &&
+           read_values(references->values, references->count, file, REFERENCES_TENSOR, err);
+}
+
+bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config *config,
+                         nb_adapter *adapter, float *moments, float *best_values,
+                         nb_reference_losses *references, nb_error *err)
+{
+    *references = (nb_reference_losses){0};
     if (!load_adapter(adapter, found->path, config, err))
         return false;
     int64_t count = adapter->value_count;
     char *path = nb_format("%s/" NB_OPTIMIZER_FILE, found->path);
     nb_safetensors *file = nb_safetensors_open(path, err);
     bool ok = file && read_values(moments, 2 * count, file, MOMENTS_TENSOR, err) &&
-              (found->best.step == 0 || read_values(best_values, count, file, BEST_TENSOR, err));
+              (found->best.step == 0 || read_values(best_values, count, file, BEST_TENSOR, err)) &&
+              read_references(references, file, err);
     nb_safetensors_free(file);
     free(path);
     return ok;

@@ -6,6 +6,7 @@
 
 #include "job/evaluation.h"
 #include "job/output_layout.h"
+#include "job/references.h"
 #include "model/export/card.h"
 
 /* All that a job needs to go on after `step`, which also fixes the data position. Borrowed. */
@@ -18,7 +19,8 @@ typedef struct {
     const float *moments; /* [2 * adapter->value_count] */
     nb_best best;
     const float *best_values; /* [adapter->value_count]; read only if there is a best step */
-    const nb_card *card;      /* or NULL; a resume does not need it, so it has no checksum */
+    nb_reference_losses references;
+    const nb_card *card; /* or NULL; a resume does not need it, so it has no checksum */
 } nb_checkpoint_content;
 
 /* Commits atomically and durably, replacing any checkpoint of the same step, and only then prunes
@@ -43,6 +45,8 @@ bool nb_checkpoints_find(nb_found_checkpoint *found, const char *output_folder, 
 void nb_found_checkpoint_free(nb_found_checkpoint *found); /* accepts a zeroed struct */
 
 /* Overwrites adapter->values, moments[2 * adapter->value_count] and, if the checkpoint has a best
- * step, best_values[adapter->value_count]. Fails if its adapter has another shape. */
+ * step, best_values[adapter->value_count]. Sets `references` to any that it has, which the
+ * caller frees. Fails if its adapter has another shape. */
 bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config *config,
-                         nb_adapter *adapter, float *moments, float *best_values, nb_error *err);
+                         nb_adapter *adapter, float *moments, float *best_values,
+                         nb_reference_losses *references, nb_error *err);

@@ -41,7 +41,11 @@ static bool keep_findings(nb_job *job, json_t *digest, nb_error *err)
     json_t *templates = counts.chat_count > 0 && !chat->template_source
                             ? nb_chat_templates_read(folder, err)
                             : json_object();
+    bool has_reference = job->reference && job->settings.init_adapter;
+    nb_hash_text reference =
+        nb_hash_hex(has_reference ? nb_adapter_hash(job->reference) : (nb_hash){0});
     nb_training_record findings = {
+        .reference_hash = has_reference ? reference.text : NULL,
         .digest = digest,
         .data = kind_of_data(counts),
         .chat_template = chat->template_source ? chat->template_source->data
@@ -83,7 +87,10 @@ static json_t *list_results(const nb_job *job, nb_output_folder *output, int32_t
     json_t *results = json_pack("{si}", "steps", step);
     if (job->is_loaded) {
         nb_dataset_counts counts = nb_dataset_count(job->dataset);
-        json_object_set_new(results, "examples", json_integer(counts.example_count));
+        if (counts.pair_count > 0)
+            json_object_set_new(results, "pairs", json_integer(counts.pair_count));
+        else
+            json_object_set_new(results, "examples", json_integer(counts.example_count));
         json_object_set_new(results, "tokens", json_integer(counts.token_count));
     }
     nb_step_metrics metrics = nb_output_folder_find_step(output, step);
@@ -91,6 +98,7 @@ static json_t *list_results(const nb_job *job, nb_output_folder *output, int32_t
         json_object_set_new(results, "loss", json_real(metrics.loss));
     if (metrics.was_evaluated)
         json_object_set_new(results, "eval_loss", json_real(metrics.eval_loss));
+    nb_metrics_add_rewards(results, &metrics);
     return results;
 }
 
@@ -99,9 +107,10 @@ static char *summary_of(const nb_job *job)
     char *format = job->is_loaded
                        ? nb_format(" (%s)", nb_packed_model_describe(job->base, &job->config).text)
                        : NULL;
-    char *summary = nb_format("Trained by nibble against a frozen base%s. PEFT loads it as it is, "
-                              "and `nibble merge` turns it into a complete model.",
-                              format ? format : "");
+    char *summary =
+        nb_format("Trained by nibble%s against a frozen base%s. PEFT loads it as it is, "
+                  "and `nibble merge` turns it into a complete model.",
+                  job->objective == NB_OBJECTIVE_DPO ? " with DPO," : "", format ? format : "");
     free(format);
     return summary;
 }
@@ -120,6 +129,7 @@ static json_t *record_of(const nb_job *job, nb_output_folder *output, const nb_a
         nb_choice_name(NB_QUANT_NAMES, (int)nb_quant_in_effect(&job->config, settings->quant));
     nb_training_record record = {
         .adapter_hash = hash.text,
+        .reference_hash = known->reference_hash,
         .job = nb_job_id(job),
         .step = step,
         .model = settings->model,
@@ -134,7 +144,8 @@ static json_t *record_of(const nb_job *job, nb_output_folder *output, const nb_a
         .variables = variables,
         .template_tokens = known->template_tokens,
         .end_tokens = known->end_tokens,
-        .settings = nb_settings_for_record(settings, &job->adapter->lora, &job->config),
+        .settings =
+            nb_settings_for_record(settings, job->objective, &job->adapter->lora, &job->config),
         .results = list_results(job, output, step),
         .course = nb_job_course(job),
     };

@@ -5,6 +5,18 @@
 
 #include "base/macros.h"
 
+void nb_metrics_add_rewards(json_t *object, const nb_step_metrics *metrics)
+{
+    if (metrics->has_rewards)
+        json_object_update_new(object,
+                               json_pack("{sf sf}", "reward_accuracy", metrics->rewards.accuracy,
+                                         "reward_margin", metrics->rewards.margin));
+    if (metrics->has_eval_rewards)
+        json_object_update_new(
+            object, json_pack("{sf sf}", "eval_reward_accuracy", metrics->eval_rewards.accuracy,
+                              "eval_reward_margin", metrics->eval_rewards.margin));
+}
+
 json_t *nb_metrics_to_json(const nb_step_metrics *metrics)
 {
     json_t *line = json_pack("{si sf sf sf sI sf si}", "step", metrics->step, "loss", metrics->loss,
@@ -15,6 +27,7 @@ json_t *nb_metrics_to_json(const nb_step_metrics *metrics)
         json_object_set_new(line, "loss", json_null());
         json_object_set_new(line, "grad_norm", json_null());
     }
+    nb_metrics_add_rewards(line, metrics);
     if (metrics->was_evaluated)
         json_object_set_new(line, "eval_loss", json_real(metrics->eval_loss));
     return line;
@@ -30,6 +43,8 @@ static int32_t count_in(const json_t *line, const char *key)
 static nb_step_metrics from_json(const json_t *line)
 {
     const json_t *eval_loss = json_object_get(line, "eval_loss");
+    const json_t *accuracy = json_object_get(line, "reward_accuracy");
+    const json_t *eval_accuracy = json_object_get(line, "eval_reward_accuracy");
     return (nb_step_metrics){
         .step = count_in(line, "step"),
         .is_empty = json_is_null(json_object_get(line, "loss")),
@@ -41,6 +56,12 @@ static nb_step_metrics from_json(const json_t *line)
         .worker_count = count_in(line, "workers"),
         .was_evaluated = json_is_number(eval_loss),
         .eval_loss = json_number_value(eval_loss),
+        .has_rewards = json_is_number(accuracy),
+        .has_eval_rewards = json_is_number(eval_accuracy),
+        .rewards = {json_number_value(accuracy),
+                    json_number_value(json_object_get(line, "reward_margin"))},
+        .eval_rewards = {json_number_value(eval_accuracy),
+                         json_number_value(json_object_get(line, "eval_reward_margin"))},
     };
 }
 
@@ -121,16 +142,19 @@ static void add_to_curve(nb_history *history, const nb_step_metrics *metrics)
 
 void nb_history_add(nb_history *history, const nb_step_metrics *metrics)
 {
-    double loss = metrics->is_empty ? history->last.loss : metrics->loss;
+    nb_step_metrics before = history->last;
     history->last = *metrics;
-    history->last.loss = loss;
-    if (!metrics->is_empty) {
+    if (metrics->is_empty) {
+        history->last.loss = before.loss;
+        history->last.rewards = before.rewards;
+    } else {
         add_to_curve(history, metrics);
         history->step_seconds[history->step_count++ % NB_TIMED_STEPS] = metrics->seconds;
     }
     if (!metrics->was_evaluated)
         return;
     history->eval = (nb_loss_point){metrics->step, metrics->eval_loss};
+    history->eval_rewards = metrics->eval_rewards;
     if (history->best_eval.step == 0 || metrics->eval_loss < history->best_eval.loss)
         history->best_eval = history->eval;
 }

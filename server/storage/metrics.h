@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "base/buffer.h"
+#include "tensor/dpo.h"
 
 /* One line of metrics.jsonl. */
 typedef struct {
@@ -19,9 +20,13 @@ typedef struct {
     int worker_count; /* those that contributed */
     bool was_evaluated;
     double eval_loss;
+    bool has_rewards, has_eval_rewards; /* in a job of DPO, wherever there is a loss */
+    nb_rewards rewards, eval_rewards;
 } nb_step_metrics;
 
 json_t *nb_metrics_to_json(const nb_step_metrics *metrics);
+/* Adds to an object the members of that line which tell of rewards, if it has any. */
+void nb_metrics_add_rewards(json_t *object, const nb_step_metrics *metrics);
 double nb_metrics_tokens_per_second(const nb_step_metrics *metrics);
 
 /* Reads the next whole line of metrics from *offset on, passing over damage, and moves past it. */
@@ -39,8 +44,9 @@ typedef struct {
 /* A zeroed struct is that of no steps. */
 typedef struct {
     int32_t step_count;            /* without the empty ones, as are the curve and the times */
-    nb_step_metrics last;          /* an empty one keeps the loss of the one before */
+    nb_step_metrics last;          /* an empty one keeps the loss and rewards of the one before */
     nb_loss_point eval, best_eval; /* the best is the lowest, and the earliest on a tie */
+    nb_rewards eval_rewards;       /* of the latest evaluation */
 
     /* A point is the mean of 2^halvings steps, the last of up to as many, and bears their last. */
     nb_loss_point curve[NB_MAX_CURVE_POINTS];

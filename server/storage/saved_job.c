@@ -58,7 +58,7 @@ void nb_saved_job_resume(nb_job *job, nb_found_checkpoint *checkpoint)
     if (id)
         snprintf(job->identity.text, sizeof job->identity.text, "%s", id);
     else
-        job->identity = nb_fingerprint_id(saved);
+        job->identity = nb_fingerprint_id(saved, &job->config);
     job->is_resumed = true;
     job->steps_done = checkpoint->step;
     job->best = checkpoint->best;
@@ -67,6 +67,8 @@ void nb_saved_job_resume(nb_job *job, nb_found_checkpoint *checkpoint)
     if (checkpoint->version == 1)
         rename_contents(json_object_get(saved, "contents"));
     nb_fingerprint_add_defaults(saved, &job->config);
+    if (job->settings.rows.objective == NB_OBJECTIVE_AUTO)
+        job->objective = nb_fingerprint_objective(saved);
 }
 
 bool nb_saved_job_check(const nb_found_checkpoint *checkpoint, const json_t *fingerprint,

@@ -40,7 +40,7 @@ static void append_event(nb_buffer *file, const Tensorboard__Event *event)
     append_checksum_of_last(file, length);
 }
 
-/* Where transformers has a tag for a figure it is used, so that runs of the two share charts. */
+/* Where transformers or TRL has a tag for a figure it is used, so that runs share charts. */
 static void append_step(nb_buffer *file, Tensorboard__Event event, const nb_step_metrics *metrics)
 {
     const struct {
@@ -54,6 +54,10 @@ static void append_step(nb_buffer *file, Tensorboard__Event event, const nb_step
         {"train/tokens_per_second", nb_metrics_tokens_per_second(metrics), true},
         {"train/workers", metrics->worker_count, true},
         {"eval/loss", metrics->eval_loss, metrics->was_evaluated},
+        {"train/rewards/accuracies", metrics->rewards.accuracy, metrics->has_rewards},
+        {"train/rewards/margins", metrics->rewards.margin, metrics->has_rewards},
+        {"eval/rewards/accuracies", metrics->eval_rewards.accuracy, metrics->has_eval_rewards},
+        {"eval/rewards/margins", metrics->eval_rewards.margin, metrics->has_eval_rewards},
     };
     Tensorboard__Scalar scalars[NB_COUNT(figures)], *pointers[NB_COUNT(figures)];
     Tensorboard__Summary summary = TENSORBOARD__SUMMARY__INIT;

@@ -23,7 +23,8 @@ typedef struct {
     int thread_count;
     int64_t *sum; /* [value_count]; zero between steps */
     nb_outgoing_adapter outgoing;
-    nb_batch next_batch; /* packed while the workers compute the step before */
+    const nb_adapter *published; /* the one that `outgoing` holds, or NULL if it is stale */
+    nb_batch next_batch;         /* packed while the workers compute the step before */
     double step_start_seconds;
     double tidied_seconds;
 } trainer;
@@ -70,66 +71,126 @@ static void tidy_memory(trainer *t)
     nb_release_free_memory();
 }
 
-static void publish(trainer *t)
+static void publish(trainer *t, const nb_adapter *adapter)
 {
+    if (t->published == adapter)
+        return;
     double start_seconds = nb_now_seconds();
-    nb_outgoing_adapter_encode(&t->outgoing, t->job->adapter, nb_exchange_wants_bf16(t->exchange),
+    nb_outgoing_adapter_encode(&t->outgoing, adapter, nb_exchange_wants_bf16(t->exchange),
                                t->thread_count);
+    t->published = adapter;
     nb_trace_span("server", "publish the adapter", start_seconds);
 }
 
-/* Has the fleet compute a batch at the published adapter, and adds to *loss_sum. */
-static bool run_round(trainer *t, int32_t number, const nb_batch *batch, nb_work_kind work,
-                      int64_t *loss_sum, nb_error *err)
+/* Has the fleet compute a batch at an adapter, and adds to *loss_sum. The round needs only its
+ * number, batch and kind. */
+static bool run_round(trainer *t, nb_open_step round, const nb_adapter *adapter, int64_t *loss_sum,
+                      nb_error *err)
 {
-    nb_task *tasks = describe_tasks(batch, t->live->audit_fraction);
-    nb_open_step step = {
-        .number = number,
-        .batch = batch,
-        .tasks = tasks,
-        .dataset = work == NB_WORK_LOSS ? t->job->held_out : t->job->dataset,
-        .fp32 = t->outgoing.fp32,
-        .bf16 = t->outgoing.bf16,
-        .work = work,
-    };
-    nb_exchange_start_step(t->exchange, &step);
+    nb_job *job = t->job;
+    publish(t, adapter);
+    nb_task *tasks = describe_tasks(round.batch, t->live->audit_fraction);
+    round.tasks = tasks;
+    round.dataset = round.is_evaluation ? job->held_out : job->dataset;
+    round.fp32 = t->outgoing.fp32;
+    round.bf16 = t->outgoing.bf16;
+    round.dpo = job->settings.dpo;
+    nb_exchange_start_step(t->exchange, &round);
     /* While the workers compute. */
     tidy_memory(t);
-    if (work == NB_WORK_GRADIENT && number < t->job->total_steps)
-        t->next_batch = nb_batcher_step(t->job->batcher, number + 1);
-    bool ok = collect_contributions(t, number, loss_sum, err);
+    if (round.work == NB_WORK_GRADIENT && round.number < job->total_steps)
+        t->next_batch = nb_batcher_step(job->batcher, round.number + 1);
+    bool ok = collect_contributions(t, round.number, loss_sum, err);
     free(tasks);
     return ok;
 }
 
-static bool gather_gradient(trainer *t, const nb_batch *batch, nb_step_metrics *metrics,
-                            nb_error *err)
+/* Gives the round's batch of pairs its reference losses. On their first visit the fleet computes
+ * those, in the very micro-batches in which the adapter then sees them. */
+static bool add_references(trainer *t, nb_open_step round, nb_batch *batch, nb_error *err)
 {
-    int64_t loss_sum = 0;
-    publish(t);
-    bool ok = run_round(t, metrics->step, batch, NB_WORK_GRADIENT, &loss_sum, err);
+    nb_job *job = t->job;
+    float *table = job->references.values;
+    bool is_first_visit = round.number <= nb_batcher_steps_per_epoch(job->batcher);
+    if (round.is_evaluation) {
+        table += nb_dataset_count(job->dataset).example_count;
+        is_first_visit = job->best.step == 0;
+    }
+    nb_batch_want_losses(batch);
+    if (is_first_visit) {
+        int64_t unused = 0;
+        round.work = NB_WORK_LOSS;
+        if (!run_round(t, round, job->reference, &unused, err))
+            return false;
+        pthread_mutex_lock(&job->state_lock);
+        nb_references_store(table, batch);
+        pthread_mutex_unlock(&job->state_lock);
+    }
+    nb_references_attach(batch, table);
+    return true;
+}
+
+/* What one or more batches come to. */
+typedef struct {
+    int64_t loss_sum, target_count;
+    nb_dpo_tally pairs;
+} totals;
+
+/* Computes a batch at the job's adapter, and adds it to the totals. */
+static bool compute(trainer *t, int32_t step, nb_batch *batch, nb_work_kind work, totals *sums,
+                    nb_error *err)
+{
+    nb_open_step round = {
+        .number = step, .batch = batch, .work = work, .is_evaluation = work == NB_WORK_LOSS};
+    if ((batch->pair_count > 0 && !add_references(t, round, batch, err)) ||
+        !run_round(t, round, t->job->adapter, &sums->loss_sum, err))
+        return false;
+    sums->target_count += batch->target_count;
+    if (batch->pair_count > 0)
+        nb_batch_tally_pairs(&sums->pairs, batch, &t->job->settings.dpo);
+    return true;
+}
+
+static double loss_of(const trainer *t, const totals *sums)
+{
+    return sums->pairs.pair_count > 0 ? nb_dpo_tally_loss(&sums->pairs, &t->job->settings.dpo)
+                                      : nb_mean_loss(sums->loss_sum, sums->target_count);
+}
+
+static bool gather_gradient(trainer *t, nb_batch *batch, nb_step_metrics *metrics, nb_error *err)
+{
+    totals sums = {0};
+    t->published = NULL; /* an update may have changed it */
+    if (!compute(t, metrics->step, batch, NB_WORK_GRADIENT, &sums, err))
+        return false;
     metrics->is_empty = batch->target_count == 0;
-    metrics->loss = metrics->is_empty ? 0 : nb_mean_loss(loss_sum, batch->target_count);
+    metrics->loss = metrics->is_empty ? 0 : loss_of(t, &sums);
+    metrics->has_rewards = sums.pairs.pair_count > 0;
+    if (metrics->has_rewards)
+        metrics->rewards = nb_dpo_tally_rewards(&sums.pairs);
     metrics->token_count = batch->token_count;
     metrics->worker_count = nb_exchange_contributor_count(t->exchange);
-    return ok;
+    return true;
 }
 
 static bool evaluate(trainer *t, nb_step_metrics *metrics, nb_error *err)
 {
     nb_job *job = t->job;
-    int64_t loss_sum = 0, target_count = 0;
-    bool ok = true;
-    publish(t);
-    for (int64_t round = 1; ok && round <= nb_batcher_steps_per_epoch(job->eval_batcher); round++) {
+    totals sums = {0};
+    t->published = NULL; /* the step's update has changed it */
+    for (int64_t round = 1; round <= nb_batcher_steps_per_epoch(job->eval_batcher); round++) {
         nb_batch batch = nb_batcher_step(job->eval_batcher, round);
-        ok = run_round(t, metrics->step, &batch, NB_WORK_LOSS, &loss_sum, err);
-        target_count += batch.target_count;
+        bool ok = compute(t, metrics->step, &batch, NB_WORK_LOSS, &sums, err);
         nb_batch_free(&batch);
+        if (!ok)
+            return false;
     }
-    metrics->eval_loss = nb_mean_loss(loss_sum, target_count);
+    metrics->eval_loss = loss_of(t, &sums);
+    metrics->has_eval_rewards = sums.pairs.pair_count > 0;
+    if (metrics->has_eval_rewards)
+        metrics->eval_rewards = nb_dpo_tally_rewards(&sums.pairs);
     t->step_start_seconds = nb_now_seconds(); /* an evaluation is part of no step's time */
-    return ok;
+    return true;
 }
 
 /* With the job's lock held, so that no checkpoint can have the step without its line. */
@@ -152,8 +213,9 @@ static bool apply_gradient(trainer *t, nb_step_metrics *metrics, nb_error *err)
     nb_job_snapshot before = {0};
     if (metrics->was_evaluated && !nb_job_take_snapshot(job, &before, NB_SNAPSHOT_WHOLE, err))
         return false;
-    metrics->learning_rate = nb_schedule_rate(&job->settings.schedule, metrics->step,
-                                              nb_course_length_at(job, metrics->step));
+    nb_schedule schedule = nb_settings_schedule(&job->settings, job->objective);
+    metrics->learning_rate =
+        nb_schedule_rate(&schedule, metrics->step, nb_course_length_at(job, metrics->step));
     pthread_mutex_lock(&job->state_lock);
     job->before_update = before;
     double start_seconds = nb_now_seconds();

@@ -66,9 +66,11 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
     json_decref(records);
 
     nb_found_checkpoint found;
+    nb_reference_losses references = {0};
     bool ok = nb_checkpoints_find(&found, nb_fuzz_folder(), err) &&
               (found.step > 0 || nb_fail(err, "the checkpoint is damaged")) &&
-              nb_checkpoints_load(&found, &config, adapter, moments, NULL, err);
+              nb_checkpoints_load(&found, &config, adapter, moments, NULL, &references, err);
+    free(references.values);
     NB_ASSERT(found.step == 0 || (found.step == 1 && json_is_object(found.job)));
     nb_found_checkpoint_free(&found);
     return ok;

@@ -1,4 +1,5 @@
 /* An input is a data file of any format, after one byte that picks its name and the options. */
+#include <string.h>
 #include <zlib.h>
 
 #include "support/fuzz.h"
@@ -37,14 +38,21 @@ static void gzip_in_place(const char *path, nb_fuzz_bytes content)
 static void check_dataset(const nb_dataset *dataset, bool skips)
 {
     nb_dataset_counts counts = nb_dataset_count(dataset);
-    NB_ASSERT(counts.row_count ==
-              counts.example_count + counts.dropped_count + counts.skipped_count);
+    NB_ASSERT(counts.row_count == counts.example_count - counts.pair_count + counts.dropped_count +
+                                      counts.skipped_count);
+    NB_ASSERT(counts.pair_count == 0 || 2 * counts.pair_count == counts.example_count);
     NB_ASSERT(skips || counts.skipped_count == 0);
     nb_example last = {.row = -1, .line = 1};
     for (int64_t i = 0; i < counts.example_count; i++) {
         nb_example example = nb_dataset_example(dataset, i);
         check_example(example);
-        NB_ASSERT(example.row > last.row && example.line >= last.line);
+        if (counts.pair_count > 0 && i % 2 == NB_REJECTED)
+            NB_ASSERT(
+                example.row == last.row &&
+                (example.length != last.length ||
+                 memcmp(example.tokens, last.tokens, (size_t)last.length * sizeof(int32_t)) != 0));
+        else
+            NB_ASSERT(example.row > last.row && example.line >= last.line);
         last = example;
     }
 }
@@ -101,6 +109,11 @@ void nb_fuzz_set_up(void)
     seed(CSV | SKIPS | RENAMES, "q, ä, x\n'a, b\na, 'b', \na\n");
     seed(CSV | SKIPS,
          "input_ids,messages\n'[1, 2]',\n,[{`role`: `\\xe9\\U0001f600`}\n {`a`: None}]");
+    seed(JSONL | SKIPS,
+         "{'prompt': 'a', 'chosen': ' b', 'rejected': 'b a</s>'}\n"
+         "{'chosen': 'a \\u00e9', 'rejected': 'a \\u00e8'}\n"
+         "{'input': {'messages': [{'role': 'user'}]}, 'chosen': {}, 'rejected': 'a'}");
+    seed(CSV | SKIPS, "prompt,chosen,rejected\na,b,ab\na,'{`role`: `bot`, `value`: `b`}',a\n");
     seed(TXT, "text\tx\n'a' b\t'c\n");
     seed(TXT | GZIPPED, "ab, a\r\rb \n");
     static const char utf16[] = "\x03\xff\xfet\0e\0x\0t\0\n\0a\0\x3d\xd8\x00\xde";

@@ -13,7 +13,8 @@
 typedef struct {
     json_t *json; /* owns the rest, in a record that was read; NULL if there was none */
 
-    const char *adapter_hash; /* nb_adapter_hash, in hex */
+    const char *adapter_hash;   /* nb_adapter_hash, in hex */
+    const char *reference_hash; /* likewise, of an --init-adapter that was DPO's reference */
     const char *job;
     int32_t step;
 
@@ -32,7 +33,7 @@ typedef struct {
     json_t *end_tokens;      /* ids */
 
     json_t *settings; /* by option */
-    json_t *results;  /* any of "steps", "examples", "tokens", "loss" and "eval_loss" */
+    json_t *results;  /* the counts of steps and data, and the last step's losses and rewards */
     json_t *course;   /* what resumes have changed */
 
     const char *merged_onto; /* in a merged model: the format of the weights that were added to */

@@ -56,11 +56,18 @@ static void add_front_matter(nb_buffer *text, const nb_card *card)
 
 static void add_results(nb_buffer *text, const json_t *results)
 {
-    static const char *const rows[][2] = {{"loss", "Training loss of the last step"},
-                                          {"eval_loss", "Loss on held-out data"},
-                                          {"steps", "Steps"},
-                                          {"examples", "Examples in the data"},
-                                          {"tokens", "Tokens in the data"}};
+    static const char *const rows[][2] = {
+        {"loss", "Training loss of the last step"},
+        {"reward_accuracy", "Reward accuracy of the last step"},
+        {"reward_margin", "Reward margin of the last step"},
+        {"eval_loss", "Loss on held-out data"},
+        {"eval_reward_accuracy", "Reward accuracy on held-out data"},
+        {"eval_reward_margin", "Reward margin on held-out data"},
+        {"steps", "Steps"},
+        {"examples", "Examples in the data"},
+        {"pairs", "Pairs in the data"},
+        {"tokens", "Tokens in the data"},
+    };
     nb_buffer_printf(text, "\n## Training\n\n| Result | Value |\n|---|---|\n");
     for (size_t i = 0; i < NB_COUNT(rows); i++) {
         const json_t *value = json_object_get(results, rows[i][0]);

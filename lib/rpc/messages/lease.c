@@ -1,12 +1,17 @@
 #include "rpc/messages/lease.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/memory.h"
 
 static_assert((int)NB_WORK_GRADIENT == NIBBLE__V1__WORK_KIND__WORK_KIND_GRADIENT &&
                   (int)NB_WORK_LOSS == NIBBLE__V1__WORK_KIND__WORK_KIND_LOSS,
               "a kind of work travels as its number");
+static_assert((int)NB_DPO_SIGMOID == NIBBLE__V1__DPO_LOSS__DPO_LOSS_SIGMOID &&
+                  (int)NB_DPO_IPO == NIBBLE__V1__DPO_LOSS__DPO_LOSS_IPO &&
+                  (int)NB_DPO_HINGE == NIBBLE__V1__DPO_LOSS__DPO_LOSS_HINGE,
+              "a loss travels as its number");
 
 /* -- Writing -- */
 
@@ -23,6 +28,19 @@ static Nibble__V1__MicroBatch micro_batch_message(const nb_micro_batch *batch, u
     message.n_weights = batch->weights ? (size_t)nb_count_targets(batch) : 0;
     message.weights = batch->weights;
     message.wants_losses = batch->losses != NULL;
+    message.n_reference_losses = batch->reference_losses ? (size_t)batch->example_count : 0;
+    message.reference_losses = batch->reference_losses;
+    return message;
+}
+
+static Nibble__V1__Dpo dpo_message(const nb_dpo_step *dpo)
+{
+    Nibble__V1__Dpo message = NIBBLE__V1__DPO__INIT;
+    message.loss = (Nibble__V1__DpoLoss)dpo->settings.loss;
+    message.beta = dpo->settings.beta;
+    message.sft_weight = dpo->settings.sft_weight;
+    message.pair_count = (uint64_t)dpo->pair_count;
+    message.chosen_target_count = (uint64_t)dpo->chosen_target_count;
     return message;
 }
 
@@ -40,6 +58,8 @@ void nb_grant_message_make(nb_grant_message *message, const nb_grant *grant)
         step->bf16_adapter_hash = nb_hash_field(&grant->bf16_hash);
     step->target_count = (uint64_t)grant->target_count;
     step->micro_batch_count = (uint32_t)grant->micro_batch_count;
+    message->dpo = dpo_message(&grant->dpo);
+    step->dpo = grant->micro_batch.reference_losses ? &message->dpo : NULL;
 
     message->micro_batch = micro_batch_message(&grant->micro_batch, grant->index);
     message->reply.micro_batch = &message->micro_batch;
@@ -70,6 +90,22 @@ static bool weights_are_valid(const Nibble__V1__MicroBatch *message, size_t targ
     return message->n_weights == 0 || message->n_weights == target_count;
 }
 
+/* For valid examples. */
+static bool pairs_are_valid(const Nibble__V1__MicroBatch *message)
+{
+    if (message->n_reference_losses != message->n_example_lengths ||
+        message->n_reference_losses % 2 != 0 || message->n_weights > 0)
+        return false;
+    const uint8_t *is_target = message->is_target.data;
+    for (size_t i = 0; i < message->n_reference_losses; i++) {
+        size_t length = (size_t)message->example_lengths[i];
+        if (!isfinite(message->reference_losses[i]) || !memchr(is_target, 1, length))
+            return false;
+        is_target += length;
+    }
+    return true;
+}
+
 static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch *message,
                              nb_micro_batch_limits limits, int32_t vocab_size, nb_error *err)
 {
@@ -82,6 +118,9 @@ static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch
         if (message->tokens[i] < 0 || message->tokens[i] >= vocab_size)
             return nb_fail(err, "a micro-batch has the token %d, outside the vocabulary of %d",
                            message->tokens[i], vocab_size);
+    if (message->n_reference_losses > 0 && !pairs_are_valid(message))
+        return nb_fail(err, "a micro-batch's examples are not unweighted pairs, each with a target "
+                            "and a finite reference loss");
 
     const nb_micro_batch received = {
         .token_count = (int32_t)token_count,
@@ -91,6 +130,7 @@ static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch
         .example_lengths = message->example_lengths,
         .example_ids = message->example_ids,
         .weights = message->n_weights > 0 ? message->weights : NULL,
+        .reference_losses = message->n_reference_losses > 0 ? message->reference_losses : NULL,
     };
     size_t target_count = (size_t)nb_count_targets(&received);
     if (!weights_are_valid(message, target_count))
@@ -105,6 +145,18 @@ static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch
 bool nb_fail_as_malformed_lease(nb_error *err)
 {
     return nb_fail(err, "the server sent a malformed lease; run one version of nibble everywhere");
+}
+
+static bool read_dpo(nb_dpo_step *dpo, const Nibble__V1__Dpo *message)
+{
+    *dpo = (nb_dpo_step){
+        .settings = {(nb_dpo_loss)message->loss, message->beta, message->sft_weight},
+        .pair_count = (int64_t)message->pair_count,
+        .chosen_target_count = (int64_t)message->chosen_target_count,
+    };
+    return (uint32_t)message->loss < NB_DPO_LOSS_COUNT && isfinite(message->beta) &&
+           message->beta > 0 && isfinite(message->sft_weight) && dpo->pair_count > 0 &&
+           dpo->chosen_target_count > 0;
 }
 
 bool nb_grant_from_message(nb_grant *grant, const Nibble__V1__LeaseReply *reply,
@@ -124,7 +176,9 @@ bool nb_grant_from_message(nb_grant *grant, const Nibble__V1__LeaseReply *reply,
         .micro_batch_count = (int32_t)step->micro_batch_count,
     };
     grant->has_bf16 = nb_hash_from_field(&grant->bf16_hash, step->bf16_adapter_hash);
-    if (!nb_hash_from_field(&grant->adapter_hash, step->adapter_hash))
+    if (!nb_hash_from_field(&grant->adapter_hash, step->adapter_hash) ||
+        (step->dpo != NULL) != (reply->micro_batch->n_reference_losses > 0) ||
+        (step->dpo && !read_dpo(&grant->dpo, step->dpo)))
         return nb_fail_as_malformed_lease(err);
     return read_micro_batch(&grant->micro_batch, reply->micro_batch, limits, vocab_size, err);
 }

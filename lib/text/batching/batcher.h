@@ -1,5 +1,6 @@
 /* Chooses each step's examples and packs them into micro-batches. The result is a function of the
- * data, these options and the step's number, so neither the fleet nor a restart can change it. */
+ * data, these options and the step's number, so neither the fleet nor a restart can change it.
+ * A pair counts as one example here, and so stays in one micro-batch. */
 #pragma once
 
 #include "tensor/micro_batch.h"
@@ -17,7 +18,9 @@ typedef struct {
     int32_t micro_batch_count;
     nb_micro_batch *micro_batches; /* owned; the largest first */
     int64_t token_count;
-    int64_t target_count; /* the divisor of the step's loss */
+    int64_t target_count; /* the divisor of the step's loss, unless it has pairs */
+    int64_t pair_count;
+    int64_t chosen_target_count; /* those of the pairs' chosen answers */
 } nb_batch;
 
 /* Borrows the data set. Not thread-safe. */
@@ -26,7 +29,8 @@ typedef struct nb_batcher nb_batcher;
 nb_batcher *nb_batcher_new(const nb_dataset *dataset, const nb_batcher_options *options);
 void nb_batcher_free(nb_batcher *batcher); /* accepts NULL */
 
-/* The example's step goes without it, and may so have no micro-batch. No other example moves. */
+/* The example's step goes without it or its pair, and may so have no micro-batch. No other example
+ * moves. */
 void nb_batcher_leave_out(nb_batcher *batcher, int64_t example_index);
 bool nb_batcher_has_examples(const nb_batcher *batcher); /* that are not left out */
 

@@ -55,6 +55,7 @@ void nb_dataset_append(nb_dataset *dataset, const int32_t *tokens, const uint8_t
     counts->token_count += (int64_t)length;
     counts->shape_counts[about.shape]++;
     counts->chat_count += nb_shape_is_chat(about.shape);
+    counts->pair_count += about.ends_pair != 0;
     counts->cut_count += about.is_cut != 0;
     counts->longest_example = NB_MAX(counts->longest_example, (int32_t)length);
     about.end = (uint64_t)counts->token_count & MAX_TOKEN_COUNT;
@@ -99,7 +100,7 @@ nb_dataset *nb_dataset_hold_out(nb_dataset *dataset, double fraction, uint64_t s
     for (int64_t i = 0, start = 0, last_row = -1; i < before.example_count; i++) {
         nb_dataset_entry about = dataset->entries[i];
         size_t length = (size_t)((int64_t)about.end - start);
-        /* A chat's examples stay together, as the later ones hold the earlier answers. */
+        /* A row's examples stay together: they are a pair, or the later hold the earlier. */
         if (about.row != last_row) {
             moves = is_chosen(&random, wanted, rows_left--);
             wanted -= moves;
@@ -136,6 +137,11 @@ nb_dataset_counts nb_dataset_count(const nb_dataset *dataset)
 const nb_tokens *nb_dataset_end_tokens(const nb_dataset *dataset)
 {
     return &dataset->end_tokens;
+}
+
+int32_t nb_dataset_group_size(const nb_dataset *dataset)
+{
+    return dataset->counts.pair_count > 0 ? 2 : 1;
 }
 
 nb_example nb_dataset_example(const nb_dataset *dataset, int64_t index)

@@ -7,7 +7,8 @@
 typedef struct nb_dataset nb_dataset;
 
 /* A view into the data set. It has at least one target, and position 0 is never one. A chat
- * may give several in a row. */
+ * may give several in a row. In a data set of pairs, each even one has a chosen answer, and the
+ * next the rejected one. */
 typedef struct {
     const char *path;
     int64_t row; /* its place among the rows of all files, from 0; bad and dropped rows count too */
@@ -29,6 +30,7 @@ typedef struct {
     bool skip_bad_rows;
     const nb_chat *chat; /* or NULL; read only once the tokenizer has been provided */
     nb_train_on train_on;
+    nb_objective objective;
     nb_tokenizer_provider *tokenizer;
     void *tokenizer_context;
     int32_t vocab_size;   /* the embedding's rows, which bound the ids; 0 if unknown */
@@ -39,11 +41,13 @@ typedef struct {
 
 typedef struct {
     int64_t row_count;
-    int64_t example_count;                /* at least 1 */
-    int64_t chat_count;                   /* the examples that went through the chat template */
-    int64_t cut_count;                    /* rows cut to max_length */
-    int64_t dropped_count;                /* rows left without a target */
-    int64_t skipped_count;                /* bad rows */
+    int64_t example_count;    /* at least 1 */
+    int64_t pair_count;       /* 0, or half the examples */
+    int64_t preference_count; /* rows with a chosen answer, whether trained as pairs or not */
+    int64_t chat_count;       /* the examples that went through the chat template */
+    int64_t cut_count;        /* rows cut to max_length */
+    int64_t dropped_count;    /* rows left without a target */
+    int64_t skipped_count;    /* bad rows */
     int64_t shape_counts[NB_SHAPE_COUNT]; /* of the examples */
     int64_t token_count;
     int64_t target_count;
@@ -67,4 +71,6 @@ void nb_dataset_free(nb_dataset *dataset); /* accepts NULL */
 nb_dataset_counts nb_dataset_count(const nb_dataset *dataset);
 /* The tokens that end its trained turns and texts; rows of ids tell of none. Borrowed. */
 const nb_tokens *nb_dataset_end_tokens(const nb_dataset *dataset);
+/* The examples that always stay together: 2 in a data set of pairs, and otherwise 1. */
+int32_t nb_dataset_group_size(const nb_dataset *dataset);
 nb_example nb_dataset_example(const nb_dataset *dataset, int64_t index);

@@ -21,6 +21,7 @@ typedef struct {
     nb_row_block blocks[2]; /* one is read while the other is labelled */
     nb_bad_rows bad;
     uint16_t file_index;
+    enum { UNDECIDED, PAIRS, SINGLES } kind; /* that of the first good row */
     nb_file_tally file;
 } loader;
 
@@ -36,8 +37,9 @@ static bool add_example(loader *l, const nb_read_row *row, size_t start, size_t 
     nb_dataset_append(l->dataset, encoding->tokens.ids + start,
                       (const uint8_t *)encoding->is_target.data + start, length,
                       (nb_dataset_entry){.file = l->file_index,
-                                         .shape = row->labelled.shape & 0x7f,
+                                         .shape = row->labelled.shape & 0x3f,
                                          .is_cut = counts_as_cut,
+                                         .ends_pair = row->labelled.is_pair && start > 0,
                                          .row = (int32_t)l->dataset->counts.row_count,
                                          .line = (int32_t)row->place.line});
     l->file.longest_example = NB_MAX(l->file.longest_example, (int32_t)length);
@@ -63,8 +65,14 @@ static bool keep_or_drop(loader *l, const nb_read_row *row, nb_error *err)
     size_t count = nb_encoding_example_count(encoding), kept_count = 0;
     size_t max_length = (size_t)l->options->max_length;
     bool is_cut = false;
-    for (size_t i = 0; i < count; i++)
+    size_t kept_length = 0;
+    for (size_t i = 0; i < count; i++) {
         is_cut |= length_of(encoding, i) > max_length;
+        kept_length += NB_MIN(length_of(encoding, i), max_length);
+    }
+    if (row->labelled.is_pair && kept_length > NB_MAX_MICRO_BATCH_TOKENS)
+        return nb_fail(err, "the pair has %zu tokens; lower --max-length to %d or less",
+                       kept_length, NB_MAX_MICRO_BATCH_TOKENS / 2);
     for (size_t i = 0; i < count; i++) {
         size_t start = nb_encoding_start(encoding, i);
         size_t length = NB_MIN(length_of(encoding, i), max_length);
@@ -85,6 +93,20 @@ static bool keep_or_drop(loader *l, const nb_read_row *row, nb_error *err)
     return true;
 }
 
+/* Neither kind is a bad row here, or --skip-bad-rows could drop most of the data for its first. */
+static bool check_kind(loader *l, const nb_read_row *row, nb_error *err)
+{
+    bool is_pair = row->labelled.is_pair;
+    if (l->kind == UNDECIDED)
+        l->kind = is_pair ? PAIRS : SINGLES;
+    return is_pair == (l->kind == PAIRS) ||
+           nb_fail(err,
+                   "the row %s a preference pair, unlike those before it; give --objective sft to "
+                   "train on all, with the chosen answers of the pairs, or --objective dpo "
+                   "--skip-bad-rows to train on the pairs alone",
+                   is_pair ? "is" : "is not");
+}
+
 static bool add_row(loader *l, const nb_read_row *row, nb_error *err)
 {
     nb_dataset_counts *counts = &l->dataset->counts;
@@ -95,7 +117,9 @@ static bool add_row(loader *l, const nb_read_row *row, nb_error *err)
     if (row->state == NB_ROW_BAD) {
         nb_bad_rows_add(&l->bad, l->file.path, row->place, counts->row_count, row->problem);
         counts->skipped_count++;
-    } else if (!keep_or_drop(l, row, err)) {
+    } else if (check_kind(l, row, err) && keep_or_drop(l, row, err)) {
+        counts->preference_count += row->labelled.has_preference;
+    } else {
         return false;
     }
     l->dataset->used_renamings |= row->renamings;
@@ -224,6 +248,7 @@ nb_dataset *nb_dataset_load(const nb_dataset_options *options, nb_error *err)
                              .vocab_size = options->vocab_size,
                              .chat = options->chat,
                              .train_on = options->train_on,
+                             .objective = options->objective,
                              .max_length = options->max_length}};
     bool ok = add_files(&l, err);
     nb_row_block_free(&l.blocks[0]);

@@ -25,15 +25,18 @@ static bool refuse_empty_file(const nb_file_tally *file, nb_dataset_counts count
 
 void nb_report_counts(const char *name, nb_dataset_counts counts)
 {
-    nb_log("%s: %" PRId64 " example%s, %" PRId64 " tokens, %" PRId64 " trained; the longest has %d",
-           name, counts.example_count, nb_plural(counts.example_count), counts.token_count,
-           counts.target_count, counts.longest_example);
+    bool has_pairs = counts.pair_count > 0;
+    int64_t count = has_pairs ? counts.pair_count : counts.example_count;
+    nb_log("%s: %" PRId64 " %s%s, %" PRId64 " tokens, %" PRId64 " trained; the longest %shas %d",
+           name, count, has_pairs ? "pair" : "example", nb_plural(count), counts.token_count,
+           counts.target_count, has_pairs ? "prompt with an answer " : "", counts.longest_example);
 }
 
 static void log_file(const nb_file_tally *file, nb_dataset_counts counts, int32_t max_length)
 {
     nb_report_counts(file->path, counts);
-    if (counts.example_count > counts.row_count - counts.dropped_count - counts.skipped_count)
+    if (counts.example_count - counts.pair_count >
+        counts.row_count - counts.dropped_count - counts.skipped_count)
         nb_log("%s: some chats give several examples, so that each answer follows the very prompt "
                "that the chat template gives for it",
                file->path);
@@ -59,6 +62,7 @@ bool nb_report_file(const nb_file_tally *file, nb_dataset_counts all, int32_t ma
     const nb_dataset_counts *before = &file->before;
     nb_dataset_counts counts = {.row_count = all.row_count - before->row_count,
                                 .example_count = all.example_count - before->example_count,
+                                .pair_count = all.pair_count - before->pair_count,
                                 .cut_count = all.cut_count - before->cut_count,
                                 .dropped_count = all.dropped_count - before->dropped_count,
                                 .skipped_count = all.skipped_count - before->skipped_count,

@@ -6,7 +6,7 @@
 /* Small, because a file may hold millions of short examples. */
 typedef struct {
     uint64_t end : 40; /* of its tokens, which start at the end of the one before */
-    uint64_t file : 16, shape : 7, is_cut : 1;
+    uint64_t file : 16, shape : 6, is_cut : 1, ends_pair : 1;
     int32_t row, line;
 } nb_dataset_entry;
 

@@ -101,6 +101,14 @@ static bool tidy_role(json_t *message, nb_error *err)
     return true;
 }
 
+bool nb_message_is_prompt(const json_t *given)
+{
+    const json_t *written = nb_json_member(given, "role");
+    const char *word = json_string_value(written ? written : nb_json_member(given, "from"));
+    const char *role = word ? meaning(roles, NB_COUNT(roles), word) : NULL;
+    return role && (strcmp(role, "system") == 0 || strcmp(role, "user") == 0);
+}
+
 static bool tidy_reasoning(json_t *message, nb_error *err)
 {
     static const char *const other_names[] = {"reasoning", "thinking"};

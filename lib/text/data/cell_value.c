@@ -25,12 +25,12 @@ json_t *nb_cell_list(nb_name cell)
     return parse_list(cell, &problem);
 }
 
-static bool holds_messages(json_t *list)
+static bool is_message(json_t *object)
 {
     const char *key;
     const json_t *value;
     bool has_speaker = false, has_words = false;
-    json_object_foreach (json_array_get(list, 0), key, value) {
+    json_object_foreach (object, key, value) {
         has_speaker |= strcasecmp(key, "role") == 0 || strcasecmp(key, "from") == 0;
         has_words |= strcasecmp(key, "content") == 0 || strcasecmp(key, "value") == 0 ||
                      strcasecmp(key, "tool_calls") == 0;
@@ -53,11 +53,13 @@ json_t *nb_cell_value(nb_name cell, const char *column, nb_error *err)
             nb_fail(err, "is not a list in JSON (%s); repair or remove the row", problem.text);
         return list;
     }
-    if (kind == NB_CELL_TEXT_OR_MESSAGES && memchr(cell.text, '[', NB_MIN(cell.size, 4))) {
-        json_t *list = parse_list(cell, &problem);
-        if (holds_messages(list))
-            return list;
-        json_decref(list);
+    size_t head_size = NB_MIN(cell.size, 4);
+    bool may_be_message = kind == NB_CELL_ANSWER && memchr(cell.text, '{', head_size);
+    if (may_be_message || (kind != NB_CELL_TEXT && memchr(cell.text, '[', head_size))) {
+        json_t *value = parse_list(cell, &problem);
+        if (is_message(json_array_get(value, 0)) || (may_be_message && is_message(value)))
+            return value;
+        json_decref(value);
     }
     return json_stringn_nocheck(cell.text, cell.size);
 }

@@ -40,7 +40,7 @@ static bool add_renaming(nb_columns *columns, nb_name item, nb_error *err)
         return nb_fail(err,
                        "no kind of row has a column \"%.*s\"; before the =, put a name such as "
                        "messages, question, answer, prompt, completion, instruction, input, "
-                       "output, system, text or ignore",
+                       "output, chosen, rejected, system, text or ignore",
                        (int)ours.size, ours.text);
     }
     for (size_t i = 0; i < columns->count; i++)

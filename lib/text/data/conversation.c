@@ -62,18 +62,30 @@ static bool check_is_answered(const nb_conversation *conversation, const nb_row 
                    row->spare_answer.text);
 }
 
-static bool add_messages(nb_conversation *conversation, const nb_row *row, nb_error *err)
+/* Starts the conversation with all that comes before a completion, or a pair's answers. */
+static bool begin(nb_conversation *conversation, const nb_row *row, const json_t *ignored_keys,
+                  nb_error *err)
 {
+    *conversation = (nb_conversation){.messages = json_array(), .ignored_keys = ignored_keys};
+    if (row->tools &&
+        !nb_conversation_set_tools(conversation, row->tools, row->has_bare_tools, err))
+        return false;
     if (row->messages)
         return nb_conversation_add_list(conversation, row->messages, row->messages_column,
-                                        NB_USE_ORDINARY, err) &&
-               check_is_answered(conversation, row, err);
+                                        NB_USE_ORDINARY, err);
     if (row->history && !add_history(conversation, row->history, err))
         return false;
-    if (!json_is_array(row->prompt))
+    if (json_is_array(row->prompt))
+        return nb_conversation_add_list(conversation, row->prompt, "prompt", NB_USE_PROMPT, err);
+    if (row->prompt)
         nb_conversation_add(conversation, "user", question_of(row));
-    else if (!nb_conversation_add_list(conversation, row->prompt, "prompt", NB_USE_PROMPT, err))
-        return false;
+    return true;
+}
+
+static bool add_completion(nb_conversation *conversation, const nb_row *row, nb_error *err)
+{
+    if (row->messages)
+        return check_is_answered(conversation, row, err);
     if (json_is_array(row->completion))
         return nb_conversation_add_list(conversation, row->completion, "completion",
                                         NB_USE_ORDINARY, err);
@@ -85,17 +97,92 @@ static bool add_messages(nb_conversation *conversation, const nb_row *row, nb_er
     return true;
 }
 
-bool nb_conversation_of_row(nb_conversation *conversation, const nb_row *row,
-                            const json_t *ignored_keys, nb_error *err)
+static bool finish(nb_conversation *conversation, const nb_row *row, nb_error *err)
 {
-    *conversation = (nb_conversation){.messages = json_array(), .ignored_keys = ignored_keys};
-    if ((row->tools &&
-         !nb_conversation_set_tools(conversation, row->tools, row->has_bare_tools, err)) ||
-        !add_messages(conversation, row, err) ||
-        (row->system && !nb_conversation_add_system(conversation, row->system, err)))
+    if (row->system && !nb_conversation_add_system(conversation, row->system, err))
         return false;
     if (row->variables)
         conversation->variables =
             nb_json_unquote(row->variables, JSON_OBJECT, "chat_template_kwargs", err);
     return !row->variables || conversation->variables;
+}
+
+bool nb_conversation_of_row(nb_conversation *conversation, const nb_row *row,
+                            const json_t *ignored_keys, nb_error *err)
+{
+    return begin(conversation, row, ignored_keys, err) && add_completion(conversation, row, err) &&
+           finish(conversation, row, err);
+}
+
+/* -- Preference pairs -- */
+
+static bool add_answer(nb_conversation *conversation, const json_t *answer, const char *column,
+                       nb_error *err)
+{
+    if (json_is_string(answer)) {
+        nb_conversation_add(conversation, "assistant", words(answer));
+        return true;
+    }
+    json_t *list = nb_json_unquote_list(answer, column, err);
+    bool ok = list && nb_conversation_add_list(conversation, list, column, NB_USE_ORDINARY, err);
+    json_decref(list);
+    return ok;
+}
+
+/* Each is left at least its last message. */
+static size_t count_shared_messages(const json_t *a, const json_t *b)
+{
+    size_t count = 0, most = NB_MIN(json_array_size(a), json_array_size(b)) - 1;
+    while (count < most && json_equal(json_array_get(a, count), json_array_get(b, count)))
+        count++;
+    return count;
+}
+
+static bool mark_prompt(nb_conversation *conversation, size_t prompt_count, const char *column,
+                        nb_error *err)
+{
+    const json_t *messages = conversation->messages;
+    uint8_t *uses = (uint8_t *)conversation->uses.data;
+    if (!nb_message_has_role(json_array_get(messages, prompt_count), "assistant"))
+        return nb_fail(err,
+                       "\"%s\" does not go on from the pair's prompt with an answer; give both "
+                       "the same prompt, and then a message of the assistant",
+                       column);
+    if (nb_message_has_role(json_array_get(messages, prompt_count - 1), "assistant"))
+        return nb_fail(err,
+                       "the prompt of \"%s\" ends with an answer already; end it with a message "
+                       "of the user or a tool",
+                       column);
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        if (i < prompt_count && uses[i] == NB_USE_ORDINARY)
+            uses[i] = NB_USE_PROMPT;
+        if (i >= prompt_count && uses[i] == NB_USE_LEFT_OUT)
+            return nb_fail(err,
+                           "\"%s\" has a message that is marked as not to be learned, but an "
+                           "answer of a pair counts whole; remove the mark",
+                           column);
+    }
+    return true;
+}
+
+bool nb_conversations_of_pair(nb_conversation conversations[2], const nb_row *row,
+                              const json_t *ignored_keys, nb_error *err)
+{
+    conversations[NB_REJECTED] = (nb_conversation){0};
+    size_t prompt_count = 0;
+    for (int i = NB_CHOSEN; i <= NB_REJECTED; i++) {
+        if (!begin(&conversations[i], row, ignored_keys, err))
+            return false;
+        prompt_count = json_array_size(conversations[i].messages);
+        if (!add_answer(&conversations[i], row->answers[i], row->answer_columns[i], err))
+            return false;
+    }
+    if (prompt_count == 0)
+        prompt_count = count_shared_messages(conversations[NB_CHOSEN].messages,
+                                             conversations[NB_REJECTED].messages);
+    for (int i = NB_CHOSEN; i <= NB_REJECTED; i++)
+        if (!mark_prompt(&conversations[i], prompt_count, row->answer_columns[i], err) ||
+            !finish(&conversations[i], row, err))
+            return false;
+    return true;
 }

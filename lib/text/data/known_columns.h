@@ -9,6 +9,7 @@ typedef enum {
     NB_CELL_TEXT,
     NB_CELL_LIST, /* or an object */
     NB_CELL_TEXT_OR_MESSAGES,
+    NB_CELL_ANSWER, /* the same, or one message */
 } nb_cell_kind;
 
 typedef struct {

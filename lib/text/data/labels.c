@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/wording.h"
 #include "text/data/conversation.h"
+#include "text/data/pairs.h"
 
 static void push(nb_encoding *out, int32_t id, bool is_target)
 {
@@ -113,11 +114,9 @@ static int32_t cut_at_end_token(const nb_labeller *labeller, nb_slice *text, boo
 /* The two are encoded as one text, since that is what the model meets in use. A token across the
  * seam is trained: otherwise the start of the completion would never be. A text is a completion
  * without a prompt. */
-static bool label_plain(const nb_labeller *labeller, nb_encoding *out, const nb_row *row,
-                        nb_error *err)
+static bool label_plain(const nb_labeller *labeller, nb_encoding *out, nb_slice prompt,
+                        nb_slice completion, bool is_text, nb_error *err)
 {
-    nb_slice prompt = nb_slice_of_json(row->prompt);
-    nb_slice completion = nb_slice_of_json(row->text ? row->text : row->completion);
     bool is_blank;
     int32_t spelled = cut_at_end_token(labeller, &completion, &is_blank);
     if (is_blank)
@@ -126,37 +125,112 @@ static bool label_plain(const nb_labeller *labeller, nb_encoding *out, const nb_
     nb_buffer_append(&text, prompt.text, prompt.size);
     nb_buffer_append(&text, completion.text, completion.size);
     uint8_t *marks = nb_alloc(text.size, 1);
-    memset(marks + prompt.size, !row->text, completion.size);
+    memset(marks + prompt.size, !is_text, completion.size);
     bool ok = nb_tokenizer_encode_marked(labeller->tokenizer, &out->tokens, &out->is_target,
-                                         text.data, marks, text.size, true, err) ||
-              nb_fail_at(err, "%s", row->text ? "\"text\"" : "\"prompt\" and \"completion\"");
+                                         text.data, marks, text.size, true, err);
     free(marks);
     nb_buffer_free(&text);
     if (!ok)
         return false;
-    if ((row->text || labeller->train_on == NB_TRAIN_ON_ALL) && out->is_target.size > 0)
+    if ((is_text || labeller->train_on == NB_TRAIN_ON_ALL) && out->is_target.size > 0)
         memset(out->is_target.data, 1, out->is_target.size);
     drop_first_tokens(out, nb_tokenizer_count_surplus_start(labeller->tokenizer, &out->tokens));
     end_example(labeller, out, spelled);
     return true;
 }
 
+static size_t length_limit(const nb_labeller *labeller)
+{
+    return labeller->max_length > 0 ? (size_t)labeller->max_length : SIZE_MAX;
+}
+
+static bool label_conversation(const nb_labeller *labeller, nb_labelled *out,
+                               const nb_conversation *conversation, nb_error *err)
+{
+    nb_chat_rules rules = {.train_on = labeller->train_on,
+                           .max_length = length_limit(labeller),
+                           .end_tokens = &labeller->end_tokens};
+    out->job_is_at_fault =
+        !nb_chat_check_for_training(labeller->chat, conversation, labeller->train_on, err);
+    return !out->job_is_at_fault &&
+           nb_chat_encode(labeller->chat, &out->encoding, conversation, &rules, err);
+}
+
 static bool label_chat(const nb_labeller *labeller, nb_labelled *out, const nb_row *row,
                        nb_error *err)
 {
-    nb_chat_rules rules = {.train_on = labeller->train_on,
-                           .max_length =
-                               labeller->max_length > 0 ? (size_t)labeller->max_length : SIZE_MAX,
-                           .end_tokens = &labeller->end_tokens};
     nb_conversation conversation;
-    bool ok = nb_conversation_of_row(&conversation, row, labeller->ignored_keys, err);
-    out->job_is_at_fault =
-        ok && !nb_chat_check_for_training(labeller->chat, &conversation, labeller->train_on, err);
-    ok = ok && !out->job_is_at_fault &&
-         nb_chat_encode(labeller->chat, &out->encoding, &conversation, &rules, err);
+    bool ok = nb_conversation_of_row(&conversation, row, labeller->ignored_keys, err) &&
+              label_conversation(labeller, out, &conversation, err);
     nb_conversation_free(&conversation);
     return ok;
 }
+
+/* -- Preference pairs -- */
+
+/* Labels the first `count` answers, as rows of their own would be. */
+static bool label_chat_answers(const nb_labeller *labeller, nb_labelled *answers, int count,
+                               const nb_row *row, nb_error *err)
+{
+    nb_conversation conversations[2];
+    bool ok = nb_conversations_of_pair(conversations, row, labeller->ignored_keys, err);
+    for (int i = 0; ok && i < count; i++)
+        ok = label_conversation(labeller, &answers[i], &conversations[i], err) ||
+             (!answers[i].job_is_at_fault && nb_fail_at(err, "\"%s\"", row->answer_columns[i]));
+    nb_conversation_free(&conversations[NB_CHOSEN]);
+    nb_conversation_free(&conversations[NB_REJECTED]);
+    return ok;
+}
+
+/* Likewise, and gives the tokens of the prompt alone. */
+static bool label_plain_answers(const nb_labeller *labeller, nb_labelled *answers, int count,
+                                nb_tokens *prompt_tokens, const nb_row *row, nb_error *err)
+{
+    nb_slice texts[] = {nb_slice_of_json(row->answers[NB_CHOSEN]),
+                        nb_slice_of_json(row->answers[NB_REJECTED])};
+    nb_slice prompt = row->prompt ? nb_slice_of_json(row->prompt) : nb_take_shared_prompt(texts);
+    for (int i = 0; i < count; i++)
+        if (!label_plain(labeller, &answers[i].encoding, prompt, texts[i], false, err))
+            return nb_fail_at(err, "\"%s\"", row->answer_columns[i]);
+    nb_tokens alone = {0};
+    bool ok = nb_tokenizer_encode(labeller->tokenizer, &alone, prompt.text, prompt.size, true, err);
+    for (size_t i = nb_tokenizer_count_surplus_start(labeller->tokenizer, &alone); i < alone.count;
+         i++)
+        nb_tokens_push(prompt_tokens, alone.ids[i]);
+    nb_tokens_free(&alone);
+    return ok;
+}
+
+static bool label_preference(const nb_labeller *labeller, nb_labelled *out, const nb_row *row,
+                             nb_error *err)
+{
+    out->has_preference = true;
+    out->is_pair = labeller->objective != NB_OBJECTIVE_SFT;
+    out->job_is_at_fault = out->is_pair && labeller->train_on == NB_TRAIN_ON_ALL;
+    if (out->job_is_at_fault)
+        return nb_fail(err, "DPO compares only the answers of a pair, so --train-on all cannot "
+                            "apply; give --train-on assistant, or --objective sft");
+    nb_labelled answers[2] = {0};
+    nb_tokens prompt = {0};
+    int count = out->is_pair ? 2 : 1;
+    bool is_chat = nb_shape_is_chat(row->shape);
+    bool ok = is_chat ? label_chat_answers(labeller, answers, count, row, err)
+                      : label_plain_answers(labeller, answers, count, &prompt, row, err);
+    out->job_is_at_fault = answers[NB_CHOSEN].job_is_at_fault;
+    if (out->is_pair) {
+        const nb_encoding both[] = {answers[NB_CHOSEN].encoding, answers[NB_REJECTED].encoding};
+        ok = ok && nb_join_pair(&out->encoding, both, is_chat ? NULL : &prompt,
+                                length_limit(labeller), row->answer_columns, err);
+        nb_encoding_free(&answers[NB_CHOSEN].encoding);
+        nb_encoding_free(&answers[NB_REJECTED].encoding);
+    } else {
+        out->encoding = answers[NB_CHOSEN].encoding;
+    }
+    nb_tokens_free(&prompt);
+    return ok;
+}
+
+/* -- Any row -- */
 
 static bool check_ids(const nb_labeller *labeller, const nb_tokens *tokens, const nb_row *row,
                       nb_error *err)
@@ -180,14 +254,24 @@ static bool check_ids(const nb_labeller *labeller, const nb_tokens *tokens, cons
 static bool label_by_shape(const nb_labeller *labeller, nb_labelled *out, const nb_row *row,
                            nb_error *err)
 {
+    bool has_preference = row->answers[NB_CHOSEN] != NULL, is_chat = nb_shape_is_chat(row->shape);
+    if (labeller->objective == NB_OBJECTIVE_DPO && !has_preference)
+        return nb_fail(err,
+                       "the row is no preference pair, which DPO needs; give it \"chosen\" and "
+                       "\"rejected\", or name them as in --columns chosen=NAME,rejected=NAME");
     if (row->shape == NB_SHAPE_TOKENS)
         return label_tokens(&out->encoding, row, err);
-    if (nb_shape_is_chat(row->shape))
-        return label_chat(labeller, out, row, err);
-    out->job_is_at_fault = labeller->end_token < 0;
+    out->job_is_at_fault = !is_chat && labeller->end_token < 0;
     if (out->job_is_at_fault)
         return nb_fail(err, "the model names no end token; set eos_token in tokenizer_config.json");
-    return label_plain(labeller, &out->encoding, row, err);
+    if (has_preference)
+        return label_preference(labeller, out, row, err);
+    if (is_chat)
+        return label_chat(labeller, out, row, err);
+    return label_plain(labeller, &out->encoding, nb_slice_of_json(row->prompt),
+                       nb_slice_of_json(row->text ? row->text : row->completion), row->text != NULL,
+                       err) ||
+           nb_fail_at(err, "%s", row->text ? "\"text\"" : "\"prompt\" and \"completion\"");
 }
 
 bool nb_row_needs_tokenizer(const nb_row *row)

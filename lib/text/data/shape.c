@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "text/chat/json_fields.h"
+#include "text/chat/messages.h"
 #include "text/data/known_columns.h"
 
 static const char *const chat_columns[] = {"messages", "conversations", "conversation"};
@@ -19,6 +20,11 @@ static const exchange exchanges[] = {
     {NB_SHAPE_QUESTION, "question", "answer"},  {NB_SHAPE_QUESTION, "question", "response"},
     {NB_SHAPE_QUESTION, "prompt", "response"},  {NB_SHAPE_QUESTION, "input", "output"},
 };
+
+/* The columns of a chosen and a rejected answer. */
+static const char *const pairs[][2] = {{"chosen", "rejected"},
+                                       {"chosen_response", "rejected_response"},
+                                       {"preferred_output", "non_preferred_output"}};
 
 static bool get(const json_t **value, nb_data_record *record, const char *name, json_type type,
                 nb_error *err)
@@ -152,19 +158,23 @@ static bool read_reasoning(nb_row *row, nb_data_record *record, nb_error *err)
     return true;
 }
 
+/* What a question may have beside it. */
+static bool read_background(nb_row *row, nb_data_record *record, nb_error *err)
+{
+    if (row->shape == NB_SHAPE_ALPACA && !get_optional_words(&row->context, record, "input", err))
+        return false;
+    return get_optional_words(&row->context, record, "context", err) &&
+           get_optional(&row->history, record, "history", err) && read_setting(row, record, err);
+}
+
 static bool read_exchange(nb_row *row, nb_data_record *record, const exchange *columns,
                           nb_error *err)
 {
     row->shape = columns->shape;
-    if (!get_words(&row->prompt, record, columns->question, err) ||
-        (!is_empty_cell(&row->completion, record, columns->answer) &&
-         !get_words(&row->completion, record, columns->answer, err)))
-        return false;
-    if (row->shape == NB_SHAPE_ALPACA && !get_optional_words(&row->context, record, "input", err))
-        return false;
-    return get_optional_words(&row->context, record, "context", err) &&
-           get_optional(&row->history, record, "history", err) &&
-           read_reasoning(row, record, err) && read_setting(row, record, err);
+    return get_words(&row->prompt, record, columns->question, err) &&
+           (is_empty_cell(&row->completion, record, columns->answer) ||
+            get_words(&row->completion, record, columns->answer, err)) &&
+           read_background(row, record, err) && read_reasoning(row, record, err);
 }
 
 static bool is_message_list(const json_t *value)
@@ -194,6 +204,135 @@ static bool read_text(nb_row *row, nb_data_record *record, nb_error *err)
     return is_empty_cell(&row->text, record, "text") ||
            get(&row->text, record, "text", JSON_STRING, err);
 }
+
+/* -- Preference pairs -- */
+
+/* A column of that name may also be a flag, a score or a blank. */
+static bool may_be_answer(const nb_data_record *record, const char *name)
+{
+    const nb_field *field = nb_data_record_field(record, name);
+    if (!field)
+        return false;
+    nb_slice text = {field->text, field->size};
+    if (record->has_cells)
+        return !nb_key_is_in(" 0 1 true false ", text);
+    return text.size > 2 && strchr("\"[{", text.text[0]);
+}
+
+/* NULL if it has none, or if --columns names another answer to learn. */
+static const char *const *find_pair_columns(const nb_data_record *record)
+{
+    for (size_t i = 0; i < record->count; i++)
+        if (record->fields[i].ours &&
+            nb_key_is_in(" answer response output completion ", nb_field_key(&record->fields[i])))
+            return NULL;
+    for (size_t i = 0; i < NB_COUNT(pairs); i++)
+        if (nb_data_record_has_field(record, pairs[i][NB_CHOSEN]) &&
+            nb_data_record_has_field(record, pairs[i][NB_REJECTED]) &&
+            (may_be_answer(record, pairs[i][NB_CHOSEN]) ||
+             may_be_answer(record, pairs[i][NB_REJECTED])))
+            return pairs[i];
+    return NULL;
+}
+
+static bool has_part(nb_slice string, const void *part)
+{
+    return nb_slice_find(string, *(const nb_slice *)part) != NULL;
+}
+
+/* The answers are whole chats. UltraFeedback repeats their question in a column. */
+static bool read_whole_chats(nb_row *row, nb_data_record *record, nb_error *err)
+{
+    static const char *const names[] = {"prompt", "question"};
+    row->shape = NB_SHAPE_MESSAGES;
+    for (size_t i = 0; i < NB_COUNT(names); i++) {
+        const json_t *question = NULL;
+        if (!get_optional(&question, record, names[i], err))
+            return false;
+        nb_slice text = nb_slice_trim(nb_slice_of_json(question));
+        if (text.size > 0 &&
+            !nb_json_any_string((json_t *)row->answers[NB_CHOSEN], has_part, &text))
+            return nb_fail(err,
+                           "\"%s\" would be lost, as \"%s\" is a whole chat without it; put it "
+                           "there, or pass over it with --columns ignore=%s",
+                           names[i], row->answer_columns[NB_CHOSEN], names[i]);
+    }
+    return read_setting(row, record, err);
+}
+
+/* OpenAI's "input" is an object with the chat and its tools. */
+static bool read_request(nb_row *row, const json_t *request, nb_data_record *record, nb_error *err)
+{
+    row->shape = NB_SHAPE_MESSAGES;
+    row->messages_column = "input";
+    row->messages = nb_json_member(request, "messages");
+    const json_t *tools = nb_json_member(request, "tools");
+    row->tools = nb_json_is_blank(tools) ? NULL : tools;
+    return row->messages ? read_setting(row, record, err)
+                         : nb_fail(err, "\"input\" has no \"messages\"; put the chat there");
+}
+
+/* As in TRL, three strings are plain text, and any message makes a chat. So does a system prompt.
+ */
+static bool read_prompt_of_pair(nb_row *row, nb_data_record *record, nb_error *err)
+{
+    if (!get_side(&row->prompt, record, "prompt", err) ||
+        !get_optional(&row->system, record, "system", err))
+        return false;
+    bool is_chat = row->system || is_message_list(row->prompt) ||
+                   !json_is_string(row->answers[NB_CHOSEN]) ||
+                   !json_is_string(row->answers[NB_REJECTED]);
+    row->shape = is_chat ? NB_SHAPE_CHAT_COMPLETION : NB_SHAPE_COMPLETION;
+    return !is_chat || read_setting(row, record, err);
+}
+
+static bool read_answers(nb_row *row, nb_data_record *record, const char *const *columns,
+                         nb_error *err)
+{
+    for (int i = NB_CHOSEN; i <= NB_REJECTED; i++) {
+        const json_t **answer = &row->answers[i];
+        row->answer_columns[i] = columns[i];
+        if (!get_side(answer, record, columns[i], err) && !json_is_object(*answer))
+            return false;
+    }
+    return true;
+}
+
+static bool read_pair(nb_row *row, nb_data_record *record, const char *const *columns,
+                      nb_error *err)
+{
+    if (!read_answers(row, record, columns, err))
+        return false;
+    bool is_whole = nb_message_is_prompt(json_array_get(row->answers[NB_CHOSEN], 0));
+    if (is_whole != nb_message_is_prompt(json_array_get(row->answers[NB_REJECTED], 0)))
+        return nb_fail(err,
+                       "only one of \"%s\" and \"%s\" starts with the prompt; write both alike",
+                       columns[NB_CHOSEN], columns[NB_REJECTED]);
+    if (is_whole)
+        return read_whole_chats(row, record, err);
+    for (size_t i = 0; i < NB_COUNT(chat_columns); i++)
+        if (nb_data_record_has_value(record, chat_columns[i]))
+            return read_messages(row, record, chat_columns[i], err);
+    if (nb_data_record_has_value(record, "prompt"))
+        return read_prompt_of_pair(row, record, err);
+    for (size_t i = 0; i < NB_COUNT(exchanges); i++) {
+        if (!nb_data_record_has_value(record, exchanges[i].question))
+            continue;
+        row->shape = exchanges[i].shape;
+        const json_t *question;
+        if (!get_words(&question, record, exchanges[i].question, err))
+            return json_is_object(question) && strcmp(exchanges[i].question, "input") == 0 &&
+                   read_request(row, question, record, err);
+        row->prompt = question;
+        return read_background(row, record, err);
+    }
+    row->shape = NB_SHAPE_COMPLETION;
+    return (json_is_string(row->answers[NB_CHOSEN]) && json_is_string(row->answers[NB_REJECTED])) ||
+           nb_fail(err, "\"%s\" and \"%s\" answer no prompt; add \"prompt\", or start both with it",
+                   columns[NB_CHOSEN], columns[NB_REJECTED]);
+}
+
+/* -- Choosing the shape -- */
 
 static bool refuse_unknown_keys(const nb_data_record *record, nb_error *err)
 {
@@ -252,6 +391,9 @@ static bool try_shapes(bool *ok, nb_row *row, nb_data_record *record, column_tes
 static bool read_first_shape(nb_row *row, nb_data_record *record, nb_error *err)
 {
     *row = (nb_row){0};
+    const char *const *pair = find_pair_columns(record);
+    if (pair && !nb_data_record_has_value(record, "input_ids"))
+        return read_pair(row, record, pair, err);
     bool ok = false;
     /* If values are missing, the later tries go by the columns alone, so that the message can name
      * the one that is empty. */

@@ -24,6 +24,8 @@ static inline bool nb_shape_is_chat(nb_row_shape shape)
 /* For a person: "ShareGPT". */
 const char *nb_shape_name(nb_row_shape shape);
 
+enum { NB_CHOSEN, NB_REJECTED };
+
 /* Borrows the record's values. Only its shape's fields are set. */
 typedef struct {
     nb_row_shape shape;
@@ -43,8 +45,13 @@ typedef struct {
     const json_t *tools;
     bool has_bare_tools; /* they may lack the {"type", "function"} around each */
     const json_t *variables;
+
+    /* Of a preference pair, which has no completion. Each is a string, a message or a list of them.
+     * They follow the messages or the prompt; without either, both start with the prompt. */
+    const json_t *answers[2];
+    const char *answer_columns[2];
 } nb_row;
 
-/* A record of several shapes takes the first of: tokens, completion, messages, question, text.
- * But a shape whose columns --columns names beats one that the record happens to have too. */
+/* A record of several shapes takes the first of: tokens, pair, completion, messages, question,
+ * text. But a shape whose columns --columns names beats one that the record happens to have too. */
 bool nb_row_recognize(nb_row *row, nb_data_record *record, nb_error *err);

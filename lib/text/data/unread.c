@@ -11,8 +11,8 @@
 
 static const char *const remedies[NB_HOLDS_COUNT] = {
     [NB_HOLDS_PREFERENCE] =
-        "is half of a preference pair, which cannot be trained as one; name what "
-        "to learn, as in --columns question=NAME,answer=chosen",
+        "is half of a preference pair; name both halves, as in --columns "
+        "chosen=NAME,rejected=NAME, name the one to learn, as in --columns answer=NAME",
     [NB_HOLDS_MEDIA] = "is not text, and only text can be trained on; remove the row",
     [NB_HOLDS_PROMPT] = "would be lost, as a row of this shape does not read it; put it into the "
                         "row's text, name the columns of a chat, as in --columns "

@@ -198,7 +198,9 @@ static save_id resume_from(const char *output)
     if (found.step == 0)
         return id;
     state_at(-1, 0);
-    ASSERT_OK(nb_checkpoints_load(&found, &config, adapter, moments, NULL, &err), err);
+    ASSERT_OK(nb_checkpoints_load(&found, &config, adapter, moments, NULL,
+                                  &(nb_reference_losses){0}, &err),
+              err);
     id.variant = moments[0] != value_at(id.step, 0, 0);
     bool equal = json_equal(found.job, job);
     for (int64_t i = 0; i < 2 * adapter->value_count; i++)
@@ -354,8 +356,9 @@ START_TEST(adapter_of_another_shape_is_refused)
     ASSERT_OK(nb_lora_set_targets(&lora, &config, NB_LIST("o_proj", "up_proj"), &err), err);
     nb_adapter *other = nb_adapter_zeroed(&lora, &config, &err);
     ck_assert_int_eq(other->value_count, adapter->value_count);
-    ASSERT_REFUSED(nb_checkpoints_load(&found, &config, other, moments, NULL, &err), err,
-                   "another rank or other targets");
+    ASSERT_REFUSED(
+        nb_checkpoints_load(&found, &config, other, moments, NULL, &(nb_reference_losses){0}, &err),
+        err, "another rank or other targets");
     nb_adapter_free(other);
     nb_found_checkpoint_free(&found);
 }

@@ -40,6 +40,8 @@ static bool change(const nb_setting *row)
     if (row->effect != NB_DECIDES_ADAPTER && row->effect != NB_DECIDES_LENGTH)
         return false;
     snprintf(key, sizeof key, "--%s", row->name);
+    /* Without data, only a stated objective tells what the job is. */
+    usual.rows.objective = row->is_of_dpo ? NB_OBJECTIVE_DPO : NB_OBJECTIVE_SFT;
     changed = usual;
     void *field = (char *)&changed + row->offset;
     if (nb_value_is_list(row->type)) {
@@ -51,6 +53,8 @@ static bool change(const nb_setting *row)
         text = (nb_short_text){"true"};
     else if (row->type == NB_VALUE_REAL)
         text = (nb_short_text){"0.25"};
+    else if (field == &changed.rows.objective)
+        text = (nb_short_text){"dpo"};
     else if (row->type == NB_VALUE_CHOICE)
         text = nb_choice_name(row->value,
                               !row->preset || nb_choice_find(row->value, row->preset) == 0);
@@ -194,12 +198,33 @@ START_TEST(a_checkpoint_of_the_first_release_keeps_its_hashes_and_its_id)
 }
 END_TEST
 
+START_TEST(a_setting_at_its_default_is_no_part_of_the_id_unless_the_first_release_had_it)
+{
+    nb_job *job = open_job(&usual);
+    json_t *fingerprint = nb_fingerprint_of_job(job);
+    json_t *settings = json_object_get(fingerprint, "settings");
+    nb_hash_text id = nb_fingerprint_id(fingerprint, &job->config);
+
+    json_object_set_new(settings, "--dpo-beta", json_real(0.2));
+    ck_assert_str_ne(nb_fingerprint_id(fingerprint, &job->config).text, id.text);
+    ck_assert_int_eq(json_object_del(settings, "--dpo-beta"), 0);
+    ck_assert_int_eq(json_object_del(settings, "--objective"), 0);
+    ck_assert_str_eq(nb_fingerprint_id(fingerprint, &job->config).text, id.text);
+    ck_assert_int_eq(json_object_del(settings, "--seed"), 0);
+    ck_assert_str_ne(nb_fingerprint_id(fingerprint, &job->config).text, id.text);
+    json_decref(fingerprint);
+    nb_job_free(job);
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, set_up, tear_down);
     tcase_add_test(tests, every_setting_that_decides_the_adapter_is_refused_by_name_when_changed);
     tcase_add_test(tests, every_setting_that_a_checkpoint_lacks_is_read_as_its_default);
     tcase_add_test(tests, every_setting_that_decides_the_adapter_is_recorded);
+    tcase_add_test(tests,
+                   a_setting_at_its_default_is_no_part_of_the_id_unless_the_first_release_had_it);
     tcase_add_test(tests, a_setting_of_a_later_nibble_is_refused);
     tcase_add_test(tests, a_hash_that_a_checkpoint_lacks_is_not_taken_as_equal);
     tcase_add_test(tests, a_checkpoint_of_the_first_release_keeps_its_hashes_and_its_id);

@@ -40,6 +40,12 @@ void nb_head_loss(const nb_pass *p, float gradient_scale)
     }
 }
 
+void nb_head_weigh_rows(const nb_pass *p)
+{
+    p->kernels->scale_rows(p->stream, nb_pass_rows(p, p->memory->dn),
+                           nb_pass_values(p, p->memory->inputs.target_weights));
+}
+
 void nb_head_next_logits(const nb_pass *p)
 {
     nb_linear head = {.parts = {{.weight = p->weights->head}}, .part_count = 1};

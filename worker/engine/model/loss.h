@@ -8,6 +8,10 @@
  * times `gradient_scale`. */
 void nb_head_loss(const nb_pass *p, float gradient_scale);
 
+/* For weights that follow from the losses: multiplies each row of memory->dn by that token's value
+ * in inputs.target_weights. */
+void nb_head_weigh_rows(const nb_pass *p);
+
 /* Fills memory->logits for the token that follows the last. */
 void nb_head_next_logits(const nb_pass *p);
 

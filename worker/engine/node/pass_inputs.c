@@ -122,6 +122,15 @@ void nb_upload_targets(nb_pass *pass, const nb_micro_batch *batch)
     free(labels);
 }
 
+void nb_upload_pair_weights(const nb_pass *pass, const nb_micro_batch *batch, const float *losses,
+                            const nb_dpo_step *dpo)
+{
+    float *weights = nb_alloc((size_t)batch->token_count, sizeof *weights);
+    nb_dpo_weigh(weights, batch, losses, dpo);
+    upload(pass, pass->memory->inputs.target_weights, weights, batch->token_count);
+    free(weights);
+}
+
 void nb_upload_dropout_keys(const nb_pass *pass, const nb_micro_batch *batch, int64_t step)
 {
     uint64_t step_key =

@@ -13,6 +13,9 @@ void nb_upload_positions(nb_pass *pass, const nb_micro_batch *batch);
 void nb_upload_piece_positions(nb_pass *pass, const nb_text_piece *piece);
 /* The targets' rows and labels, and when training their weights. */
 void nb_upload_targets(nb_pass *pass, const nb_micro_batch *batch);
+/* For a micro-batch of pairs, once its targets' losses are known: a weight for each token. */
+void nb_upload_pair_weights(const nb_pass *pass, const nb_micro_batch *batch, const float *losses,
+                            const nb_dpo_step *dpo);
 /* A token's key follows from the seed, the step, its example and its place there, so that its mask
  * is the same in whichever micro-batch it is. */
 void nb_upload_dropout_keys(const nb_pass *pass, const nb_micro_batch *batch, int64_t step);

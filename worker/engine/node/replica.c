@@ -210,6 +210,19 @@ bool nb_replica_end_run(nb_replica *replica, nb_error *err)
     return synchronize(replica, err);
 }
 
+/* A pair's weights follow from its losses, so here the device waits for the host. */
+static bool weigh_pairs(nb_replica *r, const nb_pass *pass, const nb_micro_batch *batch,
+                        nb_error *err)
+{
+    download(r, r->losses, r->memory.losses, pass->target_count);
+    nb_pacer_follow(r->pacer, r->step->pulse);
+    if (!r->kernels->synchronize(pass->stream, err))
+        return false;
+    nb_upload_pair_weights(pass, batch, r->losses, &r->step->dpo);
+    nb_head_weigh_rows(pass);
+    return true;
+}
+
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
                     nb_error *err)
 {
@@ -226,12 +239,15 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     int32_t gradient_fault = 0;
     nb_transformer_forward(&pass);
     replica->kernels->record(pass.stream, replica->forward_done);
-    nb_head_loss(&pass, (float)(1.0 / (double)step->target_count));
+    int64_t divisor = step->dpo.pair_count > 0 ? step->dpo.pair_count : step->target_count;
+    nb_head_loss(&pass, (float)(1.0 / (double)divisor));
     if (pass.training) {
         /* The listener must hear of the forward pass only once the device has done it. The loss is
          * enqueued first, so that the device has work while the listener runs. */
         replica->kernels->wait_on_host(pass.stream, replica->forward_done);
         replica->listener.on_backward(replica->listener.context);
+        if (batch->reference_losses && !weigh_pairs(replica, &pass, batch, err))
+            return false;
         nb_transformer_backward(&pass, nb_gradient_limit(step->micro_batch_count));
         download(replica, &gradient_fault, replica->memory.fault, 1);
     }
