@@ -63,6 +63,7 @@ lint: suites .venv/test/installed
 
 compare: nibble suites .venv/peer/installed
 	$(PEER) -m compare.mathematics.live
+	$(PEER) -m compare.preferences.live
 	$(PEER) -m compare.templates.live
 	$(PEER) -m compare.chats
 	$(PEER) -m compare.export
@@ -77,6 +78,7 @@ cute: suites .venv/cute/installed
 bench: nibble .venv/peer/installed
 	@$(INSTALL) bench
 	$(PEER) -m bench.side_by_side
+	$(PEER) -m bench.preferences
 
 bench-text: nibble .venv/peer/installed
 	$(PEER) -m bench.text

@@ -5,19 +5,33 @@
 #include "cli/view/page.h"
 #include "job/examples.h"
 
-static void print_example(const nb_dataset *dataset, int64_t index)
+static void print_tokens(nb_example example)
 {
-    nb_example example = nb_dataset_example(dataset, index);
-    printf("{\"row\": %" PRId64 ", ", example.row);
-    if (nb_objective_of(dataset) == NB_OBJECTIVE_DPO)
-        printf("\"answer\": \"%s\", ", index % 2 == NB_CHOSEN ? "chosen" : "rejected");
     fputs("\"input_ids\": [", stdout);
     for (int32_t i = 0; i < example.length; i++)
         printf("%s%d", i ? ", " : "", example.tokens[i]);
     fputs("], \"labels\": [", stdout);
     for (int32_t i = 0; i < example.length; i++)
         printf("%s%d", i ? ", " : "", example.is_target[i] ? example.tokens[i] : NB_NOT_TRAINED);
-    puts("]}");
+    putchar(']');
+}
+
+/* As rows that give the same examples or pairs again. */
+static void print_json(const nb_dataset *dataset)
+{
+    int32_t group_size = nb_dataset_group_size(dataset);
+    for (int64_t i = 0, count = nb_dataset_count(dataset).example_count; i < count;
+         i += group_size) {
+        nb_example example = nb_dataset_example(dataset, i);
+        printf("{\"row\": %" PRId64 ", %s", example.row, group_size == 2 ? "\"chosen\": {" : "");
+        print_tokens(example);
+        if (group_size == 2) {
+            fputs("}, \"rejected\": {", stdout);
+            print_tokens(nb_dataset_example(dataset, i + 1));
+            putchar('}');
+        }
+        puts("}");
+    }
 }
 
 static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
@@ -31,8 +45,7 @@ static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
             return false;
     }
     if (options->json)
-        for (int64_t i = 0, count = nb_dataset_count(dataset).example_count; i < count; i++)
-            print_example(dataset, i);
+        print_json(dataset);
     else
         nb_data_view_print(&(nb_data_view){.dataset = dataset,
                                            .held_out = held_out,

@@ -113,6 +113,8 @@ void nb_fuzz_set_up(void)
          "{'prompt': 'a', 'chosen': ' b', 'rejected': 'b a</s>'}\n"
          "{'chosen': 'a \\u00e9', 'rejected': 'a \\u00e8'}\n"
          "{'input': {'messages': [{'role': 'user'}]}, 'chosen': {}, 'rejected': 'a'}");
+    seed(JSONL, "{'chosen': {'input_ids': [1, 5], 'labels': [-100, 5]}, "
+                "'rejected': {'input_ids': [1, 6], 'labels': [-100, 6]}}");
     seed(CSV | SKIPS, "prompt,chosen,rejected\na,b,ab\na,'{`role`: `bot`, `value`: `b`}',a\n");
     seed(TXT, "text\tx\n'a' b\t'c\n");
     seed(TXT | GZIPPED, "ab, a\r\rb \n");

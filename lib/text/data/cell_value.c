@@ -57,7 +57,8 @@ json_t *nb_cell_value(nb_name cell, const char *column, nb_error *err)
     bool may_be_message = kind == NB_CELL_ANSWER && memchr(cell.text, '{', head_size);
     if (may_be_message || (kind != NB_CELL_TEXT && memchr(cell.text, '[', head_size))) {
         json_t *value = parse_list(cell, &problem);
-        if (is_message(json_array_get(value, 0)) || (may_be_message && is_message(value)))
+        if (is_message(json_array_get(value, 0)) ||
+            (may_be_message && (is_message(value) || json_object_get(value, "input_ids"))))
             return value;
         json_decref(value);
     }

@@ -59,17 +59,18 @@ static bool apply_labels(nb_encoding *out, const json_t *labels, nb_error *err)
     return true;
 }
 
-static bool label_tokens(nb_encoding *out, const nb_row *row, nb_error *err)
+/* `labels` may be NULL. */
+static bool label_tokens(nb_encoding *out, const json_t *ids, const json_t *labels, nb_error *err)
 {
-    for (size_t i = 0; i < json_array_size(row->input_ids); i++) {
-        const json_t *value = json_array_get(row->input_ids, i);
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const json_t *value = json_array_get(ids, i);
         json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
         if (id < 0 || id > INT32_MAX)
             return nb_fail(err, "\"input_ids\"[%zu] is not a token id; give whole numbers from 0",
                            i);
         push(out, (int32_t)id, true);
     }
-    return !row->labels || apply_labels(out, row->labels, err);
+    return !labels || apply_labels(out, labels, err);
 }
 
 static void drop_first_tokens(nb_encoding *out, size_t count)
@@ -182,6 +183,25 @@ static bool label_chat_answers(const nb_labeller *labeller, nb_labelled *answers
     return ok;
 }
 
+/* Likewise. */
+static bool label_token_answers(nb_labelled *answers, int count, const nb_row *row, nb_error *err)
+{
+    for (int i = 0; i < count; i++) {
+        const char *column = row->answer_columns[i];
+        const json_t *ids = json_object_get(row->answers[i], "input_ids");
+        const json_t *labels = json_object_get(row->answers[i], "labels");
+        if (!json_is_array(ids) || !json_is_array(labels))
+            return nb_fail(err, "\"%s\" lacks a list of \"input_ids\" or of \"labels\"; give both",
+                           column);
+        if (!label_tokens(&answers[i].encoding, ids, labels, err))
+            return nb_fail_at(err, "\"%s\"", column);
+    }
+    return count == 1 ||
+           nb_labels_make_pair(&answers[NB_CHOSEN].encoding, &answers[NB_REJECTED].encoding) ||
+           nb_fail(err, "the labels of a pair must be -100 for one prompt, which both answers "
+                        "share, and for nothing else; change them, or give text");
+}
+
 /* Likewise, and gives the tokens of the prompt alone. */
 static bool label_plain_answers(const nb_labeller *labeller, nb_labelled *answers, int count,
                                 nb_tokens *prompt_tokens, const nb_row *row, nb_error *err)
@@ -213,13 +233,17 @@ static bool label_preference(const nb_labeller *labeller, nb_labelled *out, cons
     nb_labelled answers[2] = {0};
     nb_tokens prompt = {0};
     int count = out->is_pair ? 2 : 1;
-    bool is_chat = nb_shape_is_chat(row->shape);
-    bool ok = is_chat ? label_chat_answers(labeller, answers, count, row, err)
-                      : label_plain_answers(labeller, answers, count, &prompt, row, err);
+    bool is_plain = row->shape == NB_SHAPE_COMPLETION, ok;
+    if (is_plain)
+        ok = label_plain_answers(labeller, answers, count, &prompt, row, err);
+    else if (row->shape == NB_SHAPE_TOKENS)
+        ok = label_token_answers(answers, count, row, err);
+    else
+        ok = label_chat_answers(labeller, answers, count, row, err);
     out->job_is_at_fault = answers[NB_CHOSEN].job_is_at_fault;
     if (out->is_pair) {
         const nb_encoding both[] = {answers[NB_CHOSEN].encoding, answers[NB_REJECTED].encoding};
-        ok = ok && nb_join_pair(&out->encoding, both, is_chat ? NULL : &prompt,
+        ok = ok && nb_join_pair(&out->encoding, both, is_plain ? &prompt : NULL,
                                 length_limit(labeller), row->answer_columns, err);
         nb_encoding_free(&answers[NB_CHOSEN].encoding);
         nb_encoding_free(&answers[NB_REJECTED].encoding);
@@ -260,7 +284,8 @@ static bool label_by_shape(const nb_labeller *labeller, nb_labelled *out, const 
                        "the row is no preference pair, which DPO needs; give it \"chosen\" and "
                        "\"rejected\", or name them as in --columns chosen=NAME,rejected=NAME");
     if (row->shape == NB_SHAPE_TOKENS)
-        return label_tokens(&out->encoding, row, err);
+        return has_preference ? label_preference(labeller, out, row, err)
+                              : label_tokens(&out->encoding, row->input_ids, row->labels, err);
     out->job_is_at_fault = !is_chat && labeller->end_token < 0;
     if (out->job_is_at_fault)
         return nb_fail(err, "the model names no end token; set eos_token in tokenizer_config.json");

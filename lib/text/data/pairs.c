@@ -33,6 +33,19 @@ static size_t count_shared_tokens(const nb_tokens *a, const nb_tokens *b)
     return count;
 }
 
+bool nb_labels_make_pair(const nb_encoding *chosen, const nb_encoding *rejected)
+{
+    size_t prompt_count = 0, shared_count = count_shared_tokens(&chosen->tokens, &rejected->tokens);
+    while (prompt_count < shared_count && !chosen->is_target.data[prompt_count])
+        prompt_count++;
+    const nb_buffer *marks[] = {&chosen->is_target, &rejected->is_target};
+    for (size_t side = 0; side < NB_COUNT(marks); side++)
+        for (size_t i = 1; i < marks[side]->size; i++) /* the first is never a target */
+            if (marks[side]->data[i] != (i >= prompt_count))
+                return false;
+    return true;
+}
+
 /* Lowers *start to the answer's first target. */
 static bool find_start(size_t *start, const nb_encoding *answer, const char *column, nb_error *err)
 {

@@ -7,6 +7,9 @@
  * character, and a space before their first difference. */
 nb_slice nb_take_shared_prompt(nb_slice texts[2]);
 
+/* Whether two examples start with the same tokens that are no targets, and have no such others. */
+bool nb_labels_make_pair(const nb_encoding *chosen, const nb_encoding *rejected);
+
 /* Makes an empty `out` of the chosen answer's example and then the rejected one's. All their tokens
  * are targets from one place on: the first at which either had a target, or differs from the other
  * or from `prompt`, which may be NULL. Refuses answers that leave nothing to compare within

@@ -237,6 +237,15 @@ const json_t *nb_data_record_value(nb_data_record *record, const char *name, nb_
     return field->value;
 }
 
+const json_t *nb_data_record_structure(nb_data_record *record, const char *name, nb_error *err)
+{
+    const nb_field *rival;
+    nb_field *field = find_field(record, name, &rival);
+    if (record->has_cells && field && !rival && !field->value)
+        field->value = nb_cell_list((nb_name){field->text, field->size});
+    return nb_data_record_value(record, name, err);
+}
+
 json_t *nb_data_record_parse_field(const nb_data_record *record, const nb_field *field)
 {
     nb_error ignored;

@@ -48,6 +48,9 @@ const nb_field *nb_data_record_field(const nb_data_record *record, const char *n
 /* A value that the record owns. Refuses one that is absent, empty in that sense, or broken. */
 const json_t *nb_data_record_value(nb_data_record *record, const char *name, nb_error *err);
 
+/* The same, but a table's cell is read as a list or an object if it spells one. */
+const json_t *nb_data_record_structure(nb_data_record *record, const char *name, nb_error *err);
+
 /* An empty string that the record owns, if the table has that column and its cell is empty. */
 const json_t *nb_data_record_empty_cell(nb_data_record *record, const char *name);
 

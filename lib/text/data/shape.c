@@ -25,6 +25,7 @@ static const exchange exchanges[] = {
 static const char *const pairs[][2] = {{"chosen", "rejected"},
                                        {"chosen_response", "rejected_response"},
                                        {"preferred_output", "non_preferred_output"}};
+enum { OPENAI_PAIR = 2 };
 
 static bool get(const json_t **value, nb_data_record *record, const char *name, json_type type,
                 nb_error *err)
@@ -261,8 +262,11 @@ static bool read_whole_chats(nb_row *row, nb_data_record *record, nb_error *err)
 }
 
 /* OpenAI's "input" is an object with the chat and its tools. */
-static bool read_request(nb_row *row, const json_t *request, nb_data_record *record, nb_error *err)
+static bool read_request(nb_row *row, nb_data_record *record, nb_error *err)
 {
+    const json_t *request = nb_data_record_structure(record, "input", err);
+    if (!request)
+        return false;
     row->shape = NB_SHAPE_MESSAGES;
     row->messages_column = "input";
     row->messages = nb_json_member(request, "messages");
@@ -303,6 +307,10 @@ static bool read_pair(nb_row *row, nb_data_record *record, const char *const *co
 {
     if (!read_answers(row, record, columns, err))
         return false;
+    if (json_object_get(row->answers[NB_CHOSEN], "input_ids")) {
+        row->shape = NB_SHAPE_TOKENS;
+        return true;
+    }
     bool is_whole = nb_message_is_prompt(json_array_get(row->answers[NB_CHOSEN], 0));
     if (is_whole != nb_message_is_prompt(json_array_get(row->answers[NB_REJECTED], 0)))
         return nb_fail(err,
@@ -313,18 +321,16 @@ static bool read_pair(nb_row *row, nb_data_record *record, const char *const *co
     for (size_t i = 0; i < NB_COUNT(chat_columns); i++)
         if (nb_data_record_has_value(record, chat_columns[i]))
             return read_messages(row, record, chat_columns[i], err);
+    if (columns == pairs[OPENAI_PAIR] && nb_data_record_has_value(record, "input"))
+        return read_request(row, record, err);
     if (nb_data_record_has_value(record, "prompt"))
         return read_prompt_of_pair(row, record, err);
     for (size_t i = 0; i < NB_COUNT(exchanges); i++) {
         if (!nb_data_record_has_value(record, exchanges[i].question))
             continue;
         row->shape = exchanges[i].shape;
-        const json_t *question;
-        if (!get_words(&question, record, exchanges[i].question, err))
-            return json_is_object(question) && strcmp(exchanges[i].question, "input") == 0 &&
-                   read_request(row, question, record, err);
-        row->prompt = question;
-        return read_background(row, record, err);
+        return get_words(&row->prompt, record, exchanges[i].question, err) &&
+               read_background(row, record, err);
     }
     row->shape = NB_SHAPE_COMPLETION;
     return (json_is_string(row->answers[NB_CHOSEN]) && json_is_string(row->answers[NB_REJECTED])) ||

@@ -47,7 +47,8 @@ typedef struct {
     const json_t *variables;
 
     /* Of a preference pair, which has no completion. Each is a string, a message or a list of them.
-     * They follow the messages or the prompt; without either, both start with the prompt. */
+     * They follow the messages or the prompt; without either, both start with the prompt. In
+     * the shape of tokens, each should be an object with "input_ids" and "labels". */
     const json_t *answers[2];
     const char *answer_columns[2];
 } nb_row;

@@ -1,3 +1,4 @@
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/buffer.h"
@@ -57,7 +58,7 @@ START_TEST(a_micro_batch_that_could_index_out_of_bounds_is_refused)
     int64_t ids[] = {7, 8};
     float weights[] = {1, -2, 0.5F}, losses[3];
     nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
-    nb_grant grant = {.micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses},
+    nb_grant grant = {.micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses, NULL},
                       .target_count = 3,
                       .micro_batch_count = 1};
     nb_grant_message message;
@@ -79,6 +80,40 @@ START_TEST(a_micro_batch_that_could_index_out_of_bounds_is_refused)
     message.micro_batch.n_weights -= _i == 9;
     ASSERT_REFUSED(nb_grant_from_message(&copy, &message.reply, limits, 6, &err), err,
                    "micro-batch");
+}
+END_TEST
+
+START_TEST(pairs_that_could_not_be_weighed_are_refused)
+{
+    int32_t tokens[] = {1, 2, 3, 1, 5}, lengths[] = {3, 2};
+    uint8_t is_target[] = {0, 1, 1, 0, 1};
+    int64_t ids[] = {6, 7};
+    float references[] = {4, 2.5F}, weights[] = {1, 1, 1};
+    nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
+    nb_grant grant = {
+        .micro_batch = {5, 2, tokens, is_target, lengths, ids, NULL, NULL, references},
+        .target_count = 3,
+        .micro_batch_count = 1,
+        .dpo = {{NB_DPO_IPO, 0.25, 0.5}, .pair_count = 1, .chosen_target_count = 2}};
+    nb_grant_message message;
+    nb_grant_message_make(&message, &grant);
+    nb_error err;
+    nb_grant copy;
+    ASSERT_OK(nb_grant_from_message(&copy, &message.reply, limits, 6, &err), err);
+    ck_assert(copy.micro_batch.reference_losses[1] == 2.5F && copy.dpo.settings.beta == 0.25);
+    nb_micro_batch_free(&copy.micro_batch);
+
+    references[0] = _i == 0 ? INFINITY : 4;
+    is_target[4] = _i != 1;
+    message.micro_batch.n_reference_losses -= _i == 2;
+    message.micro_batch.weights = weights;
+    message.micro_batch.n_weights = _i == 3 ? 3 : 0;
+    message.step.dpo = _i == 4 ? NULL : &message.dpo;
+    message.dpo.beta = _i == 5 ? 0 : 0.25;
+    message.dpo.pair_count = _i != 6;
+    message.dpo.loss += _i == 7 ? 2 : 0;
+    ASSERT_REFUSED(nb_grant_from_message(&copy, &message.reply, limits, 6, &err), err,
+                   _i < 4 ? "not unweighted pairs" : "malformed lease");
 }
 END_TEST
 
@@ -127,6 +162,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, values_of_every_width_come_back_exactly);
     tcase_add_loop_test(tests, a_sum_that_would_wrap_is_reported, 0, 2);
     tcase_add_loop_test(tests, a_micro_batch_that_could_index_out_of_bounds_is_refused, 0, 10);
+    tcase_add_loop_test(tests, pairs_that_could_not_be_weighed_are_refused, 0, 8);
     tcase_add_loop_test(tests, the_largest_lease_fits_a_message_and_can_be_parsed, 0, 2);
     tcase_add_loop_test(tests, a_few_unknown_fields_pass_but_a_flood_of_them_does_not, 0, 2);
 }

@@ -1,0 +1,78 @@
+"""TRL's side of the benchmark of DPO: DPOTrainer, set for speed.
+
+It has no recomputation and a fused AdamW, and no pair needs padding. The reference is computed in
+each step, as nibble computes it in a first epoch. It writes `tokens` and `seconds` for each step.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bench.peer import DTYPES, load_model
+from compare.preferences.peer import make_trainer
+from support.data import read_rows
+
+
+class StepTimer(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self, path: Path, step_tokens: int) -> None:
+        self._path = path
+        self._step_tokens = step_tokens
+        self._start_s = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start_s = time.monotonic()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        line = {"tokens": self._step_tokens, "seconds": time.monotonic() - self._start_s}
+        with self._path.open("a") as metrics:
+            print(json.dumps(line), file=metrics)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("--model", "--data", "--output"):
+        parser.add_argument(name, type=Path, required=True)
+    for name in ("--lora-r", "--batch-size", "--threads"):
+        parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--precision", choices=DTYPES, required=True)
+    parser.add_argument("--compile", action="store_true")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    torch.set_num_threads(arguments.threads)
+    model = load_model(arguments.model, DTYPES[arguments.precision], arguments.lora_r)
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer = make_trainer(
+            model,
+            arguments.model,
+            read_rows(arguments.data),
+            scratch,
+            per_device_train_batch_size=arguments.batch_size,
+            num_train_epochs=1,
+            learning_rate=1e-5,
+            optim="adamw_torch_fused",
+            torch_compile=arguments.compile,
+        )
+        # TRL makes the adapter of a quantized base bf16, which costs casts in an fp32 model.
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(DTYPES[arguments.precision])
+        batch = trainer.data_collator(list(trainer.train_dataset.take(arguments.batch_size)))
+        assert batch["attention_mask"].all()
+        arguments.output.mkdir()
+        trainer.add_callback(
+            StepTimer(arguments.output / "metrics.jsonl", batch["input_ids"].numel())
+        )
+        trainer.train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""DPO in nibble and in TRL: the steps, the evaluation, and the tokens of each shape of row."""
