@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench import side_by_side
 from bench.shapes import SMOLLM2_135M
-from bench.side_by_side import KEEP_FREED_MEMORY, PEERS, RANK, THREADS, Case, Options, Run, Targets
+from bench.side_by_side import KEEP_FREED_MEMORY, RANK, THREADS, Case, Options, Run, Targets
 from support import draws, tokenizer
 from support.data import Row, write_rows
 from support.processes import Process
@@ -20,6 +20,9 @@ from support.program import ROOT, Nibble, Output, flags
 PROMPT_TOKENS = 128
 ANSWER_TOKENS = 128  # with the end token
 TARGETS = Targets(least_speed=2, most_memory=1 / 3)
+# The first has TRL's default of gradient checkpointing, and the least memory. The others are as in
+# side_by_side.py.
+PEERS = ("recomputing", *side_by_side.PEERS)
 # A row is a pair.
 CASE = Case(
     "SmolLM2-135M",
@@ -68,9 +71,9 @@ def start_trl(peer: str, keep: Path, scratch: Path, options: Options) -> Process
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": str(THREADS),
         "TORCHINDUCTOR_CACHE_DIR": str(keep / "compiled"),
-        **({} if peer == "plain" else KEEP_FREED_MEMORY),
+        **({} if peer in ("recomputing", "plain") else KEEP_FREED_MEMORY),
     }
-    words = flags({**options, "compile": peer == "compiled"})
+    words = flags({**options, "compile": peer == "compiled", "recompute": peer == "recomputing"})
     command = [sys.executable, "-m", "bench.preferences_peer", *words]
     return Process(command, environment, scratch, options["output"])
 
@@ -99,7 +102,9 @@ def report(case: Case, runs: dict[str, list[Run]]) -> bool:
     speed_ratio = speed.pop("nibble") / max(speed.values())
     memory_ratio = memory.pop("nibble") / min(memory.values())
     print(f"\nSpeed:  {speed_ratio:.2f} times the fastest TRL's (at least {TARGETS.least_speed})")
-    print(f"Memory: {memory_ratio:.3f} times the smallest TRL's (at most {TARGETS.most_memory:.3f})")
+    print(
+        f"Memory: {memory_ratio:.3f} times the smallest TRL's (at most {TARGETS.most_memory:.3f})"
+    )
     return speed_ratio >= TARGETS.least_speed and memory_ratio <= TARGETS.most_memory
 
 

@@ -1,7 +1,7 @@
 """TRL's side of the benchmark of DPO: DPOTrainer, set for speed.
 
-It has no recomputation and a fused AdamW, and no pair needs padding. The reference is computed in
-each step, as nibble computes it in a first epoch. It writes `tokens` and `seconds` for each step.
+It has a fused AdamW, no recomputation unless asked, and no padding. It computes the reference in
+each step, as nibble does in a first epoch. It writes `tokens` and `seconds` for each step.
 """
 
 import argparse
@@ -41,7 +41,8 @@ def parse_arguments() -> argparse.Namespace:
     for name in ("--lora-r", "--batch-size", "--threads"):
         parser.add_argument(name, type=int, required=True)
     parser.add_argument("--precision", choices=DTYPES, required=True)
-    parser.add_argument("--compile", action="store_true")
+    for name in ("--compile", "--recompute"):
+        parser.add_argument(name, action="store_true")
     return parser.parse_args()
 
 
@@ -60,11 +61,8 @@ def main() -> None:
             learning_rate=1e-5,
             optim="adamw_torch_fused",
             torch_compile=arguments.compile,
+            gradient_checkpointing=arguments.recompute,
         )
-        # TRL makes the adapter of a quantized base bf16, which costs casts in an fp32 model.
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.to(DTYPES[arguments.precision])
         batch = trainer.data_collator(list(trainer.train_dataset.take(arguments.batch_size)))
         assert batch["attention_mask"].all()
         arguments.output.mkdir()
