@@ -124,9 +124,7 @@ bool nb_job_prepare_references(nb_job *job, nb_error *err)
                nb_fail(err, "the checkpoint lacks the reference losses of this data; remove its "
                             "folder to resume from an earlier one");
     float *values = nb_try_alloc((size_t)count, sizeof *values, "the reference losses", err);
-    pthread_mutex_lock(&job->state_lock);
     job->references = (nb_reference_losses){values, values ? count : 0};
-    pthread_mutex_unlock(&job->state_lock);
     return values && nb_job_keep_reference(job, err);
 }
 
@@ -217,12 +215,9 @@ static bool copy_state(nb_job_snapshot *to, nb_job *job, nb_snapshot_kind kind)
                2 * size_bytes);
     if (to->best_values)
         memcpy(to->best_values, job->best_values, size_bytes);
-    if (kind == NB_SNAPSHOT_WHOLE && job->references.values) {
-        to->references.count = job->references.count;
-        to->references.values = nb_alloc((size_t)job->references.count, sizeof(float));
+    if (to->references.values)
         memcpy(to->references.values, job->references.values,
-               (size_t)job->references.count * sizeof(float));
-    }
+               (size_t)to->references.count * sizeof(float));
     return !job->spoilt || held || kind == NB_SNAPSHOT_BEST;
 }
 
@@ -231,7 +226,9 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
 {
     size_t count = (size_t)job->adapter->value_count;
     bool is_whole = kind == NB_SNAPSHOT_WHOLE, with_best = is_whole && job->best_values;
-    float *values = nb_try_alloc((is_whole ? 3U + with_best : 1) * count, sizeof *values,
+    size_t own_count = (is_whole ? 3U + with_best : 1) * count;
+    int64_t reference_count = is_whole ? job->references.count : 0;
+    float *values = nb_try_alloc(own_count + (size_t)reference_count, sizeof *values,
                                  "a copy of the adapter", err);
     if (!values)
         return false;
@@ -239,6 +236,7 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
         .adapter = *job->adapter,
         .moments = is_whole ? values + count : NULL,
         .best_values = with_best ? values + 3 * count : NULL,
+        .references = {reference_count > 0 ? values + own_count : NULL, reference_count},
     };
     snapshot->adapter.values = values;
 
@@ -253,6 +251,5 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
 void nb_job_snapshot_free(nb_job_snapshot *snapshot)
 {
     free(snapshot->adapter.values);
-    free(snapshot->references.values);
     *snapshot = (nb_job_snapshot){0};
 }

@@ -13,7 +13,7 @@ from compare.mathematics.outcome import past_tolerance
 from compare.preferences import outcome
 from compare.preferences.cases import CASES, CUDA_CASE
 from support.adapters import Adapter
-from support.checkpoints import Checkpoint, tiny_config
+from support.checkpoints import FAMILIES, Checkpoint, generate_weights, tiny_config
 from support.client import Contribution, hash_of, pb
 from support.data import token_rows, write_rows
 from support.emulator import emulated_gpus
@@ -88,6 +88,20 @@ def test_the_first_step_starts_exactly_at_the_reference(finished):
     assert finished.column("step") == list(range(1, STEP_COUNT + 1))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_starts_exactly_at_its_reference(nibble, job, tmp_path, family):
+    config = tiny_config(family)
+    output = nibble.train(
+        model=Checkpoint(config).write(tmp_path / "model"),
+        init_adapter=Adapter().write(tmp_path / "adapter", config),
+        data=job["data"],
+        max_steps=1,
+        **ONE_THREAD,
+    )
+
+    assert output.column("loss") == [math.log(2)]
+
+
 @pytest.mark.parametrize(
     "fleet", [{"workers": 3, "audit": 1, "threads": 1}, {"devices": 2, "threads": 4}], ids=str
 )
@@ -127,6 +141,26 @@ def test_a_skipped_line_takes_both_answers_with_it(nibble, job, tmp_path):
     assert result_of(skipped) == result_of(without)
     record = json.loads((skipped.folder / "nibble.json").read_text())
     assert [skip["line"] for skip in record["course"]["skipped_lines"]] == [2]
+
+
+def test_a_pair_that_is_not_finite_is_named_once_and_can_be_skipped(nibble, tmp_path):
+    weights = generate_weights(tiny_config())
+    weights["model.embed_tokens.weight"][ord("#")] = 3e38
+    pairs = text_pairs(4)
+    pairs[2]["rejected"] += "#"
+    options = {
+        "model": Checkpoint(tiny_config()).write(tmp_path / "model", weights),
+        "data": write_rows(tmp_path / "data.jsonl", pairs),
+        "max_steps": 2,
+        "output": tmp_path / "output",
+        **ONE_THREAD,
+    }
+
+    message = error_line(nibble.run("train", status=1, **options))
+
+    assert message.startswith("step 1, data line 3: the loss is not finite")
+    assert message.endswith(f"--skip-lines {options['data']}:3")
+    nibble.train(**options, skip_lines=f"{options['data']}:3")
 
 
 # -- What the server asks of its workers --
