@@ -1,4 +1,4 @@
-"""Preference data as people have it. What TRL takes is held to its tokens, and the rest to those."""
+"""Preference data as people have it. Every shape is held to the tokens that TRL makes."""
 
 import csv
 import io
@@ -151,9 +151,15 @@ def test_sft_trains_on_the_chosen_answer_alone(rows):
     assert trained == [*chosen, " not here.<|end|>", "b<|over|>", "a<|over|>"]
 
 
-@pytest.mark.parametrize("flags", [(True, False), (1, 0), ("", "")], ids=str)
+@pytest.mark.parametrize("flags", [(True, False), (1, 0), ("true", "false"), ("", "")], ids=str)
 def test_flags_of_those_names_make_no_pair(rows, flags):
     assert rows.trained({**PLAIN_ROW, "chosen": flags[0], "rejected": flags[1]}) == ["a<|over|>"]
+
+
+def test_such_words_are_answers_in_a_row_that_has_no_other(rows):
+    assert rows.trained("question,chosen,rejected\nq,true,false\n", objective="sft") == [
+        "true<|over|>"
+    ]
 
 
 def tokens(ids, prompt_length):

@@ -208,18 +208,6 @@ static bool read_text(nb_row *row, nb_data_record *record, nb_error *err)
 
 /* -- Preference pairs -- */
 
-/* A column of that name may also be a flag, a score or a blank. */
-static bool may_be_answer(const nb_data_record *record, const char *name)
-{
-    const nb_field *field = nb_data_record_field(record, name);
-    if (!field)
-        return false;
-    nb_slice text = {field->text, field->size};
-    if (record->has_cells)
-        return !nb_key_is_in(" 0 1 true false ", text);
-    return text.size > 2 && strchr("\"[{", text.text[0]);
-}
-
 /* NULL if it has none, or if --columns names another answer to learn. */
 static const char *const *find_pair_columns(const nb_data_record *record)
 {
@@ -229,11 +217,23 @@ static const char *const *find_pair_columns(const nb_data_record *record)
             return NULL;
     for (size_t i = 0; i < NB_COUNT(pairs); i++)
         if (nb_data_record_has_field(record, pairs[i][NB_CHOSEN]) &&
-            nb_data_record_has_field(record, pairs[i][NB_REJECTED]) &&
-            (may_be_answer(record, pairs[i][NB_CHOSEN]) ||
-             may_be_answer(record, pairs[i][NB_REJECTED])))
+            nb_data_record_has_field(record, pairs[i][NB_REJECTED]))
             return pairs[i];
     return NULL;
+}
+
+/* Whether the column holds no more than a flag, a score or a blank. */
+static bool is_note(const nb_data_record *record, const char *name)
+{
+    const nb_field *field = nb_data_record_field(record, name);
+    if (!field)
+        return true;
+    nb_slice text = {field->text, field->size};
+    if (!record->has_cells && text.text[0] == '"')
+        text = (nb_slice){text.text + 1, text.size - 2};
+    else if (!record->has_cells && !strchr("[{", text.text[0]))
+        return true;
+    return text.size == 0 || nb_is_mere_setting(text) || nb_key_is_in(" 0 1 ", text);
 }
 
 static bool has_part(nb_slice string, const void *part)
@@ -398,7 +398,8 @@ static bool read_first_shape(nb_row *row, nb_data_record *record, nb_error *err)
 {
     *row = (nb_row){0};
     const char *const *pair = find_pair_columns(record);
-    if (pair && !nb_data_record_has_value(record, "input_ids"))
+    bool are_notes = pair && is_note(record, pair[NB_CHOSEN]) && is_note(record, pair[NB_REJECTED]);
+    if (pair && !are_notes && !nb_data_record_has_value(record, "input_ids"))
         return read_pair(row, record, pair, err);
     bool ok = false;
     /* If values are missing, the later tries go by the columns alone, so that the message can name
@@ -406,7 +407,7 @@ static bool read_first_shape(nb_row *row, nb_data_record *record, nb_error *err)
     if (!try_shapes(&ok, row, record, nb_data_record_has_value, nb_data_record_has_value, err) &&
         !try_shapes(&ok, row, record, nb_data_record_has_value, nb_data_record_has_field, err) &&
         !try_shapes(&ok, row, record, nb_data_record_has_field, nb_data_record_has_field, err))
-        return refuse_unknown_keys(record, err);
+        return pair ? read_pair(row, record, pair, err) : refuse_unknown_keys(record, err);
     return ok;
 }
 

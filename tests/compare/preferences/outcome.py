@@ -26,8 +26,8 @@ def _tolerances(supervised: Mapping[str, float], margin: float) -> dict[str, flo
 # sigmoid loss by about as much, relatively, so the two have one tolerance.
 TOLERANCES = _tolerances(outcome.TOLERANCES, outcome.TOLERANCES["loss"])
 REAL_TOLERANCES = _tolerances({"loss": 1e-3, "grad_norm": 5e-3}, 1e-3)
-# In bf16 a target's loss is off by about 0.02, and a margin is beta times a signed sum of some 30 of
-# them. That may tip a pair whose rewards nearly tie, so no accuracy is held to.
+# In bf16 a target's loss is off by about 0.02, and a margin is beta times a signed sum of some 30
+# of them. That may tip a pair whose rewards nearly tie, so no accuracy is held to.
 BF16_TOLERANCES = {
     "loss": 1e-2,
     "grad_norm": outcome.BF16_TOLERANCES["grad_norm"],
