@@ -111,6 +111,7 @@ ROWS: dict[str, Row] = {
     "text-with-its-end": {"prompt": "Yes?", "chosen": " No<|end|>", "rejected": " Yes"},
     "text-cut": {"prompt": "Count:", "chosen": " one" * 200, "rejected": " none"},
     "text-implicit": {"chosen": "The moon is not here.", "rejected": "The moon is there."},
+    "text-implicit-after-a-space": {"chosen": "The sum is 4", "rejected": "The sum is 5"},
     "text-implicit-in-a-word": {"chosen": "Take the café", "rejected": "Take the cafè, then"},
     "text-implicit-longer": {"chosen": "It is not at home", "rejected": "It is not"},
     "chat": {"prompt": [SYSTEM, *EARLIER, QUESTION], "chosen": [GOOD], "rejected": [BAD]},
