@@ -22,6 +22,7 @@ nb_culprits nb_culprits_of(const nb_open_step *step, uint32_t micro_batch,
     const nb_micro_batch *batch = &step->batch->micro_batches[micro_batch];
     nb_culprits all = {.step = step}, blamed = all;
     int32_t group_size = nb_dataset_group_size(step->dataset);
+    /* A pair is named once, for a fault in either answer. */
     size_t next = 0, faulty_count = report ? report->n_faulty_examples : 0;
     for (int32_t i = 0; i < batch->example_count; i += group_size) {
         bool is_faulty = false;

@@ -170,6 +170,7 @@ BAD_ROWS = {
     "are the same;": {"prompt": [QUESTION], "chosen": [GOOD], "rejected": GOOD["content"]},
     "cut to 200 tokens": {"prompt": "a", "chosen": "1" * 300, "rejected": "1" * 300 + "2"},
     "raise --max-length above 300": {"prompt": "1" * 300, "chosen": "2", "rejected": "3"},
+    "no room for the answers": {"prompt": [*EARLIER * 30, QUESTION], **ANSWERS},
     '"rejected" is empty': {"prompt": [QUESTION], "chosen": "a", "rejected": " "},
     '"rejected" is null': {"prompt": "q", "chosen": "a", "rejected": None},
     "the same prompt": {"chosen": [QUESTION, GOOD], "rejected": [EARLIER[0], BAD]},

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "base/wording.h"
+#include "text/chat/answer.h"
 #include "text/data/conversation.h"
 #include "text/data/pairs.h"
 
@@ -178,6 +179,15 @@ static bool label_chat_answers(const nb_labeller *labeller, nb_labelled *answers
     for (int i = 0; ok && i < count; i++)
         ok = label_conversation(labeller, &answers[i], &conversations[i], err) ||
              (!answers[i].job_is_at_fault && nb_fail_at(err, "\"%s\"", row->answer_columns[i]));
+    /* In a long chat, an answer beyond the cut is not even looked for. */
+    const json_t *messages = conversations[NB_CHOSEN].messages;
+    if (ok && count == 2 && answers[NB_CHOSEN].encoding.tokens.count == 0 &&
+        answers[NB_REJECTED].encoding.tokens.count == 0 &&
+        !nb_answer_is_empty(json_array_get(messages, json_array_size(messages) - 1)))
+        ok = nb_fail(err,
+                     "the prompt leaves no room for the answers within %zu tokens; raise "
+                     "--max-length, or remove the row",
+                     length_limit(labeller));
     nb_conversation_free(&conversations[NB_CHOSEN]);
     nb_conversation_free(&conversations[NB_REJECTED]);
     return ok;
