@@ -40,7 +40,7 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_optio
     nb_dataset_counts counts = nb_dataset_count(dataset);
     f->group_size = nb_dataset_group_size(dataset);
     f->step_example_count =
-        (int32_t)NB_MIN(f->group_size * packing.batch_size, counts.example_count);
+        (int32_t)NB_MIN((int64_t)f->group_size * packing.batch_size, counts.example_count);
     f->mean_example_tokens = (double)counts.token_count / (double)counts.example_count;
     nb_batch_free(&first);
     nb_batcher_free(batcher);
