@@ -396,7 +396,8 @@ START_TEST(peft_has_the_expert_fastest_and_gpt_oss_interleaved)
     ck_assert_str_eq(b->name.text, NB_PEFT_PREFIX LAYER "mlp.experts.base_layer.lora_B.weight");
     float *peft = nb_adapter_peft_values(adapter, b);
     /* PEFT's [output 5, rank 2, expert 1] is of that expert's third row of up. */
-    ck_assert_float_eq(peft[(5 * 3 + 2) * E + 1], adapter->values[b->offset + (3 * F + 2) * 3 + 2]);
+    ck_assert_float_eq(peft[(5 * 3 + 2) * E + 1],
+                       adapter->values[b->offset + (3 * F + 2) * b->cols + 2]);
     free(peft);
     nb_adapter_free(adapter);
 }
