@@ -75,7 +75,8 @@ static bool download(result *r, nb_client *client, nb_error *err)
     if (nb_call_finish(call, err) != NB_RPC_OK)
         return false;
     return (r->first && r->adapter_bytes == (size_t)r->adapter->value_count * sizeof(float) &&
-            nb_field_is_hash(r->first->header->adapter_hash, nb_adapter_hash(r->adapter))) ||
+            nb_field_is_hash(r->first->header->adapter_hash,
+                             nb_hash_of(r->adapter->values, r->adapter_bytes))) ||
            fail_as_malformed(err);
 }
 

@@ -85,7 +85,7 @@ const nb_setting nb_setting_table[] = {
      .preset = "0", .range = {0, 1, NB_BELOW_MAX}},
     {"target-modules", "LIST", NB_VALUE_WORDS, AT(target_modules),
      NB_DECIDES_ADAPTER, NB_FOR_BENCH | NB_FOR_PLAN,
-     .help = "modules to adapt, such as q_proj,v_proj",
+     .help = "modules to adapt, such as q_proj,v_proj or all-linear,experts",
      .preset = "all-linear", .comes_with_adapter = true},
     {"init-adapter", "DIR", NB_VALUE_TEXT, AT(init_adapter),
      NB_DECIDES_CONTENT, NB_FOR_TRAINING_ALONE,

@@ -44,9 +44,13 @@ nb_adapter *nb_initial_adapter(const nb_job_settings *settings, const nb_model_c
         adapter = read_init_adapter(settings, config, err);
     else if (nb_lora_set_targets(&lora, config, settings->target_modules, err))
         adapter = nb_adapter_new(&lora, config, settings->batches.seed, err);
-    if (adapter)
-        adapter->lora.dropout = settings->lora_dropout;
-    return adapter;
+    if (!adapter)
+        return NULL;
+    adapter->lora.dropout = settings->lora_dropout;
+    if (nb_lora_check_dropout(&adapter->lora, err))
+        return adapter;
+    nb_adapter_free(adapter);
+    return NULL;
 }
 
 nb_packed_model *nb_load_base(nb_model_source *source, const nb_model_config *config,

@@ -136,8 +136,8 @@ bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
               time_kernels(&result->times, node, &table, &batch, err);
     if (ok)
         result->memory = nb_node_memory_use(node);
-    result->flops_per_token =
-        nb_flops_per_token(config, adapter->value_count, options->example_length);
+    result->flops_per_token = nb_flops_per_token(
+        config, nb_active_value_count(&adapter->parameters, config), options->example_length);
     nb_node_free(node);
     nb_micro_batch_free(&batch);
     return ok && measure_peak(&result->peak_flops, backend, err);
