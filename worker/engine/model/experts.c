@@ -26,6 +26,12 @@ typedef struct {
     nb_tensor routed;     /* [T, D], where it has a norm; or absent */
 } tensors;
 
+/* A GPU stores a product's rows in whole vectors. */
+static int32_t logits_stride(const nb_experts_kind *kind)
+{
+    return NB_ROUND_UP(kind->sizes.count, 8);
+}
+
 /* The MLP's come first, which is where it looks for them. */
 static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workload, int32_t layer)
 {
@@ -42,8 +48,7 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     }
     if (kind->beside == NB_NORMED_MLP)
         t.routed = nb_take_activation(recomputable, width);
-    /* A GPU stores a product's rows in whole vectors. */
-    t.logits = nb_take_per_token(recomputable, NB_F32, NB_ROUND_UP(kind->sizes.count, 8));
+    t.logits = nb_take_per_token(recomputable, NB_F32, logits_stride(kind));
     t.logits.cols = kind->sizes.count;
     t.routing.choices = nb_take_per_token(recomputable, NB_I32, chosen_count);
     t.routing.weights = nb_take_per_token(recomputable, NB_F32, chosen_count);
@@ -195,6 +200,13 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
 
 /* -- Its self-check -- */
 
+/* The self-check repeats a case of nb_case_linear at the job's full number of tokens, which the rig
+ * cannot do for an fp32 output. */
+static void case_logits(nb_rig *rig, const nb_case *c)
+{
+    nb_case_linear(rig, c);
+}
+
 /* A layer's experts can have a billion values, so their widths and their count are each checked on
  * their own. */
 static void add_cases(nb_job_cases *cases, int32_t layer)
@@ -208,8 +220,8 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
                             .experts = e->sizes,
                             .normalizes_over_all = e->normalizes_over_all,
                             .scales_experts = nb_find_constant(kind, NB_EXPERT_SCALES).rows > 0};
-    nb_case *logits = nb_add_case_like(cases, "the job's router's logits", nb_case_linear, router);
-    logits->outputs[0] = e->sizes.count;
+    nb_case *logits = nb_add_case_like(cases, "the job's router's logits", case_logits, router);
+    logits->outputs[0] = logits_stride(e);
     logits->has_fp32_output = logits->skips_backward = true;
     logits->has_residual = false;
     logits->has_bias = nb_find_constant(kind, NB_ROUTER_BIAS).rows > 0;

@@ -135,6 +135,10 @@ nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t laye
     c->activation = workload->config.activation;
     c->is_of_any_shape = true;
     c->clamp = kind->experts.clamp;
+    /* A value near the limit could be rounded to its other side, where the gradient is wholly
+     * different. So the limit lies beyond the random values, and only the case's biases pass it. */
+    if (c->clamp.limit > 0)
+        c->clamp.limit = 10;
     c->has_residual = kind->experts.beside != NB_NORMED_MLP;
     return c;
 }
