@@ -14,13 +14,19 @@ from support.layers import family_of
 LONG_NAMES = {
     *("qwen3_5-upper", "gemma3", "phi3-partial", "mistral3-fp8"),
     *("gemma4", "gemma4-multimodal", "gemma4-lenders", "gemma4-k-as-v"),
+    *("qwen3_moe-fused", "qwen3_5_moe", "gpt_oss-16-bit", "mixtral"),
+    *("gemma4-moe", "gemma4-moe-nf4"),
 }
 LONG_CASES = [case for case in CUDA_CASES if case.name in LONG_NAMES]
 SHORT_CASES = [case for case in CUDA_CASES if case.name not in LONG_NAMES]
 
 
 def test_every_family_has_a_case():
-    assert {family_of(case.checkpoint.config) for case in SHORT_CASES} == set(FAMILIES)
+    every, short = (
+        {family_of(case.checkpoint.config) for case in cases} for cases in (CUDA_CASES, SHORT_CASES)
+    )
+    assert every == set(FAMILIES)
+    assert every - short == {"qwen3_5_moe", "mixtral"}  # which add little to other families
 
 
 def check_against_the_python_stack(nibble, tmp_path, case):

@@ -81,7 +81,7 @@ class Adapter:
     def write(self, folder: Path, config: Config) -> Path:
         """Writes an adapter for the model of `config`, and returns `folder`."""
         folder.mkdir(parents=True)
-        settings = {
+        settings: Config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "r": self.rank,

@@ -61,7 +61,7 @@ def routing_modules(text: Config) -> list[str]:
 def stack_shapes(text: Config, layer: int) -> dict[str, tuple[int, int, int]]:
     """As (experts, outputs, inputs), although gpt-oss holds each expert transposed."""
     count, hidden = expert_count(text), text["hidden_size"]
-    width = text.get("moe_intermediate_size", text["intermediate_size"])
+    width: int = text.get("moe_intermediate_size") or text["intermediate_size"]
     return {
         f"{_block(text, layer)}experts.gate_up_proj": (count, 2 * width, hidden),
         f"{_block(text, layer)}experts.down_proj": (count, hidden, width),
@@ -145,7 +145,8 @@ def _separate(family: str, name: str, stack: draws.Floats) -> Weights:
 
 def lay_out(weights: Weights, config: Config, layout: Layout) -> Weights:
     """Under the names that a checkpoint has for them."""
-    family, stored = family_of(config), {}
+    family = family_of(config)
+    stored: Weights = {}
     for own_name, values in weights.items():
         name = own_name
         if family == "mixtral" and layout == "separate":

@@ -6,11 +6,12 @@ from typing import Any
 
 from support import draws
 from support.adapters import Adapter
-from support.checkpoints import Checkpoint, Config, linear_shapes, tiny_config
+from support.checkpoints import GEMMA_EXPERTS, Checkpoint, Config, linear_shapes, tiny_config
 from support.data import rows_of_lengths, write_rows
-from support.layers import family_of, head_size
+from support.experts import STACKS
+from support.layers import QWEN_3_5, family_of, head_size
 from support.multimodal import multimodal
-from support.quantized import Fp8, Nf4
+from support.quantized import Fp8, Mxfp4, Nf4
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _long_case(
     prompt: str = Case.prompt,
 ) -> Case:
     """With fewer and longer rows, which still share micro-batches."""
-    rows = _DELTA_ROWS if family_of(checkpoint.config) == "qwen3_5" else _ROWS
+    rows = _DELTA_ROWS if family_of(checkpoint.config) in QWEN_3_5 else _ROWS
     settings = Settings(quant=quant, batch_size=3, micro_batch_tokens=96)
     # A step with few targets would not average out bf16's rounding.
     return Case(name, checkpoint, adapter, settings, rows, prompt, longest_masked=4)
@@ -134,7 +135,7 @@ _MINISTRAL_ROPE = {
     "llama_4_scaling_beta": 0.3,
 }
 
-CASES = (
+_DENSE_CASES = (
     Case(
         "llama-tied",
         Checkpoint(
@@ -693,6 +694,147 @@ CASES = (
         Adapter(rank=2, targets=("q_proj", "v_proj")),
     ),
 )
+
+_GPT_OSS = tiny_config(
+    "gpt_oss",
+    **_FOR_CUDA,
+    # The gradient jumps there, so bf16 could not be held to a limit that many values are near.
+    swiglu_limit=2.5,
+    rope_theta=1000.0,
+    rope_scaling={
+        "rope_type": "yarn",
+        "factor": 8.0,
+        "beta_fast": 4.0,
+        "beta_slow": 0.5,
+        "original_max_position_embeddings": 32,
+        "truncate": False,
+    },
+)
+_GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 2.5,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.08,
+    "logits_scaling": 1.25,
+}
+_GEMMA_4_MOE = tiny_config(
+    "gemma4",
+    **_FOR_CUDA,
+    **_SOFT_CAP,
+    **GEMMA_EXPERTS,
+    global_head_dim=128,
+    attention_k_eq_v=True,
+    num_global_key_value_heads=1,
+)
+_ON_ALL = Adapter(rank=1, alpha=2, stacks=STACKS)
+_ON_Q_AND_V = Adapter(rank=2, targets=("q_proj", "v_proj"))
+
+# In each sparse layer, one expert is idle. support/experts.py says how, and why no router ties.
+EXPERT_CASES = (
+    _long_case(
+        "qwen3_moe",
+        # Only layers 1 and 3 have experts. By default the chosen weights are not normalized.
+        Checkpoint(
+            tiny_config(
+                "qwen3_moe",
+                num_hidden_layers=4,
+                decoder_sparse_step=2,
+                use_sliding_window=True,
+                sliding_window=9,
+            )
+        ),
+        Adapter(rank=1, alpha=2, targets=("q_proj", "gate_proj", "up_proj"), stacks=("down_proj",)),
+    ),
+    _long_case(
+        "qwen3_moe-fp8",
+        Checkpoint(
+            tiny_config("qwen3_moe", **_FOR_CUDA, norm_topk_prob=True, moe_intermediate_size=192),
+            file_count=2,
+            quantization=Fp8(),
+        ),
+        Adapter(rank=2),
+    ),
+    _long_case(
+        "qwen3_moe-fused",
+        Checkpoint(
+            tiny_config("qwen3_moe", **_FOR_CUDA, mlp_only_layers=[0]), expert_layout="fused"
+        ),
+        _ON_ALL,
+        quant="fp8",
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "qwen3_5_moe",
+        Checkpoint(multimodal(tiny_config("qwen3_5_moe", **_FOR_CUDA, linear_num_value_heads=8))),
+        _ON_ALL,
+    ),
+    _long_case(
+        "qwen3_5_moe-fp8",
+        Checkpoint(
+            tiny_config("qwen3_5_moe", num_experts=8, num_experts_per_tok=3),
+            quantization=Fp8(scale_dtype="bfloat16", skipped=("lm_head", "in_proj_a", "in_proj_b")),
+        ),
+        Adapter(rank=2, targets=("out_proj", "up_proj")),
+    ),
+    _long_case(
+        "gpt_oss",
+        Checkpoint(_GPT_OSS, quantization=Mxfp4()),
+        _ON_ALL,
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "gpt_oss-16-bit",
+        Checkpoint(_GPT_OSS | {"intermediate_size": 64, "swiglu_alpha": 1.2}),
+        Adapter(rank=2, targets=(), stacks=("gate_up_proj",)),
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case(
+        "gpt_oss-unquantized",
+        # With YaRN by default, and a limit that a third of the values pass.
+        Checkpoint(tiny_config("gpt_oss", intermediate_size=96, swiglu_limit=1.0)),
+        _ON_Q_AND_V,
+        quant="none",
+    ),
+    _long_case(
+        "mixtral",
+        Checkpoint(tiny_config("mixtral", **_FOR_CUDA, sliding_window=20), quantization=Nf4()),
+        Adapter(rank=2),
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "mixtral-unquantized",
+        Checkpoint(
+            tiny_config("mixtral", intermediate_size=40, num_local_experts=4),
+            dtype="float16",
+            file_count=3,
+        ),
+        Adapter(rank=3, alpha=4, rslora=True, targets=("v_proj",), stacks=STACKS),
+        quant="none",
+    ),
+    _long_case(
+        "granitemoe",
+        Checkpoint(
+            tiny_config(
+                "granitemoe",
+                **_FOR_CUDA,
+                **_GRANITE_MULTIPLIERS,
+                intermediate_size=64,
+                num_local_experts=10,
+                num_experts_per_tok=4,
+                tie_word_embeddings=True,
+            )
+        ),
+        Adapter(rank=2),
+        prompt=_SHORT_PROMPT.format("sun"),
+    ),
+    _long_case("gemma4-moe", Checkpoint(multimodal(_GEMMA_4_MOE)), _ON_ALL),
+    _long_case(
+        "gemma4-moe-nf4",
+        # bitsandbytes leaves the experts in 16 bits, and nibble then packs them.
+        Checkpoint(_GEMMA_4_MOE, quantization=Nf4()),
+        _ON_Q_AND_V,
+    ),
+)
+CASES = (*_DENSE_CASES, *EXPERT_CASES)
 
 
 def _suits_cuda(config: Config) -> bool:

@@ -1,12 +1,10 @@
 """The reference for an FP8 base: its dequantized weights, since transformers cannot train it."""
 
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 OWN_BLOCK = (128, 128)
@@ -30,30 +28,22 @@ def dequantize(codes: Any, scales: Any, block: tuple[int, int] | None) -> Any:
     return codes.float() * scales.float()
 
 
-def round_layers(model: Any) -> None:
-    """Leaves the text model's linear weights as `--quant fp8` does."""
-    for module in model.get_decoder().modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = dequantize(*quantize(module.weight.data), OWN_BLOCK)
+def rounded(weight: Any) -> Any:
+    return dequantize(*quantize(weight), OWN_BLOCK)
 
 
-def load_dequantized(model_class: Any, folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    stated = config.quantization_config
-    del config.quantization_config
+def dequantize_stored(tensors: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's tensors, with floats in the place of each weight's codes and scales."""
     block = stated.get("weight_block_size")
     for group in stated.get("config_groups", {}).values():
         block = group["weights"].get("block_structure")
-
-    tensors: dict[str, Any] = {}
-    for file in folder.glob("*.safetensors"):
-        tensors |= load_file(file)
-    for name, codes in tensors.items():
-        if codes.dtype == torch.float8_e4m3fn:
+    floats = {}
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.float8_e4m3fn:
             scales = tensors.get(f"{name}_scale_inv", tensors.get(f"{name}_scale"))
-            tensors[name] = dequantize(codes, scales, block)
-    model, report = model_class.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
-    )
-    assert not report["missing_keys"], report
-    return model
+            floats[name] = dequantize(tensor, scales, block)
+        elif not name.endswith(
+            ("_scale_inv", ".weight_scale", ".input_scale", ".activation_scale")
+        ):
+            floats[name] = tensor
+    return floats

@@ -39,8 +39,15 @@ def quantize(weight: Any) -> tuple[Any, Any]:
     )
 
 
-def round_layers(model: Any) -> None:
-    """Leaves the text model's linear weights as `--quant nf4` does."""
-    for module in model.get_decoder().modules():
-        if isinstance(module, torch.nn.Linear):
-            module.weight.data = bnb.dequantize_4bit(*quantize(module.weight.data))
+def rounded(weight: Any) -> Any:
+    return bnb.dequantize_4bit(*quantize(weight))
+
+
+def dequantize_stored(tensors: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's tensors, with floats in the place of each weight's codes and state."""
+    tensors = dict(tensors)
+    for name in [name.removesuffix(".absmax") for name in tensors if name.endswith(".absmax")]:
+        parts = {key: tensors.pop(key) for key in list(tensors) if key.startswith(f"{name}.")}
+        state = bnb.QuantState.from_dict(parts, torch.device("cpu"))
+        tensors[name] = bnb.dequantize_4bit(tensors[name], state)
+    return tensors

@@ -18,8 +18,9 @@ import peft
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file
 
-from compare.mathematics import fp8, nf4
+from compare.mathematics import fp8, nf4, rounding
 from compare.mathematics.cases import Job
 from compare.mathematics.outcome import Outcome, Reading, Step, adapter_change
 from support.adapters import read_tensors
@@ -27,6 +28,8 @@ from support.data import IGNORED, Row, read_rows
 
 # Where the two likeliest tokens' logits are closer than this, rounding could choose either.
 CLEAR_LOGIT_GAP = 2e-3
+# The same for a router's last chosen expert and the next, even with bf16's rounding.
+CLEAR_ROUTER_GAP = 0.1
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -34,11 +37,11 @@ warnings.filterwarnings("ignore", message="Could not find a config file")  # of 
 
 
 class NearTieError(Exception):
-    """A greedy continuation that no other implementation can be held to."""
+    """A choice of tokens or of experts that no other implementation can be held to."""
 
 
 def keep_in_fp32(model: Any) -> None:
-    """Of an NF4 checkpoint, whose other weights transformers loads as stored, whatever `dtype`."""
+    """transformers loads some weights of a quantized model as stored, whatever `dtype`."""
     for parameter in model.parameters():
         if not isinstance(parameter, bitsandbytes.nn.Params4bit):
             parameter.data = parameter.data.float()
@@ -54,20 +57,52 @@ def named_class(folder: Path) -> Any:
     return getattr(transformers, name)
 
 
-def load_base(folder: Path, quant: str) -> Any:
-    stated = json.loads((folder / "config.json").read_text()).get("quantization_config")
-    if stated and stated["quant_method"] != "bitsandbytes":
-        return fp8.load_dequantized(named_class(folder), folder)
-    model, report = named_class(folder).from_pretrained(
-        folder, dtype=torch.float32, device_map="cpu", output_loading_info=True
+def _load(model_class: Any, folder: Path | None, **options: Any) -> Any:
+    model, report = model_class.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not report["missing_keys"], report
-    if stated:
+    # Of a quantized model, transformers passes over the keys and values that a layer borrows.
+    assert not [name for name in report["unexpected_keys"] if ".self_attn." not in name], report
+    return model
+
+
+def _load_dequantized(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    stated = config.quantization_config
+    del config.quantization_config
+    tensors: dict[str, Any] = {}
+    for file in folder.glob("*.safetensors"):
+        tensors |= load_file(file)
+    if stated["quant_method"] == "bitsandbytes":
+        tensors = nf4.dequantize_stored(tensors)
+    else:
+        tensors = fp8.dequantize_stored(tensors, stated)
+    return _load(named_class(folder), None, config=config, state_dict=tensors)
+
+
+def _has_separate_experts(folder: Path) -> bool:
+    return any(".experts.0." in name for f in folder.glob("*.safetensors") for name in load_file(f))
+
+
+def load_base(folder: Path, quant: str) -> Any:
+    stated = json.loads((folder / "config.json").read_text()).get("quantization_config", {})
+    method = stated.get("quant_method")
+    if method == "bitsandbytes" and not _has_separate_experts(folder):
+        model = _load(named_class(folder), folder, device_map="cpu")
         keep_in_fp32(model)
-    elif quant == "nf4":
-        nf4.round_layers(model)
-    elif quant == "fp8":
-        fp8.round_layers(model)
+        rounding.round_experts(model, nf4.rounded)  # bitsandbytes has no form for a stack
+        return model
+    if method not in (None, "mxfp4"):  # transformers can train neither FP8 nor experts in NF4
+        return _load_dequantized(folder)
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True)} if method else {}
+    model = _load(named_class(folder), folder, device_map="cpu", **options)
+    keep_in_fp32(model)
+    if quant != "none":
+        rounded = {"nf4": nf4.rounded, "fp8": fp8.rounded}[quant]
+        rounding.round_linears(model, rounded)
+        if not method:
+            rounding.round_experts(model, rounded)
     return model
 
 
@@ -142,8 +177,21 @@ def _continue_prompt(model: Any, job: Job, refuse_near_ties: bool) -> str:
     return str(tokenizer.decode(sample.sequences[0, prompt.shape[1] :].tolist()))
 
 
-def _read(job: Job, adapter: Path | None, refuse_near_ties: bool) -> Reading:
-    model = load_model(job, adapter)
+def _refuse_router_ties(model: Any) -> None:
+    def check(_: Any, __: Any, outputs: Any) -> None:
+        scores, _, choices = outputs
+        logits = scores.log() if is_gemma else scores  # its router returns probabilities
+        *_, last, next_best = logits.topk(choices.shape[1] + 1).values.unbind(dim=1)
+        if (gap := (last - next_best).min()) < CLEAR_ROUTER_GAP:
+            raise NearTieError(f"two experts' logits are only {gap:.2g} apart; change the weights")
+
+    is_gemma = model.config.model_type.startswith("gemma4")
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(check)
+
+
+def _read(model: Any, job: Job, refuse_near_ties: bool) -> Reading:
     loss, target_count = evaluate(model, job)
     text = _continue_prompt(model, job, refuse_near_ties)
     return Reading(loss, math.exp(loss), target_count, text)
@@ -180,10 +228,16 @@ def train(model: Any, job: Job, output: Path) -> list[Step]:
 
 
 def run(job: Job, refuse_near_ties: bool = True) -> Outcome:
+    def load(adapter: Path | None) -> Any:
+        model = load_model(job, adapter)
+        if refuse_near_ties:
+            _refuse_router_ties(model)
+        return model
+
     with tempfile.TemporaryDirectory() as output:
         return Outcome(
-            base=_read(job, None, refuse_near_ties),
-            adapted=_read(job, job.adapter, refuse_near_ties),
-            steps=train(load_model(job, job.adapter), job, Path(output)),
+            base=_read(load(None), job, refuse_near_ties),
+            adapted=_read(load(job.adapter), job, refuse_near_ties),
+            steps=train(load(job.adapter), job, Path(output)),
             change=adapter_change(job, Path(output)),
         )

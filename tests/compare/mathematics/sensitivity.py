@@ -22,11 +22,12 @@ import torch
 import transformers
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from compare.mathematics import outcome, peer
+from compare.mathematics import outcome, peer, rounding
 from compare.mathematics.cases import CASES, Case, Job
-from support.adapters import CONFIG_FILE
-from support.checkpoints import generate_weights
+from support.adapters import CONFIG_FILE, WEIGHTS_FILE, read_tensors
+from support.checkpoints import generate_weights, save_tensors
 from support.draws import Floats
+from support.experts import STACKS
 from support.layers import text_config
 from support.quantized import Dtype
 
@@ -245,6 +246,85 @@ def stored_as(dtype: Dtype) -> Fault:
     return spoil
 
 
+def routing(suffix: str, change: Callable[[Any, Any, Any], Any]) -> Fault:
+    """Those routers give their chosen experts the weights change(scores, weights, choices)."""
+    return output(suffix, lambda _, y: (y[0], change(*y), y[2]))
+
+
+def any_router(suffix: str) -> dict[str, Fault]:
+    return {
+        "no gradient through the router": routing(suffix, lambda _, w, __: w.detach()),
+        "equal weights": routing(suffix, lambda _, w, __: w.mean(-1, keepdim=True).expand_as(w)),
+        "weights in the wrong order": routing(suffix, lambda _, w, __: w.flip(-1)),
+        "no gradient through the experts": in_modules("experts", detach_input),
+        "gate and up swapped": altered("experts.gate_up_proj", swap_gate_and_up),
+        "experts in the wrong order": altered("experts.down_proj", lambda w: np.roll(w, 1, 0)),
+    }
+
+
+def over_all_experts(logits: Any, _: Any, choices: Any) -> Any:
+    return logits.softmax(-1).gather(-1, choices)
+
+
+def detach_input(module: Any) -> None:
+    module.register_forward_pre_hook(lambda _, inputs: (inputs[0].detach(), *inputs[1:]))
+
+
+def use_silu(experts: Any) -> None:
+    *_, innermost = (module for module in experts.modules() if hasattr(module, "act_fn"))
+    innermost.act_fn = torch.nn.SiLU()
+
+
+def swap_gate_and_up(stack: Floats) -> Floats:
+    return np.roll(stack, stack.shape[1] // 2, axis=1)
+
+
+def experts_left_in_16_bits(_: Case, job: Job) -> Job:
+    mock.patch.object(rounding, "round_experts").start()
+    return job
+
+
+def routing_quantized(_: Case, job: Job) -> Job:
+    mock.patch.object(rounding, "ROUTING", ()).start()
+    return job
+
+
+def clamped_glu(change: Callable[[Any, Any, float], Any]) -> Fault:
+    """gpt-oss's experts give change(gate, up, limit) to their down projection."""
+
+    def apply(experts: Any, gate_up: Any) -> Any:
+        return change(gate_up[..., ::2], gate_up[..., 1::2], experts.limit)
+
+    return patched("gpt_oss", "GptOssExperts._apply_gate", apply)
+
+
+def swish(gate: Any) -> Any:
+    return gate * torch.sigmoid(1.702 * gate)
+
+
+def leaky_clamp(values: Any, limit: float) -> Any:
+    """The gradient passes as if nothing were clamped."""
+    return values + (values.clamp(-limit, limit) - values).detach()
+
+
+def experts_adapter(suffix: str, change: Callable[[Floats], Floats]) -> Fault:
+    """Of the initial adapter's tensors whose names end in `suffix`."""
+
+    def spoil(_: Case, job: Job) -> Job:
+        tensors = read_tensors(job.adapter)
+        changed = {name: change(each) for name, each in tensors.items() if name.endswith(suffix)}
+        assert changed, suffix
+        save_tensors(job.adapter / WEIGHTS_FILE, tensors | changed)
+        return job
+
+    return spoil
+
+
+def expert_by_expert(b: Floats) -> Floats:
+    """B of rank 3, were its columns in the order of A's rows. In PEFT the experts alternate."""
+    return b.reshape(len(b), -1, 3).swapaxes(1, 2).reshape(b.shape)
+
+
 NO_MULTIPLIERS = {
     "no embedding multiplier": config(embedding_multiplier=1.0),
     "no residual multiplier": config(residual_multiplier=1.0),
@@ -453,6 +533,104 @@ FAULTS: dict[str, dict[str, Fault]] = {
         "no mscale": rope("rope_parameters", mscale=None),
     },
     "mistral3": {"tied": without_head},
+    "qwen3_moe": {
+        **any_router("mlp.gate"),
+        "chosen weights normalized": config(norm_topk_prob=True),
+        "one expert too few": config(num_experts_per_tok=1),
+        "no window": config(use_sliding_window=False),
+        "no q norm weight": filled("q_norm.weight", 1),
+        "no dense MLP": output("layers.2.mlp", lambda _, y: 0 * y),
+        "experts not quantized": experts_left_in_16_bits,
+    },
+    "qwen3_moe-fp8": {"chosen weights not normalized": config(norm_topk_prob=False)},
+    "qwen3_moe-fused": {
+        "experts not quantized": experts_left_in_16_bits,
+        "no adapter on gate and up": experts_adapter("base_layer.lora_B.weight", np.zeros_like),
+        "no adapter on down": experts_adapter("experts.lora_B.weight", np.zeros_like),
+    },
+    "qwen3_5_moe": {
+        **any_router("mlp.gate"),
+        "softmax over all experts": routing("mlp.gate", over_all_experts),
+        "no shared expert": output("shared_expert", lambda _, y: 0 * y),
+        "no shared gate": output("shared_expert_gate", lambda _, y: 0 * y + 30),
+        "no gradient through that": output("shared_expert_gate", lambda _, y: y.detach()),
+        "that quantized": routing_quantized,
+    },
+    "gpt_oss": {
+        "no sinks": filled("sinks", -30),
+        "one sink for all heads": altered("sinks", lambda sinks: np.full_like(sinks, sinks[0])),
+        **{f"no {m} bias": filled(f"{m}_proj.bias", 0) for m in "qkvo"},
+        **{f"no {stack} bias": filled(f"{stack}_bias", 0) for stack in STACKS},
+        "no router bias": filled("router.bias", 0),
+        "no gradient through the router": routing("router", lambda _, w, __: w.detach()),
+        "softmax over all experts": routing("router", over_all_experts),
+        "default limit": config(swiglu_limit=7.0),
+        "gate not clamped": clamped_glu(lambda g, u, c: swish(g) * (u.clamp(-c, c) + 1)),
+        "up not clamped below": clamped_glu(
+            lambda g, u, c: swish(g.clamp(max=c)) * (u.clamp(max=c) + 1)
+        ),
+        "no 1 beside up": clamped_glu(lambda g, u, c: swish(g.clamp(max=c)) * u.clamp(-c, c)),
+        "gradient past the clamp": clamped_glu(
+            lambda g, u, c: swish(g.clamp(max=c)) * (leaky_clamp(u, c) + 1)
+        ),
+        "SiLU": config(swiglu_alpha=1.0),
+        "adapter not interleaved": experts_adapter(
+            "base_layer.lora_B.weight", lambda b: np.concatenate([b[::2], b[1::2]])
+        ),
+        "window one too long": config(sliding_window=7),
+        "window on the other layer": config(layer_types=["full_attention", "sliding_attention"]),
+        "yarn truncated": rope("rope_scaling", truncate=True),
+        "no yarn amplitude": rope("rope_scaling", attention_factor=1.0),
+        "attention not quantized": settings(quant="none"),
+    },
+    "gpt_oss-16-bit": {
+        "default slope": config(swiglu_alpha=1.702),
+        "gate and up not interleaved": altered(
+            "experts.gate_up_proj", lambda w: np.concatenate([w[..., ::2], w[..., 1::2]], -1)
+        ),
+        "down not transposed": altered("experts.down_proj", lambda w: w.swapaxes(1, 2)),
+        "experts not quantized": experts_left_in_16_bits,
+    },
+    "gpt_oss-unquantized": {
+        "no yarn": config(rope_parameters={"rope_type": "default"}),
+        "gate clamped below": clamped_glu(
+            lambda g, u, c: swish(g.clamp(-c, c)) * (u.clamp(-c, c) + 1)
+        ),
+    },
+    "mixtral": {
+        **any_router("mlp.gate"),
+        "softmax over all experts": routing("mlp.gate", over_all_experts),
+        "no window": config(sliding_window=None),
+        "llama's default theta": config(rope_theta=10000.0),
+    },
+    "mixtral-unquantized": {
+        "no rsLoRA": adapter(use_rslora=False),
+        "B expert by expert": experts_adapter("experts.lora_B.weight", expert_by_expert),
+    },
+    "granitemoe": {
+        **any_router("router"),
+        **NO_MULTIPLIERS,
+        "softmax over all experts": routing("router", over_all_experts),
+        "llama's attention scale": config(attention_multiplier=64**-0.5),
+    },
+    "gemma4-moe": {
+        **any_router("router"),
+        "no router scale": filled("router.scale", 1),
+        "that the same everywhere": filled("router.scale", 5.6),
+        "router not divided by the root": attribute("router", "scalar_root_size", 1.0),
+        "no router norm": skipped("router.norm"),
+        "no per-expert scale": filled("per_expert_scale", 1),
+        "router quantized": routing_quantized,
+        **{
+            f"no {norm}": skipped(norm)
+            for norm in (
+                *("pre_feedforward_layernorm", "pre_feedforward_layernorm_2"),
+                *(f"post_feedforward_layernorm{end}" for end in ("", "_1", "_2")),
+            )
+        },
+        "SiLU in the experts": in_modules("experts", use_silu),
+    },
+    "gemma4-moe-nf4": {"experts not quantized": experts_left_in_16_bits},
 }
 
 # Those that only generation can have. Each must change a text.
