@@ -135,7 +135,7 @@ _MINISTRAL_ROPE = {
     "llama_4_scaling_beta": 0.3,
 }
 
-_DENSE_CASES = (
+DENSE_CASES = (
     Case(
         "llama-tied",
         Checkpoint(
@@ -834,7 +834,7 @@ EXPERT_CASES = (
         _ON_Q_AND_V,
     ),
 )
-CASES = (*_DENSE_CASES, *EXPERT_CASES)
+CASES = (*DENSE_CASES, *EXPERT_CASES)
 
 
 def _suits_cuda(config: Config) -> bool:

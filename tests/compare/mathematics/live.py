@@ -3,7 +3,7 @@
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import huggingface_hub
 import tokenizers
 
 from compare.mathematics import ours, outcome, peer
-from compare.mathematics.cases import CASES, Case, Job, Settings
+from compare.mathematics.cases import CASES, DENSE_CASES, Case, Job, Settings
 from support.adapters import Adapter
 from support.checkpoints import Checkpoint, tiny_config
 from support.data import masked_row, read_rows, write_rows
@@ -54,8 +54,8 @@ def resaved_job(folder: Path) -> Job:
     return replace(job, model=folder / "nf4")
 
 
-def jobs(scratch: Path) -> Iterator[tuple[str, Job]]:
-    for case in CASES:
+def jobs(scratch: Path, cases: Iterable[Case] = DENSE_CASES) -> Iterator[tuple[str, Job]]:
+    for case in cases:
         yield case.name, case.write(scratch / case.name)
     yield "saved-by-bnb", resaved_job(scratch / "resaved")
     yield "SmolLM2-135M", real_job(scratch / "real")
@@ -83,7 +83,7 @@ def main() -> None:
     failures = []
     print_row("relative error", list(TOLERANCES))
     with tempfile.TemporaryDirectory() as folder, Nibble(Path(folder), TIME_LIMIT_S) as nibble:
-        for name, job in jobs(Path(folder)):
+        for name, job in jobs(Path(folder), CASES):
             output = Path(folder) / f"{name}-output"
             errors = outcome.errors(ours.run(nibble, job, output), peer.run(job))
             errors["in_peft"] = error_in_peft(nibble, job, output)
