@@ -69,7 +69,7 @@ START_TEST(a_jobs_adapted_experts_pass_at_any_width_and_rank)
                  .rank = 8 + 8 * (_i / 4),
                  .has_residual = true,
                  .experts = {2, 2, 128},
-                 .is_of_any_shape = true};
+                 .allows_three_roundings = true};
     if (c.format == NB_WEIGHT_MXFP4)
         c.clamp = (nb_clamped_glu){7, 1.702F};
     assert_matches(&c, nb_cpu_kernels(nb_cpu_best_isa()));

@@ -153,7 +153,7 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     const nb_kernels *op = p->kernels;
     const steps s = bind_steps(p, layer, x);
     const columns d = columns_of(s.t.d_in, s.rule.heads);
-    nb_tensor d_normed = s.t.d_gated, d_o = s.t.normed; /* each once that has been read */
+    nb_tensor d_normed = s.t.d_gated, d_o = s.t.normed; /* reused once they are done with */
 
     gate_output(p, &s);
     op->linear_backward(p->stream, s.t.d_gated, dy, s.t.gated, s.t.u_out, &s.out, &s.dropout);

@@ -133,7 +133,7 @@ nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t laye
     add_part(c, 1, workload, layer, nb_find_module(kind, NB_EXPERTS_DOWN));
     c->experts = kind->experts.sizes;
     c->activation = workload->config.activation;
-    c->is_of_any_shape = true;
+    c->allows_three_roundings = true;
     c->clamp = kind->experts.clamp;
     /* A value near the limit could be rounded to its other side, where the gradient is wholly
      * different. So the limit lies beyond the random values, and only the case's biases pass it. */

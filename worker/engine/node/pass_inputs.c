@@ -56,8 +56,8 @@ static void upload_query_scales(nb_pass *pass, const int32_t *positions)
     free(scales);
 }
 
-/* An example has `counts` of its `lengths` tokens in this pass, from pass->cached_count on. Only a
- * model with one RoPE has a first row other than 0. */
+/* Example i is lengths[i] tokens long, and this pass has counts[i] of them, from pass->cached_count
+ * on. The first RoPE gives every table's rows, as a model with LongRoPE has no other. */
 static void upload_positions(nb_pass *pass, const int32_t *counts, const int32_t *lengths,
                              int32_t example_count)
 {

@@ -56,7 +56,7 @@ struct nb_case {
     nb_clamped_glu clamp;
     /* One in twenty shapes has a value beyond the allowance of a single product, though the kernels
      * are right. So only a case that is known to keep within it is held to that. */
-    bool is_of_any_shape;
+    bool allows_three_roundings;
     bool normalizes_over_all, scales_experts;
 
     /* If set, called between making the tensors and running the operations. */

@@ -13,7 +13,9 @@ enum { PROMPT_PIECE_TOKENS = 512 };
 
 static int32_t piece_tokens(const nb_generation *g)
 {
-    return NB_MIN(g->prompt_length, PROMPT_PIECE_TOKENS);
+    int32_t length = g->prompt_length + g->max_new_tokens;
+    bool may_be_read_again = nb_rope_first_row(&g->config->ropes[0], length) > 0;
+    return NB_MIN(may_be_read_again ? length : g->prompt_length, PROMPT_PIECE_TOKENS);
 }
 
 /* Feeds the text from piece.first to its end. */
