@@ -114,23 +114,22 @@ def test_the_layout_of_the_experts_changes_no_byte(nibble, tmp_path, family):
 # -- Packing --
 
 
-def check_packing(nibble, folder, name, device):
+def step_packed_and_apart(nibble, folder, name, device):
     """One step on all the rows: in one micro-batch, and in one each."""
     adapter = Adapter(stacks=STACKS).write(folder / "adapter", CHECKPOINTS[name].config)
     job = write_inputs(folder, name) | {"init_adapter": adapter, **device}
-
-    packed, apart = (
+    return [
         nibble.train(**job, batch_size=len(ROW_LENGTHS), micro_batch_tokens=tokens).metrics()[0]
         for tokens in (sum(ROW_LENGTHS), min(ROW_LENGTHS))
-    )
-
-    assert packed["loss"] == pytest.approx(apart["loss"], rel=1e-6)
-    assert packed["grad_norm"] == pytest.approx(apart["grad_norm"], rel=1e-6)
+    ]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_packed_examples_have_the_loss_and_gradient_that_they_have_alone(nibble, tmp_path, name):
-    check_packing(nibble, tmp_path, name, ONE_THREAD)
+    packed, apart = step_packed_and_apart(nibble, tmp_path, name, ONE_THREAD)
+
+    assert packed["loss"] == pytest.approx(apart["loss"], rel=1e-6)
+    assert packed["grad_norm"] == pytest.approx(apart["grad_norm"], rel=1e-6)
 
 
 # -- Adapters --

@@ -8,12 +8,15 @@ from cluster.test_expert_families import (
     CHECKPOINTS,
     JOBS,
     TARGETS,
-    check_packing,
     check_resuming,
+    step_packed_and_apart,
     write_job,
 )
+from compare.mathematics.outcome import BF16_TOLERANCES
+from support.checkpoints import Checkpoint
 from support.emulator import emulated_gpus
 from support.fleet import ONE_THREAD, Trained
+from support.layers import text_config
 from support.program import Nibble, Output
 
 
@@ -51,7 +54,13 @@ def test_a_gpu_that_offloads_at_the_middle_level_leaves_the_same_bytes(
     assert Trained.read(output) == on_one_gpu
 
 
-def test_fp8_follows_the_cpu(nibble, job):
+@pytest.mark.parametrize(("name", "targets"), JOBS)
+def test_fp8_follows_the_cpu(nibble, tmp_path, name, targets):
+    job = write_job(tmp_path, name, targets)
+    if name == "qwen3_5_moe":  # in FP8, a linear's sizes are multiples of 16
+        heads = {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+        wider = text_config(CHECKPOINTS[name].config) | heads
+        job["model"] = Checkpoint(wider).write(tmp_path / "wider")
     (exact,) = nibble.train(**job, max_steps=1, **ONE_THREAD).metrics()
 
     (rounded,) = nibble.train(**job, max_steps=1, precision="fp8", **emulated_gpus(1)).metrics()
@@ -65,8 +74,12 @@ def test_a_killed_job_resumes_to_the_same_bytes(nibble, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4-moe"])
-def test_packed_examples_are_kept_apart(nibble, tmp_path, name):
-    check_packing(nibble, tmp_path, name, emulated_gpus(1))
+def test_packed_examples_match_those_alone_within_rounding(nibble, tmp_path, name):
+    """An example's place among attention's tiles changes how it is rounded to bf16."""
+    packed, apart = step_packed_and_apart(nibble, tmp_path, name, emulated_gpus(1))
+
+    for field in ("loss", "grad_norm"):
+        assert packed[field] == pytest.approx(apart[field], rel=BF16_TOLERANCES[field])
 
 
 @pytest.mark.parametrize(("name", "targets"), JOBS)

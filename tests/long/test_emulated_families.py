@@ -93,7 +93,7 @@ def test_packed_examples_match_those_alone_within_rounding(nibble, tmp_path, nam
         assert packed[field] == pytest.approx(apart[field], rel=BF16_TOLERANCES[field])
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("name", [*NARROW, "gpt_oss", "gemma4-moe"])
 def test_a_packed_example_sees_nothing_of_its_neighbours(nibble, tmp_path, name):
     """Other tokens in the even rows move the loss by as much, whatever the odd rows hold."""
     model = Checkpoint(CONFIGS[name]).write(tmp_path / "model")
