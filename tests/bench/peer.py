@@ -2,7 +2,8 @@
 
 A bare loop in place of Trainer, fused attention and AdamW, no attention mask, no key-value cache
 and no recomputation. In bf16 the adapter and the optimizer are bf16 too, which spares it casts.
-It writes `tokens` and `seconds` for each step, as nibble does.
+Experts take grouped_mm, its fastest way on a CPU, and stay unquantized, as bitsandbytes has no
+form for them. It writes `tokens` and `seconds` for each step, as nibble does.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import bitsandbytes
 import peft
 import torch
 import transformers
@@ -41,7 +43,15 @@ def load_model(folder: Path, dtype: torch.dtype, rank: int) -> Any:
     base = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, device_map="cpu", quantization_config=nf4
     )
-    lora = peft.LoraConfig(r=rank, lora_alpha=32, target_modules="all-linear")
+    if any(name.endswith(".experts") for name, _ in base.named_modules()):
+        base.set_experts_implementation("grouped_mm")
+    # nibble's all-linear. In some families, PEFT's would take in routers and experts.
+    targets = {
+        name.rpartition(".")[2]
+        for name, module in base.named_modules()
+        if isinstance(module, bitsandbytes.nn.Linear4bit)
+    }
+    lora = peft.LoraConfig(r=rank, lora_alpha=32, target_modules=sorted(targets))
     return peft.get_peft_model(base, lora, autocast_adapter_dtype=False).train()
 
 

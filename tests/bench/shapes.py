@@ -58,3 +58,21 @@ GEMMA3_270M = tiny_config(
     query_pre_attn_scalar=256,
     max_position_embeddings=32768,
 )
+
+GRANITE_1B_A400M = tiny_config(
+    "granitemoe",
+    vocab_size=49155,
+    hidden_size=1024,
+    intermediate_size=512,
+    num_hidden_layers=24,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    num_local_experts=32,
+    num_experts_per_tok=8,
+    embedding_multiplier=12.0,
+    residual_multiplier=0.22,
+    attention_multiplier=0.015625,
+    logits_scaling=6.0,
+    max_position_embeddings=131072,
+    tie_word_embeddings=True,
+)

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.shapes import GEMMA3_270M, QWEN3_0_6B, QWEN3_5_0_8B, SMOLLM2_135M
+from bench.shapes import GEMMA3_270M, GRANITE_1B_A400M, QWEN3_0_6B, QWEN3_5_0_8B, SMOLLM2_135M
 from support import draws
 from support.checkpoints import Checkpoint, Config
 from support.data import masked_row, write_rows
@@ -72,6 +72,9 @@ CASES = {
     "long": Case("Qwen3-0.6B", QWEN3_0_6B, "fp32", 1, 2048, None, rounds=1, warm_up=1, steps=2),
     "qwen3.5": _LARGE_VOCABULARY("Qwen3.5-0.8B", QWEN3_5_0_8B),
     "gemma3": _LARGE_VOCABULARY("Gemma-3-270M", GEMMA3_270M),
+    "experts": Case(
+        "Granite-3.1-1B-A400M", GRANITE_1B_A400M, "fp32", 1, 512, Targets(2, 1 / 3), rounds=1
+    ),
 }
 
 
