@@ -6,7 +6,7 @@ CONFIGURE := cmake --preset release --log-level=NOTICE
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble emulated suites package demo test test-long sanitized fuzz lint compare compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
+.PHONY: nibble emulated suites package demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
@@ -45,7 +45,7 @@ test-long: suites .venv/test/installed
 	$(MAKE) sanitized
 	$(MAKE) fuzz FUZZ_OPTIONS=-max_total_time=180
 	$(MAKE) lint ANALYZER_NODES=225000
-	$(MAKE) compare compare-fp8 cute
+	$(MAKE) compare compare-experts compare-fp8 cute
 
 sanitized: .venv/test/installed
 	@$(INSTALL) build suites cluster
@@ -68,6 +68,9 @@ compare: nibble suites .venv/peer/installed
 	$(PEER) -m compare.chats
 	$(PEER) -m compare.export
 	$(PEER) -m compare.merged_text
+
+compare-experts: nibble .venv/peer/installed
+	$(PEER) -m compare.real_experts
 
 compare-fp8: emulated .venv/peer/installed
 	$(PEER) -m compare.fp8_arithmetic

@@ -200,13 +200,6 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
 
 /* -- Its self-check -- */
 
-/* The self-check repeats a case of nb_case_linear at the job's full number of tokens, which the rig
- * cannot do for an fp32 output. */
-static void case_logits(nb_rig *rig, const nb_case *c)
-{
-    nb_case_linear(rig, c);
-}
-
 /* A layer's experts can have a billion values, so their widths and their count are each checked on
  * their own. */
 static void add_cases(nb_job_cases *cases, int32_t layer)
@@ -220,7 +213,7 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
                             .experts = e->sizes,
                             .normalizes_over_all = e->normalizes_over_all,
                             .scales_experts = nb_find_constant(kind, NB_EXPERT_SCALES).rows > 0};
-    nb_case *logits = nb_add_case_like(cases, "the job's router's logits", case_logits, router);
+    nb_case *logits = nb_add_case_like(cases, "the job's router's logits", nb_case_linear, router);
     logits->outputs[0] = logits_stride(e);
     logits->has_fp32_output = logits->skips_backward = true;
     logits->has_residual = false;

@@ -18,6 +18,11 @@ nb_tensor nb_case_example_starts(nb_rig *rig, const nb_case *c);
 /* Calls the case's `prepare`, if it has one. */
 void nb_case_prepare(nb_rig *rig, const nb_case *c);
 
+static inline nb_accuracy nb_case_chain_accuracy(const nb_case *c)
+{
+    return c->allows_three_roundings ? NB_ROUNDED_THRICE : NB_ROUNDED_INSIDE;
+}
+
 /* For an output with a row or a value for each token. */
 void nb_case_record_rows(nb_rig *rig, const nb_case *c, const char *name, nb_tensor output,
                          nb_accuracy accuracy);

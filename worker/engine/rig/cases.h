@@ -19,6 +19,10 @@ struct nb_case {
     /* For linears and losses, or 0: `tokens` are NB_DISTINCT_TOKENS, repeated to this many. */
     int64_t repeated_tokens;
     bool runs_once; /* else a second run must give the same bits */
+    /* For the experts and the delta rule, which are several products in a row. At one shape in
+     * twenty, right kernels give a value beyond the allowance of a single product. So only a case
+     * that is known to keep within it is held to that. */
+    bool allows_three_roundings;
     nb_weight_format format;
     nb_rig_scales scales;
     float amplitude; /* of the main input; 0 for 1 */
@@ -54,9 +58,6 @@ struct nb_case {
 
     nb_expert_sizes experts; /* `width` is D. Gate and up are part 0, and down is part 1 */
     nb_clamped_glu clamp;
-    /* One in twenty shapes has a value beyond the allowance of a single product, though the kernels
-     * are right. So only a case that is known to keep within it is held to that. */
-    bool allows_three_roundings;
     bool normalizes_over_all, scales_experts;
 
     /* If set, called between making the tensors and running the operations. */

@@ -67,9 +67,10 @@ void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
     nb_case_prepare(rig, c);
 
     nb_tensor qkv = nb_tensor_cols(x, 0, width), gates = nb_tensor_cols(x, width, 2 * head_count);
+    nb_accuracy accuracy = nb_case_chain_accuracy(c);
     NB_RIG_RUN(rig, delta_rule, y, qkv, gates, &rule);
-    nb_rig_record(rig, "o", y, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "state", rule.state, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "o", y, accuracy);
+    nb_rig_record(rig, "state", rule.state, accuracy);
     if (c->keeps_state)
         return;
 
@@ -79,8 +80,8 @@ void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
     nb_rig_record(rig, "t", dx, NB_EXACT);
     NB_RIG_RUN(rig, delta_rule_backward, nb_tensor_cols(dx, 0, width), d_gates, dy, qkv, gates,
                &rule);
-    nb_rig_record(rig, "dq", nb_tensor_cols(dx, 0, key_width), NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "dk", nb_tensor_cols(dx, key_width, key_width), NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "dv", nb_tensor_cols(dx, 2 * key_width, y.cols), NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "d_gates", d_gates, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "dq", nb_tensor_cols(dx, 0, key_width), accuracy);
+    nb_rig_record(rig, "dk", nb_tensor_cols(dx, key_width, key_width), accuracy);
+    nb_rig_record(rig, "dv", nb_tensor_cols(dx, 2 * key_width, y.cols), accuracy);
+    nb_rig_record(rig, "d_gates", d_gates, accuracy);
 }

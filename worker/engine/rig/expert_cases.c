@@ -106,7 +106,7 @@ void nb_case_experts(nb_rig *rig, const nb_case *c)
     nb_tensor d_weights = nb_rig_floats(rig, "d_weights", c->tokens, routing.weights.cols, 1);
     nb_case_prepare(rig, c);
 
-    nb_accuracy accuracy = c->allows_three_roundings ? NB_ROUNDED_THRICE : NB_ROUNDED_INSIDE;
+    nb_accuracy accuracy = nb_case_chain_accuracy(c);
     NB_RIG_RUN(rig, experts, y, x, residual, &routing, &experts);
     nb_rig_record(rig, "y", y, accuracy);
     nb_rig_record(rig, "kept_gate_up", experts.kept_gate_up, NB_OPAQUE);

@@ -67,8 +67,9 @@ static linear_call make_linear_call(nb_rig *rig, const nb_case *c)
     l.beside_x = split_off(&l.x, c->spare_cols);
     l.u = ranks > 0 ? nb_case_rows(rig, c, "u", ranks) : absent;
     l.residual = c->has_residual ? nb_case_rows(rig, c, "residual", outputs) : absent;
-    l.y = c->has_fp32_output ? nb_rig_floats(rig, "y", c->tokens, outputs, 1)
-                             : nb_case_rows(rig, c, "y", outputs);
+    l.y = c->has_fp32_output
+              ? nb_case_per_token(rig, c, nb_rig_floats(rig, "y", c->tokens, outputs, 1))
+              : nb_case_rows(rig, c, "y", outputs);
     if (c->source == NB_FROM_NORM) {
         NB_ASSERT(!c->has_residual);
         l.norm = nb_rig_weight(rig, NB_WEIGHT_BF16, 1, c->width);
