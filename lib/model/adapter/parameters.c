@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "model/formats/interleaving.h"
 
 /* PEFT wraps the module "experts" once for each stack, first for gate and up, and the inner of two
  * wrappers is the base_layer of the outer. */
@@ -94,9 +95,10 @@ static void reorder(float *out, const float *values, const nb_parameter *p, bool
         memcpy(out, values, (size_t)(p->rows * p->cols) * sizeof *out);
         return;
     }
-    int64_t count = p->expert_count, outputs = p->rows / count, rank = p->cols, half = outputs / 2;
+    int64_t count = p->expert_count, outputs = p->rows / count, rank = p->cols;
     for (int64_t o = 0; o < outputs; o++) {
-        int64_t peft_row = p->is_interleaved ? o % half * 2 + o / half : o;
+        int64_t peft_row =
+            p->is_interleaved ? (int64_t)nb_interleaved_place((size_t)o, (size_t)outputs) : o;
         for (int64_t e = 0; e < count; e++) {
             for (int64_t k = 0; k < rank; k++) {
                 int64_t own = (e * outputs + o) * rank + k,

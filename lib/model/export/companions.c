@@ -1,6 +1,5 @@
 #include "model/export/companions.h"
 
-#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +7,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "model/formats/json_text.h"
 
 #define TOKENIZER_FILES                                                                          \
     NB_TOKENIZER_FILE, NB_TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", \
@@ -114,18 +114,7 @@ bool nb_replace_tokenizer(const char *folder, const char *from_folder, nb_error 
 bool nb_write_settings_file(const char *folder, const char *name, const json_t *value,
                             nb_error *err)
 {
-    /* jansson's default of 17 digits would turn 1e-5 into 1.0000000000000001e-5. */
-    char *text = NULL;
-    for (size_t digits = DBL_DIG; !text; digits++) {
-        text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(digits));
-        NB_ASSERT(text);
-        json_t *read_back = json_loads(text, JSON_ALLOW_NUL, NULL);
-        if (digits < DBL_DECIMAL_DIG && !json_equal(read_back, value)) {
-            free(text);
-            text = NULL;
-        }
-        json_decref(read_back);
-    }
+    char *text = nb_json_shortest_text(value, JSON_INDENT(2));
     char *path = nb_format("%s/%s", folder, name), *lines = nb_format("%s\n", text);
     bool ok = nb_write_file(path, lines, strlen(lines), 0666, err);
     free(lines);

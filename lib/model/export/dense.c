@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "model/formats/floats.h"
+#include "model/formats/interleaving.h"
 #include "tensor/tensor.h"
 
 enum {
@@ -147,13 +148,13 @@ static bool write_transposed(nb_weight_files *files, const nb_slot *slot, const 
                              size_t value_bytes, nb_error *err)
 {
     enum { LINE_COUNT = 32 };
-    size_t outputs = (size_t)nb_expert_outputs(slot), inputs = slot->cols, half = outputs / 2;
+    size_t outputs = (size_t)nb_expert_outputs(slot), inputs = slot->cols;
     uint8_t *lines = nb_alloc(LINE_COUNT * outputs, value_bytes);
     bool ok = true;
     for (size_t first = 0; ok && first < inputs; first += LINE_COUNT) {
         size_t line_count = NB_MIN((size_t)LINE_COUNT, inputs - first);
         for (size_t o = 0; o < outputs; o++) {
-            size_t place = slot->is_interleaved ? o % half * 2 + o / half : o;
+            size_t place = slot->is_interleaved ? nb_interleaved_place(o, outputs) : o;
             nb_copy_strided(lines + place * value_bytes, outputs * value_bytes,
                             rows + (o * inputs + first) * value_bytes, value_bytes, line_count,
                             value_bytes);

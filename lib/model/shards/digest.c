@@ -81,7 +81,7 @@ static bool add_weight(digester *d, const nb_weight_plan *plan, nb_error *err)
         reader.bytes = nb_try_alloc(size_bytes, 1, plan->slot.name, err);
         ok = reader.bytes && nb_copy_prequantized_scales(reader.bytes, &reader.at, plan, err);
     }
-    int64_t value_count = (int64_t)plan->slot.rows * plan->slot.cols;
+    int64_t value_count = nb_planned_value_count(plan);
     int64_t piece_count = NB_CEIL_DIV(value_count, PIECE_VALUES);
     int64_t stride = NB_CEIL_DIV(piece_count, SAMPLED_PIECES);
     bool is_sampled =

@@ -42,11 +42,6 @@ struct weight_job {
     nb_error *err; /* belongs to the thread that sets `failed` */
 };
 
-static int64_t value_count_of(const nb_weight_plan *plan)
-{
-    return (int64_t)plan->slot.rows * plan->slot.cols;
-}
-
 static nb_random start_drawing(const nb_slot *slot, int64_t first)
 {
     uint64_t stream;
@@ -177,7 +172,7 @@ static void run_task(void *context, int64_t task, int thread)
 {
     weight_job *job = context;
     int64_t first = task * job->task_values;
-    int64_t end = NB_MIN(first + job->task_values, value_count_of(job->plan));
+    int64_t end = NB_MIN(first + job->task_values, nb_planned_value_count(job->plan));
     nb_error err;
     for (; first < end && !atomic_load(&job->failed); first += job->piece_values)
         if (!job->pack(job, &job->scratch[thread], first, NB_MIN(first + job->piece_values, end),
@@ -212,7 +207,7 @@ static bool pack_values(uint8_t *out, float *scales, const nb_weight_plan *plan,
 {
     weight_job job = {.plan = plan, .out = out, .scales = scales, .err = err};
     choose_packing(&job);
-    int64_t task_count = NB_CEIL_DIV(value_count_of(plan), job.task_values);
+    int64_t task_count = NB_CEIL_DIV(nb_planned_value_count(plan), job.task_values);
     thread_count = (int)NB_MIN(thread_count, task_count);
     job.scratch = nb_try_alloc((size_t)thread_count, sizeof *job.scratch, "reading weights", err);
     if (!job.scratch)
@@ -324,8 +319,9 @@ bool nb_stream_embedding_shard(const nb_model_plan *plan, nb_shard_sink *sink, v
         const nb_weight_plan *weight = &own->weights[i];
         size_t size = nb_float_size(weight->source_format);
         scratch->reader = (nb_stored_reader){.plan = weight, .tensor = weight->tensor};
-        for (int64_t first = 0; ok && first < value_count_of(weight); first += PIECE_VALUES) {
-            int64_t count = NB_MIN(PIECE_VALUES, value_count_of(weight) - first);
+        for (int64_t first = 0; ok && first < nb_planned_value_count(weight);
+             first += PIECE_VALUES) {
+            int64_t count = NB_MIN(PIECE_VALUES, nb_planned_value_count(weight) - first);
             show_progress(plan, NB_EMBEDDING_STAGE, offsets[i].values + (size_t)first * size);
             ok = read_piece(scratch->raw, scratch, first, count, err) &&
                  sink(context, scratch->raw, (size_t)count * size, err);

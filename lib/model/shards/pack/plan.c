@@ -150,7 +150,7 @@ static bool compare_values(bool *equal, const nb_weight_plan *a, const nb_weight
 {
     enum { PIECE_VALUES = 4096 };
     float left[PIECE_VALUES], right[PIECE_VALUES];
-    int64_t value_count = (int64_t)a->slot.rows * a->slot.cols;
+    int64_t value_count = nb_planned_value_count(a);
     *equal = true;
     for (int64_t first = 0; *equal && first < value_count; first += PIECE_VALUES) {
         int64_t count = NB_MIN(PIECE_VALUES, value_count - first);

@@ -60,3 +60,8 @@ size_t nb_model_plan_bytes(const nb_model_plan *plan, int32_t first);
 /* As nb_shard_lay_out. Both arrays hold NB_MAX_SHARD_WEIGHTS. */
 size_t nb_shard_plan_lay_out(nb_weight_record *records, nb_weight_offsets *offsets,
                              const nb_shard_plan *plan);
+
+static inline int64_t nb_planned_value_count(const nb_weight_plan *weight)
+{
+    return (int64_t)weight->slot.rows * weight->slot.cols;
+}

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "model/formats/floats.h"
+#include "model/formats/interleaving.h"
 
 enum { BAND_ROWS = 256 };
 
@@ -27,8 +28,8 @@ static bool load_band(nb_stored_reader *r, size_t byte, nb_error *err)
     size_t item_bytes = is_transposed(r->plan) ? nb_float_size(r->plan->source_format) : row_bytes;
     size_t step = slot->is_interleaved ? 2 : 1, run_rows = outputs / step;
 
-    size_t row = byte % expert_bytes / row_bytes,
-           first_item = row % run_rows * step + row / run_rows;
+    size_t row = byte % expert_bytes / row_bytes;
+    size_t first_item = slot->is_interleaved ? nb_interleaved_place(row, outputs) : row;
     size_t row_count = NB_MIN((size_t)BAND_ROWS, run_rows - row % run_rows);
     if (!r->band) /* with room for a line after it */
         r->band = nb_try_alloc(BAND_ROWS, row_bytes + step * item_bytes, "reading experts", err);
