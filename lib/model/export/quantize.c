@@ -220,9 +220,6 @@ static size_t expected_bytes(const nb_model_config *config)
     nb_model_config result = *config;
     result.stored = (nb_stored_formats){
         .float_format = format, .linear_format = NB_WEIGHT_NF4, .is_double_quantized = true};
-    for (int32_t layer = 0; layer < config->layer_count; layer++)
-        result.stored.skipped.has[layer][NB_EXPERTS_GATE_UP] =
-            result.stored.skipped.has[layer][NB_EXPERTS_DOWN] = true;
     return nb_expected_download_bytes(&result);
 }
 

@@ -334,6 +334,29 @@ START_TEST(nf4_experts_and_their_router_keep_their_values)
 }
 END_TEST
 
+START_TEST(experts_of_a_bitsandbytes_checkpoint_are_expected_as_floats)
+{
+    make_fused("qwen3_moe", NF4);
+    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+    int count = nb_shard_slots(slots, &config, 1);
+    for (const nb_slot *slot = slots; slot < slots + count; slot++)
+        if (slot->role == NB_ROLE_LINEAR && !nb_slot_is_stack(slot))
+            set_nf4(values, slot->name, slot->rows, slot->cols, 0);
+    config.stored.is_double_quantized = true;
+    size_t stored_bytes = 0;
+    for (size_t i = 0; i < tensors.count; i++)
+        stored_bytes += nb_size_to_write(&tensors.items[i]);
+
+    ASSERT_OK(load(NB_QUANT_NF4), err);
+
+    ck_assert_uint_eq(nb_expected_shard_bytes(&config, NB_QUANT_NF4, 1),
+                      model->shards[1].size_bytes);
+    /* Shards have headers and padding, which count in so small a model. */
+    ck_assert_double_eq_tol((double)nb_expected_download_bytes(&config) / (double)stored_bytes, 1,
+                            0.05);
+}
+END_TEST
+
 /* -- Adapters -- */
 
 static nb_adapter *new_adapter(nb_list targets)
@@ -438,6 +461,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_loop_test(tests, fp8_experts_keep_their_values_with_any_scales, 0,
                         NB_COUNT(fp8_forms));
     tcase_add_test(tests, nf4_experts_and_their_router_keep_their_values);
+    tcase_add_test(tests, experts_of_a_bitsandbytes_checkpoint_are_expected_as_floats);
     tcase_add_test(tests, only_an_adapter_that_names_the_experts_has_them);
     tcase_add_loop_test(tests, adapter_on_experts_is_read_back_and_its_files_have_its_hash, 0,
                         NB_COUNT(stack_targets));

@@ -79,8 +79,8 @@ nb_weight_record nb_expected_record(const nb_slot *slot, const nb_model_config *
     if (is_chosen && nb_slot_is_stack(slot)) {
         if (stored->has_mxfp4_experts)
             return nb_mxfp4_record(slot);
-        if (stored->linear_format == NB_WEIGHT_NF4)
-            return nb_nf4_record(slot, false);
+        if (stored->linear_format == NB_WEIGHT_NF4) /* transformers 5 saves them as floats */
+            return nb_floats_record(slot, stored->float_format, config, quant);
         if (stored->linear_format == NB_WEIGHT_FP8)
             return nb_fp8_stack_record(slot, slot->rows / nb_separate_count(slot), stored->block);
     }
@@ -99,21 +99,39 @@ static int expected_slots(nb_slot slots[NB_MAX_SHARD_WEIGHTS], const nb_model_co
     return count - (config->tied_embeddings && slots[count - 1].role == NB_ROLE_HEAD);
 }
 
-size_t nb_expected_shard_bytes(const nb_model_config *config, nb_quant quant, int32_t index)
+typedef nb_weight_record record_choice(const nb_slot *slot, const nb_model_config *config,
+                                       nb_quant quant);
+
+static size_t shard_bytes(record_choice *choose, const nb_model_config *config, nb_quant quant,
+                          int32_t index)
 {
     nb_slot slots[NB_MAX_SHARD_WEIGHTS];
     nb_weight_record records[NB_MAX_SHARD_WEIGHTS] = {0};
     nb_weight_offsets offsets[NB_MAX_SHARD_WEIGHTS];
     int count = expected_slots(slots, config, index);
     for (int i = 0; i < count; i++)
-        records[i] = nb_expected_record(&slots[i], config, quant);
+        records[i] = choose(&slots[i], config, quant);
     return nb_shard_lay_out(offsets, records, count);
+}
+
+size_t nb_expected_shard_bytes(const nb_model_config *config, nb_quant quant, int32_t index)
+{
+    return shard_bytes(nb_expected_record, config, quant, index);
+}
+
+/* The experts of a bitsandbytes checkpoint are packed only after the download. */
+static nb_weight_record downloaded_record(const nb_slot *slot, const nb_model_config *config,
+                                          nb_quant quant)
+{
+    if (nb_slot_is_stack(slot) && config->stored.linear_format == NB_WEIGHT_NF4)
+        return record_for(slot, config->stored.float_format);
+    return nb_expected_record(slot, config, quant);
 }
 
 size_t nb_expected_download_bytes(const nb_model_config *config)
 {
     size_t size_bytes = 0;
     for (int32_t index = 0; index < nb_shard_count(config); index++)
-        size_bytes += nb_expected_shard_bytes(config, NB_QUANT_NONE, index);
+        size_bytes += shard_bytes(downloaded_record, config, NB_QUANT_NONE, index);
     return size_bytes;
 }

@@ -34,7 +34,7 @@ nb_weight_record nb_expected_record(const nb_slot *slot, const nb_model_config *
 
 /* Sizes from config.json alone. They are exact if it tells the truth about the stored tensors: its
  * dtype (bf16 if it has none), its quantization_config and the tying of the embeddings. It does
- * not tell how a bitsandbytes checkpoint holds its experts, so those are taken at their largest. */
+ * not tell how a bitsandbytes checkpoint holds its experts, so those are taken to be floats. */
 
 /* Of shard `index`, below nb_shard_count. */
 size_t nb_expected_shard_bytes(const nb_model_config *config, nb_quant quant, int32_t index);
