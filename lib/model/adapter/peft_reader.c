@@ -16,6 +16,38 @@
 
 enum { PIECE_VALUES = 4096 };
 
+/* Appends the remedy to the cause that err holds. The targets are those that nibble would write. */
+static bool fail_with_plain_targets(const nb_model_config *config, nb_error *err)
+{
+    nb_error cause = *err;
+    nb_lora lora = {0};
+    if (!nb_lora_set_targets(&lora, config, NB_LIST("all-linear"), err))
+        return false;
+    json_t *options = json_object();
+    nb_peft_format_targets(options, &lora, config);
+    char *modules = json_dumps(json_object_get(options, "target_modules"), JSON_ENCODE_ANY);
+    NB_ASSERT(modules);
+    nb_error_set(err,
+                 "%s; train with LoraConfig(target_modules=%s), and to adapt the experts add "
+                 "target_parameters=[\"experts.gate_up_proj\", \"experts.down_proj\"]",
+                 cause.message, modules);
+    free(modules);
+    json_decref(options);
+    return false;
+}
+
+/* PEFT writes this pattern itself, when it takes the names of an MLP to mean the routed experts. */
+static bool check_rank_of_experts(const json_t *root, const nb_model_config *config, nb_error *err)
+{
+    if (!nb_find_experts(config) ||
+        !nb_json_get(nb_json_get(root, "rank_pattern"), ".*\\.gate_up_proj"))
+        return true;
+    nb_error_set(err,
+                 "the experts' gate_up_proj has a rank of its own, which is not supported: PEFT "
+                 "doubles it when target_modules is all-linear or names the experts' projections");
+    return fail_with_plain_targets(config, err);
+}
+
 static bool check_variants_unused(const json_t *root, nb_error *err)
 {
     static const char *const variants[] = {"use_dora",
@@ -49,7 +81,8 @@ static bool check_base_is_unaltered(const json_t *root, nb_error *err)
                    method);
 }
 
-static bool parse_options(nb_lora *lora, const json_t *root, nb_error *err)
+static bool parse_options(nb_lora *lora, const json_t *root, const nb_model_config *config,
+                          nb_error *err)
 {
     const char *type = "", *bias = "none";
     if (!nb_field_require(root, "peft_type", err) ||
@@ -60,7 +93,8 @@ static bool parse_options(nb_lora *lora, const json_t *root, nb_error *err)
     if (strcmp(bias, "none") != 0)
         return nb_fail(err, "bias %.64s is not supported; use an adapter with bias none", bias);
     *lora = (nb_lora){.rank = 8, .alpha = 8};
-    return check_variants_unused(root, err) && check_base_is_unaltered(root, err) &&
+    return check_rank_of_experts(root, config, err) && check_variants_unused(root, err) &&
+           check_base_is_unaltered(root, err) &&
            nb_field_integer(&lora->rank, root, "r", 1, NB_MAX_RANK, err) &&
            nb_field_number(&lora->alpha, root, "lora_alpha", 0, MAX_ALPHA, err) &&
            nb_field_number(&lora->dropout, root, "lora_dropout", 0, 1, err) &&
@@ -155,12 +189,14 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
     while ((tensor = nb_tensor_files_take_leftover(file->tensors))) {
         const char *name = tensor->name;
         bool is_a = strstr(name, ".lora_A.weight"), is_b = strstr(name, ".lora_B.weight");
-        if (nb_find_experts(config) && is_of_router_or_expert(name))
-            return nb_fail(err,
-                           "%s holds %.200s, but routers and gates of shared experts cannot be "
-                           "adapted, and routed experts only through target_parameters; use an "
-                           "adapter without it",
-                           file->path, name);
+        if (nb_find_experts(config) && is_of_router_or_expert(name)) {
+            nb_error_set(err,
+                         "%s holds %.200s, but routers and gates of shared experts, which PEFT's "
+                         "all-linear takes in, cannot be adapted, and routed experts only through "
+                         "target_parameters",
+                         file->path, name);
+            return fail_with_plain_targets(config, err);
+        }
         if (!(is_a || is_b) || strncmp(name, NB_PEFT_PREFIX, start) != 0 ||
             !nb_is_passed_over(config, file->prefix, name + start))
             return nb_fail(
@@ -270,7 +306,8 @@ nb_adapter *nb_peft_read(const char *folder, const nb_model_config *config, nb_e
     nb_lora lora;
     weights_file file = {0};
     json_t *options = nb_peft_read_config(folder, err);
-    bool ok = options && (parse_options(&lora, options, err) || fail_in_options(folder, err)) &&
+    bool ok = options &&
+              (parse_options(&lora, options, config, err) || fail_in_options(folder, err)) &&
               open_file(&file, folder, err) &&
               (nb_peft_targets(&lora.targets, options, config, file.prefix, err) ||
                fail_in_options(folder, err)) &&

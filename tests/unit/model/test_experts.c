@@ -430,6 +430,11 @@ static const struct {
     const char *options, *words;
 } foreign_adapters[] = {
     {"'target_parameters': ['gate.weight']", "target_parameters has gate.weight"},
+    {"'target_parameters': ['gate_up_proj', 'down_proj'], 'rank_pattern': {'.*\\\\.gate_up_proj': "
+     "6}",
+     "names the experts' projections; train with LoraConfig(target_modules=[\"q_proj\", "
+     "\"k_proj\", \"v_proj\", \"o_proj\"])"},
+    {"'target_modules': 'all-linear'", "target_parameters; train with LoraConfig("},
     {"'target_parameters': 'down_proj'", "must be a list"},
     {"'target_modules': ['gate_proj', 'up_proj', 'down_proj']", "only through target_parameters"},
     {"'target_parameters': ['down_proj']", "only through target_parameters"},
