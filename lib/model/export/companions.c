@@ -11,7 +11,7 @@
 
 #define TOKENIZER_FILES                                                                          \
     NB_TOKENIZER_FILE, NB_TOKENIZER_CONFIG_FILE, "special_tokens_map.json", "added_tokens.json", \
-        "vocab.json", "merges.txt", "tokenizer.model"
+        "vocab.json", "merges.txt", "tokenizer.model", "tekken.json"
 
 enum { MAX_COMPANION_BYTES = 256 << 20 };
 

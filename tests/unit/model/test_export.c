@@ -116,8 +116,56 @@ START_TEST(every_finite_16_bit_value_survives_a_merge)
 }
 END_TEST
 
+START_TEST(fused_fp8_experts_of_another_part_are_decoded_by_a_merge)
+{
+    enum { EXPERT_VALUES = 3 * 4, FP8_ONE = 0x38 };
+    const char *overrides =
+        "{'model_type': 'qwen3_5_text', 'layer_types': ['full_attention', 'full_attention'],"
+        " 'num_key_value_heads': 2, 'head_dim': 8, 'quantization_config': {'quant_method': 'fp8', "
+        "'weight_block_size': [2, 4]}}";
+    const char *name = "mtp.layers.0.mlp.experts.down_proj",
+               *linear = "model.layers.0.mlp.up_proj.weight";
+    nb_model_config config = tiny_config(overrides);
+    tensor_list tensors = model_tensors(&config, "BF16");
+    memset(set_tensor(&tensors, linear, "F8_E4M3", nb_matrix_shape(24, 16)), FP8_ONE,
+           (size_t)24 * 16);
+    set_tensor(&tensors, nb_spell_name("%s_scale", linear).text, "F32", nb_vector_shape(1));
+    nb_shape shape = {3, {2, 3, 4}};
+    memset(set_tensor(&tensors, name, "F8_E4M3", shape), FP8_ONE, (size_t)2 * EXPERT_VALUES);
+    static const float scales[] = {1, 2, 3, 4}, rows[] = {1, 1, 2, 3, 3, 4};
+    memcpy(set_tensor(&tensors, nb_spell_name("%s_scale_inv", name).text, "F32",
+                      (nb_shape){3, {2, 2, 1}}),
+           scales, sizeof scales);
+    write_inputs(&config, overrides, &tensors);
+
+    nb_tensor_files *merged = export(true, "merged", NB_EXPORT_FILE_BYTES);
+
+    const nb_stored_tensor *stack = nb_tensor_files_take(merged, name);
+    uint16_t *found = bytes_of(stack);
+    ck_assert(nb_shape_equal(&stack->shape, &shape));
+    for (int i = 0; i < 2 * EXPERT_VALUES; i++)
+        ck_assert_float_eq(nb_bf16_to_float(found[i]), rows[i / 4]);
+    ck_assert_ptr_null(nb_tensor_files_take(merged, nb_spell_name("%s_scale_inv", name).text));
+    free(found);
+    nb_tensor_files_free(merged);
+}
+END_TEST
+
+START_TEST(tekken_tokenizer_is_carried)
+{
+    nb_model_config config = tiny_config("{}");
+    tensor_list tensors = model_tensors(&config, "BF16");
+    write_inputs(&config, "{}", &tensors);
+    nb_test_write("tekken.json", "{}");
+    nb_tensor_files_free(export(_i, "result", NB_EXPORT_FILE_BYTES));
+    ck_assert(nb_path_exists("result/tekken.json"));
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
+    tcase_add_test(tests, fused_fp8_experts_of_another_part_are_decoded_by_a_merge);
+    tcase_add_loop_test(tests, tekken_tokenizer_is_carried, 0, 2);
     tcase_add_loop_test(tests, several_files_hold_what_one_would_with_scales_beside_their_codes, 0,
                         4);
     tcase_add_loop_test(tests, every_finite_16_bit_value_survives_a_merge, 0, 2);

@@ -371,6 +371,24 @@ static bool read_nf4_shape(nb_shape *shape, const nb_stored_tensor *tensor, nb_e
     return true;
 }
 
+/* False unless the shape is that of a matrix, or of a stack of experts with a matrix each. */
+static bool shape_linear_slot(nb_slot *slot, nb_shape shape)
+{
+    bool is_stack = shape.dim_count == 3;
+    if (shape.dim_count != 2 && !is_stack)
+        return false;
+    for (int i = 0; i < shape.dim_count; i++)
+        if (shape.dims[i] < 1 || shape.dims[i] > MAX_MATRIX_SIZE)
+            return false;
+    int64_t rows = is_stack ? shape.dims[0] * shape.dims[1] : shape.dims[0];
+    *slot = (nb_slot){.role = NB_ROLE_LINEAR,
+                      .shape = shape,
+                      .rows = (uint32_t)rows,
+                      .cols = (uint32_t)shape.dims[shape.dim_count - 1],
+                      .expert_count = is_stack ? (int32_t)shape.dims[0] : 0};
+    return rows <= MAX_MATRIX_SIZE;
+}
+
 bool nb_plan_other_prequantized(nb_weight_plan *weight, const nb_stored_tensor *tensor,
                                 nb_tensor_files *checkpoint, const nb_model_config *config,
                                 nb_error *err)
@@ -382,15 +400,10 @@ bool nb_plan_other_prequantized(nb_weight_plan *weight, const nb_stored_tensor *
     nb_shape shape = tensor->shape;
     if (state && !read_nf4_shape(&shape, state, err))
         return false;
-    if (shape.dim_count != 2 || NB_MIN(shape.dims[0], shape.dims[1]) < 1 ||
-        NB_MAX(shape.dims[0], shape.dims[1]) > MAX_MATRIX_SIZE ||
+    if (!shape_linear_slot(&weight->slot, shape) ||
         strlen(tensor->name) >= sizeof weight->slot.name)
         return nb_fail(err, "%s holds %.200s quantized, but it is no linear module's weight" REMEDY,
                        tensor->file->path, tensor->name);
-    weight->slot = (nb_slot){.role = NB_ROLE_LINEAR,
-                             .shape = shape,
-                             .rows = (uint32_t)shape.dims[0],
-                             .cols = (uint32_t)shape.dims[1]};
     memcpy(weight->slot.name, tensor->name, strlen(tensor->name));
     return nb_plan_prequantized(weight, checkpoint, config, err);
 }
