@@ -359,7 +359,7 @@ static int find_place(const weights_file *file, const char *name)
                 nb_spell_name(".%s.lora_%c.weight", nb_is_stack(id) ? stack : nb_module_name(id),
                               role == NB_LORA_A ? 'A' : 'B');
             if (is_in_layer != (id == NB_PER_LAYER_MODEL_PROJECTION) && ends_with(name, end.text))
-                return (int)(layer * LAYER_PLACES + id * NB_PARAMETER_ROLE_COUNT + role);
+                return (int)layer * LAYER_PLACES + (int)(id * NB_PARAMETER_ROLE_COUNT + role);
         }
     }
     return -1;
