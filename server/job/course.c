@@ -34,8 +34,10 @@ static bool extend(nb_job *job, int32_t old_length, nb_error *err)
     if (nb_job_patience_is_spent(job))
         return nb_fail(err,
                        "--patience ended the job after step %d, so it cannot be extended; to "
-                       "train on regardless, give a new --output and --init-adapter",
-                       job->steps_done);
+                       "train on regardless, give a new --output and --init-adapter%s",
+                       job->steps_done,
+                       job->objective == NB_OBJECTIVE_DPO ? ", which then becomes the reference"
+                                                          : "");
     if (!json_is_array(json_object_get(job->course, EARLIER_LENGTHS)))
         json_object_set_new(job->course, EARLIER_LENGTHS, json_array());
     json_array_append_new(json_object_get(job->course, EARLIER_LENGTHS), json_integer(old_length));

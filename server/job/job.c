@@ -226,7 +226,8 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
 {
     size_t count = (size_t)job->adapter->value_count;
     bool is_whole = kind == NB_SNAPSHOT_WHOLE, with_best = is_whole && job->best_values;
-    size_t own_count = (is_whole ? 3U + with_best : 1) * count;
+    bool with_moments = is_whole || kind == NB_SNAPSHOT_UPDATED;
+    size_t own_count = (with_moments ? 3U + with_best : 1) * count;
     int64_t reference_count = is_whole ? job->references.count : 0;
     float *values = nb_try_alloc(own_count + (size_t)reference_count, sizeof *values,
                                  "a copy of the adapter", err);
@@ -234,7 +235,7 @@ bool nb_job_take_snapshot(nb_job *job, nb_job_snapshot *snapshot, nb_snapshot_ki
         return false;
     *snapshot = (nb_job_snapshot){
         .adapter = *job->adapter,
-        .moments = is_whole ? values + count : NULL,
+        .moments = with_moments ? values + count : NULL,
         .best_values = with_best ? values + 3 * count : NULL,
         .references = {reference_count > 0 ? values + own_count : NULL, reference_count},
     };

@@ -97,6 +97,7 @@ json_t *nb_job_course(const nb_job *job);
 
 typedef enum {
     NB_SNAPSHOT_WHOLE,   /* all that a checkpoint needs */
+    NB_SNAPSHOT_UPDATED, /* what an update changes: the adapter and the moments */
     NB_SNAPSHOT_ADAPTER, /* only the step and the adapter */
     NB_SNAPSHOT_BEST,    /* likewise, but of the best step, which is 0 if there is none */
 } nb_snapshot_kind;

@@ -103,6 +103,9 @@ bool nb_saved_job_check(const nb_found_checkpoint *checkpoint, const json_t *fin
     }
     return nb_fail(err,
                    "the output holds another job: %s%s; undo that to resume, or choose another "
-                   "--output and go on from there with --init-adapter %s",
-                   description.message, hint, checkpoint->path);
+                   "--output and go on from there with --init-adapter %s%s",
+                   description.message, hint, checkpoint->path,
+                   nb_fingerprint_objective(fingerprint) == NB_OBJECTIVE_DPO
+                       ? ", which then becomes the reference"
+                       : "");
 }

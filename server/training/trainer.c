@@ -211,7 +211,7 @@ static bool apply_gradient(trainer *t, nb_step_metrics *metrics, nb_error *err)
 {
     nb_job *job = t->job;
     nb_job_snapshot before = {0};
-    if (metrics->was_evaluated && !nb_job_take_snapshot(job, &before, NB_SNAPSHOT_WHOLE, err))
+    if (metrics->was_evaluated && !nb_job_take_snapshot(job, &before, NB_SNAPSHOT_UPDATED, err))
         return false;
     nb_schedule schedule = nb_settings_schedule(&job->settings, job->objective);
     metrics->learning_rate =
