@@ -165,6 +165,7 @@ static void take_recorded(const char *name, nb_local_model *model, const nb_opti
 static void take_settings(nb_local_model *model, const nb_options *options)
 {
     take_recorded("train-on", model, options);
+    model->settings.rows.train_on_is_inherited = !nb_option_is_stated(options, "train-on");
     if (model->settings.eval.fraction > 0) {
         take_recorded("objective", model, options);
         take_recorded("seed", model, options);
@@ -225,8 +226,19 @@ static nb_adapter *open_reference(nb_local_model *model, const nb_options *optio
     const char *folder = options->reference_adapter;
     if (!folder && record->reference_hash)
         folder = nb_json_text(record->settings, "--init-adapter");
-    if (!folder)
+    static const char *const losses[] = {
+        [NB_DPO_SIGMOID] = "sigmoid", [NB_DPO_IPO] = "ipo", [NB_DPO_HINGE] = "hinge"};
+    const nb_dpo_settings *dpo = &model->settings.dpo;
+    nb_log("evaluating pairs with --dpo-beta %g, --dpo-loss %s and --sft-weight %g", dpo->beta,
+           losses[dpo->loss], dpo->sft_weight);
+    if (!folder) {
+        nb_log(
+            "using the base as the reference%s",
+            record->settings
+                ? ""
+                : "; if the adapter's job began with an adapter, give that as --reference-adapter");
         return nb_adapter_zeroed(&model->adapter->lora, &model->config, err);
+    }
 
     bool is_stated = options->reference_adapter != NULL;
     nb_adapter *reference = nb_peft_read(folder, &model->config, err);
@@ -256,6 +268,8 @@ bool nb_run_eval(const nb_options *options, nb_error *err)
     } else if (ok && options->reference_adapter) {
         ok = nb_fail(err, "--reference-adapter is for the rewards of preference pairs, and none "
                           "are evaluated; leave it out");
+    } else if (ok) {
+        ok = nb_settings_check_objective(&model.settings, NB_OBJECTIVE_SFT, err);
     }
     ok = ok && nb_local_model_pack(&model, options, err) &&
          evaluate(&model, dataset, reference, options, err);

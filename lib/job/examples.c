@@ -82,6 +82,7 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
         .skip_bad_rows = settings->skip_bad_rows,
         .chat = lazy.chat,
         .train_on = settings->train_on,
+        .train_on_is_inherited = settings->train_on_is_inherited,
         .objective = settings->objective,
         .thread_count = thread_count,
     };

@@ -10,7 +10,8 @@ typedef struct {
     nb_list columns;
     bool skip_bad_rows;
     nb_train_on train_on;
-    nb_objective objective; /* as the user asks for it */
+    bool train_on_is_inherited; /* as in nb_labeller */
+    nb_objective objective;     /* as the user asks for it */
     nb_chat_settings chat;
 } nb_data_settings;
 

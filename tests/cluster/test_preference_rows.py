@@ -34,6 +34,7 @@ OTHER_SHAPES = {
         "chosen": [*ASKED, GOOD],
         "rejected": [*ASKED, BAD],
         "messages": [*ASKED, GOOD],
+        "prompt_id": "f3a9",
         "score_chosen": 8.0,
         "score_rejected": 2.5,
     },
@@ -48,6 +49,12 @@ OTHER_SHAPES = {
         "input": {"messages": ASKED, "tools": [], "parallel_tool_calls": True},
         "preferred_output": [GOOD],
         "non_preferred_output": [BAD],
+    },
+    "copies beside whole chats": {
+        "prompt": ASKED,
+        "conversations": [sharegpt(message) for message in ASKED],
+        "chosen": [*ASKED, GOOD],
+        "rejected": [*ASKED, BAD],
     },
     "strings after messages": {"prompt": ASKED, **ANSWERS},
 }
@@ -148,7 +155,8 @@ def test_sft_trains_on_the_chosen_answer_alone(rows):
     trained = rows.trained(*given, objective="sft")
 
     chosen = ["Not at home.<|over|>"] * len(OTHER_SHAPES)
-    assert trained == [*chosen, " not here.<|end|>", "b<|over|>", "a<|over|>"]
+    text = "he moon is not here.<|end|>"  # nothing predicts the first token
+    assert trained == [*chosen, text, "b<|over|>", "a<|over|>"]
 
 
 @pytest.mark.parametrize("flags", [(True, False), (1, 0), ("true", "false"), ("", "")], ids=str)
@@ -180,6 +188,19 @@ BAD_ROWS = {
     '"prompt" would be lost': {**OTHER_SHAPES["UltraFeedback"], "prompt": "Another one"},
     "counts whole": {"prompt": [QUESTION], "chosen": {**GOOD, "weight": 0}, "rejected": BAD},
     "which both answers share": {"chosen": tokens([1, 2, 3], 2), "rejected": tokens([1, 4, 5], 2)},
+    "share no start": {"chosen": "Four", "rejected": "It is five"},
+    '"rejected": "attention_mask" shows padding': {
+        "chosen": tokens([1, 2, 3], 2),
+        "rejected": {**tokens([1, 2, 4], 2), "attention_mask": [0, 1, 1]},
+    },
+    '"chosen": "seq_lengths" shows several': {
+        "chosen": {**tokens([1, 2, 3], 2), "seq_lengths": [1, 2]},
+        "rejected": tokens([1, 2, 4], 2),
+    },
+    '"system" in "input" would be lost': {
+        **OTHER_SHAPES["OpenAI"],
+        "input": {"messages": [QUESTION], "system": "Be odd."},
+    },
 }
 
 
@@ -204,3 +225,47 @@ def test_pairs_and_other_rows_mix_only_under_a_stated_objective(rows):
 
 def test_prompts_cannot_be_trained_in_a_pair(rows):
     assert "give --train-on assistant" in rows.refusal(ROWS["chat"], train_on="all")
+
+
+IMPLICIT = {"chosen": "It is four", "rejected": "It is five"}
+WHOLE_CHATS = {"chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]}
+
+
+@pytest.mark.parametrize(
+    ("pair", "column", "value"),
+    [
+        *[(IMPLICIT, name, "Two and two") for name in ("query", "problem", "text", "userQuery")],
+        (WHOLE_CHATS, "prompt", [SYSTEM]),
+        (WHOLE_CHATS, "conversations", [sharegpt(SYSTEM)]),
+        ({"messages": [QUESTION], **ANSWERS}, "prompt", [SYSTEM]),
+        ({"messages": [QUESTION], **ANSWERS}, "question", "Another one"),
+        ({"instruction": "q", **ANSWERS}, "output", "A third answer"),
+    ],
+)
+def test_a_pair_loses_no_column_silently(rows, pair, column, value):
+    row = {**pair, column: value}
+
+    assert f'"{column}" would be lost' in rows.refusal(row)
+    assert rows.pairs(row, columns=f"ignore={column}") == rows.pairs(pair)
+
+
+def test_a_question_of_another_name_is_read_as_the_refusal_advises(rows):
+    row = {"query": "Two and two", **IMPLICIT}
+
+    assert "--columns question=NAME" in rows.refusal(row)
+    assert rows.pairs(row, columns="question=query") == rows.pairs(
+        {"question": "Two and two", **IMPLICIT}
+    )
+
+
+@pytest.mark.parametrize("rejected", [None, "", []], ids=str)
+def test_sft_needs_no_rejected_answer(rows, rejected):
+    given = [{**row, "rejected": rejected} for row in ({"question": "q", **ANSWERS}, WHOLE_CHATS)]
+
+    assert rows.trained(*given, objective="sft") == ["Not at home.<|over|>"] * 2
+
+
+def test_a_row_is_supervised_once_its_pair_is_passed_over(rows):
+    row = {**PLAIN_ROW, "chosen": "a", "rejected": "q"}
+
+    assert rows.trained(row, columns="ignore=chosen,ignore=rejected") == ["a<|over|>"]

@@ -300,6 +300,34 @@ def test_eval_refuses_to_guess_a_reference(nibble, job, tmp_path):
     assert "give --adapter, or --objective sft" in refusal(model=job["model"], data=job["data"])
 
 
+def test_eval_says_what_it_assumes_of_an_adapter_without_a_record(nibble, job):
+    options = {"model": job["model"], "adapter": job["init_adapter"], "data": job["data"]}
+
+    log = nibble.run("eval", **options).stderr
+    refusal = error_line(nibble.run("eval", status=1, objective="sft", dpo_beta=3, **options))
+
+    assert "using the base as the reference; if" in log
+    assert "--dpo-beta 0.1, --dpo-loss sigmoid" in log
+    assert "contradicts --objective sft" in refusal
+
+
+def test_eval_of_pairs_passes_over_an_inherited_train_on(nibble, job):
+    output = nibble.train(**job, **ONE_THREAD, objective="sft", train_on="all", max_steps=1)
+    options = {"adapter": output.folder, "data": job["data"]}
+
+    assert nibble.evaluate(**options) == nibble.evaluate(**options, train_on="assistant")
+    assert "cannot apply" in error_line(nibble.run("eval", status=1, train_on="all", **options))
+
+
+def test_advice_to_go_on_from_a_checkpoint_names_the_new_reference(nibble, job):
+    options = {**job, **ONE_THREAD, "max_steps": 1}
+    output = nibble.train(**options)
+
+    refused = nibble.run("train", status=1, **options, output=output.folder, dpo_beta=0.7)
+
+    assert "which then becomes the reference" in error_line(refused)
+
+
 def test_plan_keeps_a_pair_in_one_micro_batch(nibble, job):
     options = {"model": job["model"], "device_memory": "8GiB", "micro_batch_tokens": 1}
 

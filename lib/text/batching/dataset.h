@@ -30,6 +30,7 @@ typedef struct {
     bool skip_bad_rows;
     const nb_chat *chat; /* or NULL; read only once the tokenizer has been provided */
     nb_train_on train_on;
+    bool train_on_is_inherited; /* as in nb_labeller */
     nb_objective objective;
     nb_tokenizer_provider *tokenizer;
     void *tokenizer_context;

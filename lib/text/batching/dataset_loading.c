@@ -248,6 +248,7 @@ nb_dataset *nb_dataset_load(const nb_dataset_options *options, nb_error *err)
                              .vocab_size = options->vocab_size,
                              .chat = options->chat,
                              .train_on = options->train_on,
+                             .train_on_is_inherited = options->train_on_is_inherited,
                              .objective = options->objective,
                              .max_length = options->max_length}};
     bool ok = add_files(&l, err);

@@ -61,7 +61,8 @@ static nb_row_state label_record(const nb_labeller *labeller, nb_labelled *out,
                                  nb_data_record *record, nb_error *err)
 {
     nb_row row;
-    if (!nb_row_recognize(&row, record, err) || !nb_row_check_unread(&row, record, err))
+    if (!nb_row_recognize(&row, record, labeller->objective != NB_OBJECTIVE_SFT, err) ||
+        !nb_row_check_unread(&row, record, err))
         return NB_ROW_BAD;
     if (nb_row_needs_tokenizer(&row) && !labeller->tokenizer)
         return NB_ROW_WAITING;

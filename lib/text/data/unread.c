@@ -81,16 +81,67 @@ static bool is_lost(nb_slice string, const void *context)
     return true;
 }
 
+bool nb_field_would_be_lost(const nb_data_record *record, const nb_field *field)
+{
+    json_t *value = nb_data_record_parse_field(record, field);
+    /* A copy of a chat may have other words for the roles. */
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        json_object_del(json_array_get(value, i), "role");
+        json_object_del(json_array_get(value, i), "from");
+    }
+    bool loses = !value || nb_json_any_string(value, is_lost, record);
+    json_decref(value);
+    return loses;
+}
+
+static bool has_items(const nb_data_record *record, const nb_field *field)
+{
+    json_t *value = nb_data_record_parse_field(record, field);
+    bool has = json_array_size(value) > 0;
+    json_decref(value);
+    return has;
+}
+
+/* By its last word: "user_query" does, and "query_id" does not. */
+static bool may_hold_question(nb_slice key)
+{
+    nb_slice word = {0};
+    while (key.size > 0)
+        word = nb_key_take_word(&key);
+    return word.size > 0 &&
+           nb_key_is_in(" prompt question query q problem statement request text content message "
+                        "messages chat conversation conversations dialog dialogue ",
+                        word);
+}
+
+/* Two answers alone make a pair, so a question in a column of another name would go unnoticed. */
+static bool check_content_of_pair(const nb_data_record *record, const nb_field *field,
+                                  nb_content_kind kind, nb_error *err)
+{
+    if ((kind == NB_HOLDS_NOTHING && !may_hold_question(nb_field_key(field))) ||
+        !nb_field_would_be_lost(record, field))
+        return true;
+    const char *remedy =
+        kind == NB_HOLDS_ANSWER || kind == NB_HOLDS_PREFERENCE
+            ? "name it as in --columns chosen=NAME"
+        : kind == NB_HOLDS_REASONING
+            ? "put it into an answer"
+            : "put it into the pair's prompt, name it as in --columns question=NAME";
+    return nb_fail(
+        err, "\"%.*s\" would be lost, as this preference pair does not read it; %s" OR_IGNORE,
+        shown_size(field), field->name.text, remedy, shown_size(field), field->name.text);
+}
+
 static bool check_content(nb_row *row, const nb_data_record *record, const nb_field *field,
                           nb_error *err)
 {
     nb_content_kind kind = nb_key_holds(nb_field_key(field));
+    if (row->answers[NB_CHOSEN] && row->shape != NB_SHAPE_TOKENS && kind != NB_HOLDS_MEDIA)
+        return check_content_of_pair(record, field, kind, err);
     if (!matters(kind, row, record))
         return true;
-    json_t *value = nb_data_record_parse_field(record, field);
-    bool has_numbers = kind == NB_HOLDS_MEDIA && json_array_size(value) > 0;
-    bool loses = !value || has_numbers || nb_json_any_string(value, is_lost, record);
-    json_decref(value);
+    bool loses = (kind == NB_HOLDS_MEDIA && has_items(record, field)) ||
+                 nb_field_would_be_lost(record, field);
     bool is_spare = kind == NB_HOLDS_ANSWER && row->messages;
     if (loses && is_spare)
         row->spare_answer = field->name;
