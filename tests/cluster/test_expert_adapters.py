@@ -1,4 +1,4 @@
-"""An adapter on experts has another order in PEFT's files than on the wire, and takes no dropout."""
+"""An adapter on experts has one order in files and another on the wire, and takes no dropout."""
 
 import pytest
 

@@ -19,9 +19,9 @@ struct nb_case {
     /* For linears and losses, or 0: `tokens` are NB_DISTINCT_TOKENS, repeated to this many. */
     int64_t repeated_tokens;
     bool runs_once; /* else a second run must give the same bits */
-    /* For the experts and the delta rule, which are several products in a row. At one shape in
-     * twenty, right kernels give a value beyond the allowance of a single product. So only a case
-     * that is known to keep within it is held to that. */
+    /* For the experts and the delta rule, which are several products in a row. Now and then, right
+     * kernels give one value beyond the allowance of a single product. So a case is held to that
+     * only where its shape and the device's rounding are both fixed. */
     bool allows_three_roundings;
     nb_weight_format format;
     nb_rig_scales scales;

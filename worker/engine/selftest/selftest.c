@@ -96,6 +96,7 @@ static nb_case fit_for_cuda(nb_case c, const nb_kernels *kernels)
     if (c.head_size != 96)
         c.head_size = NB_ROUND_UP(c.head_size, 64);
     if (c.run == nb_case_experts) {
+        c.allows_three_roundings = true; /* each card rounds in its own way */
         c.width = NB_ROUND_UP(c.width, 64);
         c.experts.width = NB_ROUND_UP(c.experts.width, 64);
     }
