@@ -198,7 +198,9 @@ static void declare(nb_exporter *exporter, const nb_weight_writer *writer, const
 static bool copy_floats(nb_weight_files *files, const nb_weight_plan *plan, nb_weight_format format,
                         nb_error *err)
 {
-    bool ok = plan->parts || nb_dense_copy(files, plan->tensor, format, err);
+    if (!plan->parts)
+        return nb_dense_copy(files, plan->tensor, format, err);
+    bool ok = true;
     for (int32_t i = 0; ok && i < plan->part_count; i++)
         ok = nb_dense_copy(files, plan->parts[i].tensor, format, err);
     return ok;

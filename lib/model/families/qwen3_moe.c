@@ -39,7 +39,7 @@ static bool read_dense_layers(bool *is_dense, int32_t layer_count, const json_t 
 static bool describe_layers(nb_model_config *config, nb_layer_design layer, json_t *root,
                             nb_error *err)
 {
-    bool is_dense[NB_MAX_LAYERS], slides = false, normalizes_chosen = false;
+    bool is_dense[NB_MAX_LAYERS] = {0}, slides = false, normalizes_chosen = false;
     if (!nb_read_rope(config, &layer, NB_WHOLE_HEADS, root, err) ||
         !nb_read_attention_bias(&layer, root, err) ||
         !nb_field_flag(&slides, root, "use_sliding_window", err) ||

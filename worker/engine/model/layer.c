@@ -56,7 +56,7 @@ static void add_branch(const nb_pass *p, int32_t layer, const step *s, nb_branch
 
 void nb_layer_forward(const nb_pass *p, int32_t layer)
 {
-    step steps[NB_MAX_BRANCHES];
+    step steps[NB_MAX_BRANCHES] = {0};
     int count = bind_steps(steps, p, layer);
     for (const step *s = steps; s < steps + count; s++)
         add_branch(p, layer, s, s->branch->forward);
@@ -82,7 +82,7 @@ static void recompute(const nb_pass *p, int32_t layer, const step *steps, int co
 
 void nb_layer_backward(const nb_pass *p, int32_t layer, nb_tensor d, bool needs_input)
 {
-    step steps[NB_MAX_BRANCHES];
+    step steps[NB_MAX_BRANCHES] = {0};
     int count = bind_steps(steps, p, layer);
     if (!is_last(p, layer))
         recompute(p, layer, steps, count);
