@@ -115,7 +115,7 @@ void nb_fuzz_set_up(void)
          "{'input': {'messages': [{'role': 'user'}]}, 'chosen': {}, 'rejected': 'a'}");
     seed(JSONL, "{'chosen': {'input_ids': [1, 5], 'labels': [-100, 5]}, "
                 "'rejected': {'input_ids': [1, 6], 'labels': [-100, 6]}}");
-    seed(CSV | SKIPS, "prompt,chosen,rejected\na,b,ab\na,'{`role`: `bot`, `value`: `b`}',a\n");
+    seed(CSV | SKIPS, "prompt,chosen,rejected\na,b,ab\na,'{`value`: 1}',a\n");
     seed(TXT, "text\tx\n'a' b\t'c\n");
     seed(TXT | GZIPPED, "ab, a\r\rb \n");
     static const char utf16[] = "\x03\xff\xfet\0e\0x\0t\0\n\0a\0\x3d\xd8\x00\xde";

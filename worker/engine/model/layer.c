@@ -28,20 +28,23 @@ static nb_tensor output_of(const nb_pass *p, int32_t layer)
                                              : nb_layer_input(p->memory, layer + 1));
 }
 
-static int bind_steps(step steps[NB_MAX_BRANCHES], const nb_pass *p, int32_t layer)
+static int branch_count(const nb_pass *p, int32_t layer)
+{
+    return nb_branches_of(&p->workload->config, layer).count;
+}
+
+static step bind_step(const nb_pass *p, int32_t layer, int b)
 {
     const nb_branches branches = nb_branches_of(&p->workload->config, layer);
     const nb_planned_branch *planned = p->memory->layers[layer].branches;
-    for (int b = 0; b < branches.count; b++)
-        steps[b] = (step){
-            .branch = branches.items[b],
-            .x = nb_pass_rows(p, planned[b].x),
-            .y = b + 1 < branches.count ? nb_pass_rows(p, planned[b + 1].x) : output_of(p, layer),
-            .unnormed = nb_pass_rows(p, planned[b].unnormed),
-            .norm = &p->weights->layers[layer].norms[nb_output_norm_of((nb_branch_id)b)],
-            .is_kept = planned[b].memory.own_from <= NB_RECOMPUTABLE,
-        };
-    return branches.count;
+    return (step){
+        .branch = branches.items[b],
+        .x = nb_pass_rows(p, planned[b].x),
+        .y = b + 1 < branches.count ? nb_pass_rows(p, planned[b + 1].x) : output_of(p, layer),
+        .unnormed = nb_pass_rows(p, planned[b].unnormed),
+        .norm = &p->weights->layers[layer].norms[nb_output_norm_of((nb_branch_id)b)],
+        .is_kept = planned[b].memory.own_from <= NB_RECOMPUTABLE,
+    };
 }
 
 static void add_branch(const nb_pass *p, int32_t layer, const step *s, nb_branch_forward *run)
@@ -56,47 +59,45 @@ static void add_branch(const nb_pass *p, int32_t layer, const step *s, nb_branch
 
 void nb_layer_forward(const nb_pass *p, int32_t layer)
 {
-    step steps[NB_MAX_BRANCHES] = {0};
-    int count = bind_steps(steps, p, layer);
-    for (const step *s = steps; s < steps + count; s++)
-        add_branch(p, layer, s, s->branch->forward);
+    for (int b = 0; b < branch_count(p, layer); b++) {
+        const step s = bind_step(p, layer, b);
+        add_branch(p, layer, &s, s.branch->forward);
+    }
     nb_pass_scale(p, output_of(p, layer), p->weights->layers[layer].output_scale);
 }
 
 /* Brings back what later layers have overwritten. The stream between the branches, and their
  * unnormed outputs, are kept as long as the mixer's tensors are. */
-static void recompute(const nb_pass *p, int32_t layer, const step *steps, int count)
+static void recompute(const nb_pass *p, int32_t layer)
 {
-    bool has_stream = steps[NB_MIXER_BRANCH].is_kept;
-    for (const step *s = steps; s < steps + count; s++) {
-        if (s->is_kept)
+    bool has_stream = bind_step(p, layer, NB_MIXER_BRANCH).is_kept;
+    for (int b = 0, count = branch_count(p, layer); b < count; b++) {
+        const step s = bind_step(p, layer, b);
+        if (s.is_kept)
             continue;
         if (has_stream)
-            s->branch->recompute(p, layer, absent, s->x, absent);
-        else if (s + 1 == steps + count)
-            s->branch->recompute(p, layer, s->unnormed, s->x, absent);
+            s.branch->recompute(p, layer, absent, s.x, absent);
+        else if (b + 1 == count)
+            s.branch->recompute(p, layer, s.unnormed, s.x, absent);
         else
-            add_branch(p, layer, s, s->branch->recompute);
+            add_branch(p, layer, &s, s.branch->recompute);
     }
 }
 
 void nb_layer_backward(const nb_pass *p, int32_t layer, nb_tensor d, bool needs_input)
 {
-    step steps[NB_MAX_BRANCHES] = {0};
-    int count = bind_steps(steps, p, layer);
     if (!is_last(p, layer))
-        recompute(p, layer, steps, count);
-
+        recompute(p, layer);
     nb_pass_scale(p, d, p->weights->layers[layer].output_scale);
-    for (int b = count - 1; b >= 0; b--) {
-        const step *s = &steps[b];
+    for (int b = branch_count(p, layer) - 1; b >= 0; b--) {
+        const step s = bind_step(p, layer, b);
         nb_tensor d_output = d;
-        if (s->unnormed.data) {
+        if (s.unnormed.data) {
             d_output = nb_pass_rows(p, p->memory->d_unnormed);
-            p->kernels->rms_norm_backward(p->stream, d_output, d, s->unnormed, absent, s->norm,
+            p->kernels->rms_norm_backward(p->stream, d_output, d, s.unnormed, absent, s.norm,
                                           p->workload->config.norm_eps);
         }
-        s->branch->backward(p, layer, b > 0 || needs_input ? d : absent, d_output, s->x);
+        s.branch->backward(p, layer, b > 0 || needs_input ? d : absent, d_output, s.x);
     }
 }
 
