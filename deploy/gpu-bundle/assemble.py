@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
@@ -81,21 +82,30 @@ def write_text_job(folder: Path) -> None:
         write_rows(folder / name, [{"text": text} for text in texts])
 
 
-def assemble(bundle: Path, build: Path, module: Path) -> None:
-    bundle.mkdir(parents=True)
-    copy_binaries(bundle, build, module)
+def write_contents(folder: Path, build: Path, module: Path) -> None:
+    copy_binaries(folder, build, module)
     for case in CUDA_CASES:
-        write_case(bundle / "cases" / case.name, case)
-    write_text_job(bundle / "text")
+        write_case(folder / "cases" / case.name, case)
+    write_text_job(folder / "text")
     for name, config in SHAPES.items():
-        (bundle / "shapes" / name).mkdir(parents=True)
-        (bundle / "shapes" / name / "config.json").write_text(json.dumps(config, indent=2))
+        (folder / "shapes" / name).mkdir(parents=True)
+        (folder / "shapes" / name / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def assemble(bundle: Path, build: Path, module: Path) -> str:
+    """Returns what it needs of the host."""
+    bundle.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as contents:
+        write_contents(Path(contents), build, module)
+        needs = describe_needs(Path(contents))
+        shutil.make_archive(str(bundle / "contents"), "gztar", contents)
     for path in (HERE / "run.sh", HERE / "peft_bench.py", ROOT / "LICENSE"):
         shutil.copy(path, bundle)
     version = output_of(build / "nibble", "--version").strip()
-    (bundle / "ABOUT").write_text(f"{version}, to be checked by run.sh. {describe_needs(bundle)}\n")
-    for path in bundle.rglob("*"):  # for whichever user runs it there
+    (bundle / "ABOUT").write_text(f"{version}, to be checked by run.sh. {needs}\n")
+    for path in bundle.iterdir():  # for whichever user runs it there
         path.chmod(path.stat().st_mode | 0o444)
+    return needs
 
 
 def main() -> None:
@@ -112,9 +122,9 @@ def main() -> None:
     if arguments.output.exists():
         sys.exit(f"{arguments.output} exists already; remove it or choose another --output")
 
-    assemble(arguments.output, arguments.build, module)
+    needs = assemble(arguments.output, arguments.build, module)
     size_bytes = sum(path.stat().st_size for path in arguments.output.rglob("*"))
-    print(f"{arguments.output}: {size_bytes / 1e6:.1f} MB. {describe_needs(arguments.output)}")
+    print(f"{arguments.output}: {size_bytes / 1e6:.1f} MB. {needs}")
     if size_bytes > SIZE_LIMIT_BYTES:
         sys.exit(f"That is over the limit of {SIZE_LIMIT_BYTES / 1e6:.0f} MB.")
 

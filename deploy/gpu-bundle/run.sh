@@ -8,7 +8,7 @@
 # or NVIDIA's wheels, if python3 does not.
 set -uo pipefail
 
-bundle=$(cd "$(dirname "$0")" && pwd)
+here=$(cd "$(dirname "$0")" && pwd)
 python=${PYTHON:-python3}
 readonly SKIPPED=77 TIMED_OUT=124 GRACE_SECONDS=2
 
@@ -42,7 +42,7 @@ skip() {
 }
 
 stage_machine() {
-    cat "$bundle/ABOUT"
+    cat "$here/ABOUT"
     uname -srm
     echo "$(nproc) cores"
     command -v nvidia-smi >/dev/null || skip "nvidia-smi is not on PATH"
@@ -211,7 +211,7 @@ stage_candidates() {
 
 stage_peft_bench() {
     command -v "$python" >/dev/null || skip "there is no $python"
-    HF_HUB_OFFLINE=1 "$python" "$bundle/peft_bench.py" "$bundle/shapes/${tiny:-$1}" --lora-r 16 \
+    HF_HUB_OFFLINE=1 "$python" "$here/peft_bench.py" "$bundle/shapes/${tiny:-$1}" --lora-r 16 \
         --tokens "$token_count" --steps 8
 }
 
@@ -243,8 +243,10 @@ report=${1:-nibble-gpu-report.txt}
 scratch=$(mktemp -d) || exit 1
 python_path=$("$python" -c 'import sys; print(*sys.path, sep=":")' 2>/dev/null) ||
     python_path=${PYTHONPATH:-}
-export scratch python_path
+bundle=$scratch/contents
+export scratch bundle python_path
 trap 'rm -rf "$scratch"' EXIT
+mkdir "$bundle" && tar --no-same-owner -xzf "$here/contents.tar.gz" -C "$bundle" || exit 1
 # A stage has a process group of its own, which Ctrl-C does not reach.
 trap 'jobs -p | xargs -r kill; wait; exit 130' INT TERM
 # A job setting from the environment would change the jobs that are compared.
@@ -258,7 +260,7 @@ run() {
     local limit=$(($2 * ${LIMIT_FACTOR:-1}))
     local verdict start=$SECONDS
     printf '\n== %s ==\n' "$1" | tee -a "$report"
-    timeout --kill-after "$GRACE_SECONDS" "$limit" bash "$bundle/run.sh" --stage "$1" \
+    timeout --kill-after "$GRACE_SECONDS" "$limit" bash "$here/run.sh" --stage "$1" \
         >"$scratch/stage.log" 2>&1 &
     wait $!
     case $?,${3:-} in

@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from pathlib import Path
@@ -18,6 +18,10 @@ from pathlib import Path
 from bench.gpu_shapes import SHAPES, Shape
 from support.program import ROOT
 
+Variant = tuple[str, str]  # the precision, and whether weights are kept decoded
+VARIANTS = [
+    (precision, weights) for precision in ("bf16", "fp8") for weights in ("kept", "decoded")
+]
 # An operation belongs to the first group that has a part of its name.
 GROUPS = {
     "products in FP8": ("cublasLtMatmul in FP8",),
@@ -137,14 +141,13 @@ def print_shares(title: str, operations: list[Operation]) -> None:
     print_row("all", operations)
 
 
-def estimate(build: Path, shape: Shape, token_count: int) -> None:
+def estimate(build: Path, shape: Shape, token_count: int, variants: Sequence[Variant]) -> None:
     print(f"\n== {shape.title} ==")
     counts = {}
-    for precision in ("bf16", "fp8"):
-        for weights in ("kept", "decoded"):
-            title = f"{precision}, {weights}"
-            counts[title] = count(build, shape, token_count, precision, weights)
-            print_shares(title, counts[title])
+    for precision, weights in variants:
+        title = f"{precision}, {weights}"
+        counts[title] = count(build, shape, token_count, precision, weights)
+        print_shares(title, counts[title])
 
     print(f"\n{'tokens/s':18}" + "".join(f"{title:>15}" for title in counts))
     for name, rates in RATES.items():
@@ -157,11 +160,14 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--shape", choices=SHAPES, action="append", help="by default, all")
+    parser.add_argument("--every-variant", action="store_true", help="also for the other shapes")
     arguments = parser.parse_args()
     print(f"In NF4, at rank 16, one example of {arguments.tokens} tokens, on an H100 SXM.")
     print("An ESTIMATE: the counts are the emulator's, and the rates are assumed.")
     for name in arguments.shape or SHAPES:
-        estimate(arguments.build, SHAPES[name], arguments.tokens)
+        # Counting takes minutes for a model with several kinds of layer.
+        variants = VARIANTS if name == "qwen3-8b" or arguments.every_variant else VARIANTS[:1]
+        estimate(arguments.build, SHAPES[name], arguments.tokens, variants)
 
 
 if __name__ == "__main__":

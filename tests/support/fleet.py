@@ -112,7 +112,10 @@ class Fleet:
         return self.links[name]
 
     def _may_go_on(self) -> bool:
-        return self._last_step == math.inf or self.steps_logged() < self._last_step
+        try:
+            return self._last_step == math.inf or self.steps_logged() < self._last_step
+        except FileNotFoundError:  # removed since _last_step was read; the link asks again
+            return False
 
     def start_worker(self, name: str, direct: bool = False, **changes: Any) -> Process:
         """A `direct` worker has no link, so only pause() holds it back."""
