@@ -235,6 +235,8 @@ WHOLE_CHATS = {"chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]}
     ("pair", "column", "value"),
     [
         *[(IMPLICIT, name, "Two and two") for name in ("query", "problem", "text", "userQuery")],
+        (IMPLICIT, "foo", "Two and two"),
+        (IMPLICIT, "foo", "二加二"),
         (WHOLE_CHATS, "prompt", [SYSTEM]),
         (WHOLE_CHATS, "conversations", [sharegpt(SYSTEM)]),
         ({"messages": [QUESTION], **ANSWERS}, "prompt", [SYSTEM]),
@@ -247,6 +249,10 @@ def test_a_pair_loses_no_column_silently(rows, pair, column, value):
 
     assert f'"{column}" would be lost' in rows.refusal(row)
     assert rows.pairs(row, columns=f"ignore={column}") == rows.pairs(pair)
+
+
+def test_a_label_beside_a_pair_without_a_prompt_is_passed_over(rows):
+    assert rows.pairs({"source": "sums-v2", **IMPLICIT}) == rows.pairs(IMPLICIT)
 
 
 def test_a_question_of_another_name_is_read_as_the_refusal_advises(rows):

@@ -114,12 +114,25 @@ static bool may_hold_question(nb_slice key)
                         word);
 }
 
-/* Two answers alone make a pair, so a question in a column of another name would go unnoticed. */
-static bool check_content_of_pair(const nb_data_record *record, const nb_field *field,
-                                  nb_content_kind kind, nb_error *err)
+/* Several words, or a script that has no spaces; not an id or a label. */
+static bool holds_phrase(const nb_data_record *record, const nb_field *field)
 {
-    if ((kind == NB_HOLDS_NOTHING && !may_hold_question(nb_field_key(field))) ||
-        !nb_field_would_be_lost(record, field))
+    json_t *value = nb_data_record_parse_field(record, field);
+    bool holds = false;
+    for (const char *at = json_string_value(value); at && *at; at++)
+        holds |= *at == ' ' || (unsigned char)*at > 0x7f;
+    json_decref(value);
+    return holds;
+}
+
+/* Two answers alone make a pair, so a question in a column of another name would go unnoticed. */
+static bool check_content_of_pair(const nb_row *row, const nb_data_record *record,
+                                  const nb_field *field, nb_content_kind kind, nb_error *err)
+{
+    bool lacks_prompt = !row->prompt && !row->messages && json_is_string(row->answers[NB_CHOSEN]);
+    bool may_matter = kind != NB_HOLDS_NOTHING || may_hold_question(nb_field_key(field)) ||
+                      (lacks_prompt && holds_phrase(record, field));
+    if (!may_matter || !nb_field_would_be_lost(record, field))
         return true;
     const char *remedy =
         kind == NB_HOLDS_ANSWER || kind == NB_HOLDS_PREFERENCE
@@ -137,7 +150,7 @@ static bool check_content(nb_row *row, const nb_data_record *record, const nb_fi
 {
     nb_content_kind kind = nb_key_holds(nb_field_key(field));
     if (row->answers[NB_CHOSEN] && row->shape != NB_SHAPE_TOKENS && kind != NB_HOLDS_MEDIA)
-        return check_content_of_pair(record, field, kind, err);
+        return check_content_of_pair(row, record, field, kind, err);
     if (!matters(kind, row, record))
         return true;
     bool loses = (kind == NB_HOLDS_MEDIA && has_items(record, field)) ||
