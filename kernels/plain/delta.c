@@ -5,18 +5,7 @@
 #include <math.h>
 
 #include "kernels/host/host.h"
-
-static double weight_at(const nb_weight *w, int64_t index)
-{
-    float value;
-    nb_weight_decode(&value, w, index, 1);
-    return value;
-}
-
-static double sigmoid(double x)
-{
-    return 1 / (1 + exp(-x));
-}
+#include "kernels/plain/scalars.h"
 
 /* -- The convolution -- */
 
@@ -27,7 +16,7 @@ static int64_t taps_used(const nb_convolution *c, int64_t t)
 
 static double tap(const nb_convolution *c, int64_t col, int64_t back)
 {
-    return weight_at(&c->taps, (col + 1) * c->taps.cols - 1 - back);
+    return weight_at(&c->taps, col, c->taps.cols - 1 - back);
 }
 
 static double tap_sum(nb_tensor x, const nb_convolution *c, int64_t t, int64_t col)
@@ -98,8 +87,8 @@ static token token_at(nb_tensor qkv, nb_tensor gates, const nb_delta_rule *rule,
     n.q_unit = unit_scale(n.q, n.dk);
     n.k_unit = unit_scale(n.k, n.dk);
     n.beta = sigmoid(nb_row(gates, t)[h]);
-    double a = nb_row(gates, t)[heads.value_head_count + h] + weight_at(&rule->step_biases, h);
-    double rate = exp(weight_at(&rule->decay_logs, h));
+    double a = nb_row(gates, t)[heads.value_head_count + h] + weight_at(&rule->step_biases, 0, h);
+    double rate = exp(weight_at(&rule->decay_logs, 0, h));
     n.decay = exp(-rate * (fmax(a, 0) + log1p(exp(-fabs(a)))));
     n.decay_slope = -rate * sigmoid(a);
     return n;

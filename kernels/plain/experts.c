@@ -5,18 +5,7 @@
 
 #include "kernels/gate.h"
 #include "kernels/host/host.h"
-
-static double weight_at(const nb_weight *w, int64_t row, int64_t col)
-{
-    float value;
-    nb_weight_decode(&value, w, row * w->cols + col, 1);
-    return value;
-}
-
-static double sigmoid(double x)
-{
-    return 1 / (1 + exp(-x));
-}
+#include "kernels/plain/scalars.h"
 
 static int32_t *choices_of(const nb_routing *routing, int64_t t)
 {

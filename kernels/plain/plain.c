@@ -8,14 +8,8 @@
 #include "kernels/host/host.h"
 #include "kernels/plain/delta.h"
 #include "kernels/plain/experts.h"
+#include "kernels/plain/scalars.h"
 #include "tensor/fixed_point.h"
-
-static double weight_at(const nb_weight *w, int64_t row, int64_t col)
-{
-    float value;
-    nb_weight_decode(&value, w, row * w->cols + col, 1);
-    return value;
-}
 
 static double at(nb_tensor t, int64_t row, int64_t col)
 {
