@@ -31,7 +31,8 @@ enum {
 
     /* An attention block owns at most this many rows of one head. */
     NB_CUDA_ATTENTION_TILE_ROWS = 128,
-    /* One of its warps owns at most this many columns. A wider head's tiles have fewer rows. */
+    NB_CUDA_ATTENTION_TILE_VALUES = 128 * 256,
+    /* The most columns of dK and of dV that a warp has registers for. */
     NB_CUDA_ATTENTION_STRIP_COLS = 128,
     /* An H100 runs 132 blocks of attention_dk_dv at once, and the longest takes twice the average
      * time. With about twice that many blocks, the short ones fill in beside the long. */

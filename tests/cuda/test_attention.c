@@ -15,6 +15,11 @@ static const nb_case cases[] = {
     {"96, cached", nb_case_attention, .tokens = 3, .skips_backward = true, NB_HEADS(2, 2, 96),
      .cached_count = 63, .lengths = {3}},
 
+    {"64, at the edges of tiles and steps", nb_case_attention, .tokens = 322, NB_HEADS(2, 1, 64),
+     .lengths = {257, 65}},
+
+    {"128, a window over several steps", nb_case_attention, .tokens = 267, NB_HEADS(2, 1, 128),
+     .window = 130, .lengths = {7, 260}},
     {"128, turned in part", nb_case_attention, .tokens = 20, .goes_through_rope = true,
      NB_HEADS(3, 1, 128), .rotary_size = 96, .lengths = {20}},
 
@@ -48,11 +53,13 @@ static const nb_case cases[] = {
 
 static const char *const orders[] = {"forward", "reversed", "7"};
 
-/* On the card with the least shared memory. */
+/* The one has the least shared memory, and the other has wgmma. */
+static const char *const cards[] = {"4090", "h100"};
+
 START_TEST(matches_the_plain_twin_in_any_thread_order)
 {
-    emulate("ORDER", orders[_i]);
-    emulate("CARD", "4090");
+    emulate("ORDER", orders[_i / 2]);
+    emulate("CARD", cards[_i % 2]);
     for (size_t i = 0; i < NB_COUNT(cases); i++)
         assert_matches(&cases[i], nb_plain_kernels());
 }
@@ -88,7 +95,8 @@ END_TEST
 START_TEST(both_passes_round_a_score_alike)
 {
     enum { TOKENS = 20, MOST_COLS = 512 };
-    const int32_t d = head_sizes[_i], starts[] = {0, TOKENS};
+    emulate("CARD", cards[_i % 2]);
+    const int32_t d = head_sizes[_i / 2], starts[] = {0, TOKENS};
     const nb_kernel_limits limits = {.token_count = TOKENS, NB_HEADS(1, 1, d)};
     nb_rig rig = nb_rig_open(emulated_target(), &limits);
     const nb_attention attention = {
@@ -228,10 +236,10 @@ END_TEST
 
 void nb_add_tests(TCase *tests)
 {
-    tcase_add_loop_test(tests, matches_the_plain_twin_in_any_thread_order, 0, NB_COUNT(orders));
+    tcase_add_loop_test(tests, matches_the_plain_twin_in_any_thread_order, 0, 2 * NB_COUNT(orders));
     tcase_add_test(tests, a_block_adds_up_several_heads_of_a_group);
     tcase_add_test(tests, more_tiles_than_a_grid_is_deep_can_be_launched);
-    tcase_add_loop_test(tests, both_passes_round_a_score_alike, 0, NB_COUNT(head_sizes));
+    tcase_add_loop_test(tests, both_passes_round_a_score_alike, 0, 2 * NB_COUNT(head_sizes));
     tcase_add_loop_test(tests, scratch_memory_suffices_for_any_layer_within_the_limits, 0,
                         NB_COUNT(head_sizes));
     tcase_add_test(tests, queries_alone_need_no_norm_for_keys);

@@ -34,7 +34,7 @@ list(REMOVE_ITEM warnings -Wmissing-prototypes)
 
 add_library(cuda_emulator STATIC EXCLUDE_FROM_ALL
   gpu/block.cpp gpu/counts.cpp gpu/fiber.cpp gpu/instructions.cpp gpu/memory.cpp
-  gpu/shared_memory.cpp gpu/streams.cpp
+  gpu/shared_memory.cpp gpu/streams.cpp gpu/warpgroup.cpp
   libraries/call.cpp libraries/cublas_lt.cpp libraries/gemm.cpp libraries/nccl.cpp
   libraries/runtime_devices.cpp libraries/runtime_launch.cpp libraries/runtime_memory.cpp
   libraries/runtime_streams.cpp

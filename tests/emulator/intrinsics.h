@@ -35,6 +35,15 @@ void ldmatrix_trans(uint32_t r[4], const void *row);
 void mma(float c[4], const uint32_t a[4], const uint32_t b[2]);
 void cp_async(void *shared, const void *global, bool inside);
 void cp_async_commit();
+uint32_t shared_address(const void *pointer);
+[[noreturn]] void __trap();
+
+void wgmma_fence();
+void wgmma_commit();
+void publish_to_wgmma();
+template <class T> void pin_register(T &)
+{
+}
 
 namespace emulator
 {
@@ -44,6 +53,19 @@ enum class shuffle_kind { index, up, down, butterfly };
 /* Replaces *bits with those of another lane. */
 void shuffle_bits(uint64_t *bits, unsigned mask, shuffle_kind kind, int operand, int width);
 void wait_for_copies(unsigned pending_groups);
+
+/* One lane's view of a wgmma. */
+struct async_product {
+    float *c;
+    int col_count;
+    bool adds, has_a_in_registers, describes_b;
+    uint32_t a_registers[4];
+    uint64_t a, b;
+    unsigned group;
+};
+
+void start_product(async_product product);
+void wait_for_products(unsigned pending_groups);
 
 template <class T> T shuffle(T value, unsigned mask, shuffle_kind kind, int operand, int width)
 {
@@ -102,6 +124,22 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int lane_mask, int 
 template <int Pending> void cp_async_wait()
 {
     emulator::wait_for_copies(Pending);
+}
+
+template <int Pending> void wgmma_wait()
+{
+    emulator::wait_for_products(Pending);
+}
+
+template <int N, bool Adds> void wgmma(float *c, uint64_t a, uint64_t b)
+{
+    emulator::start_product({c, N, Adds, false, false, {}, a, b, 0});
+}
+
+template <bool Adds, bool DescribesB>
+void wgmma_from_registers(float *c, const uint32_t a[4], uint64_t b)
+{
+    emulator::start_product({c, 64, Adds, true, DescribesB, {a[0], a[1], a[2], a[3]}, 0, b, 0});
 }
 
 template <class... Parameters, class... Arguments>

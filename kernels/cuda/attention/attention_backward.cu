@@ -20,12 +20,22 @@ namespace
 {
 
 /* Two operands leave a warp no registers for a second band. They are Q and dO, or K and V. */
-template <int D> using dq_tiling = tiling<D, 1, 2, 1>;
-template <int D> using dk_dv_tiling = tiling<D, 1, 2, 2>;
+template <int D> using dq_tiling = warp_tiling<D, 1, 2, 1>;
+template <int D> using dk_dv_tiling = warp_tiling<D, 1, 2, 2>;
+#ifdef VARIANT
+template <int D> using sm90_dq_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 64>;
+#else
+template <int D> using sm90_dq_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 128>;
+#endif
+template <int D> using sm90_dk_dv_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 64>;
+/* A warpgroup's registers hold dK or dV of a head of 256, not both. dV's only operand is K. */
+using sm90_dv_tiling = warpgroup_tiling<256, 1, 64, false>;
 
-/* A step's dO V^T and Q K^T, or their transposes. */
+enum class key_sums { BOTH, DK, DV };
+
+/* A step's Q K^T and dO V^T, or their transposes. */
 template <class Tiling> struct step_dots {
-    typename Tiling::dots dp, qk;
+    typename Tiling::dots qk, dp;
 };
 
 /* What dS needs to know of a query's whole row. */
@@ -105,12 +115,12 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
 
 /* A block for each tile of queries and each head. */
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors t, schedule plan)
+__global__ void __launch_bounds__(Tiling::THREADS, 1) attention_dq(backward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int head = query_head_index(plan);
-    tile_job job = plan.jobs[blockIdx.z];
+    tile_job job = own_job<Tiling>(plan);
     if (job.example_length == 0)
         return;
     int first = job.first_query<Tiling>();
@@ -123,18 +133,24 @@ __global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors
     const auto own_q = shared.own(0), own_d_o = shared.own(1);
 
     typename Tiling::sum dq = {};
-    auto multiply = [&](auto k, auto v) {
-        return step_dots<Tiling>{dot_rows<1>(own_d_o, v), dot_rows<1>(own_q, k)};
+    auto multiply = [&](step_dots<Tiling> &dots, auto k, auto v) {
+        Tiling::start_dots(dots.qk, own_q, k);
+        Tiling::start_dots(dots.dp, own_d_o, v);
     };
-    auto add_step = [&](const step_dots<Tiling> &dots, auto k, auto, span queries, span keys) {
-        typename Tiling::dots s = scores<owner::QUERIES>(dots.qk, queries, keys, plan), ds;
-        for_each_value(ds, [&](int i, int half, int) {
-            float p = exp2_approx(s.values[i] - rows[half].log_sum);
-            ds.values[i] = p * (dots.dp.values[i] - rows[half].mean_dp);
+    auto add_step = [&](step_dots<Tiling> &dots, auto k, auto, span queries, span keys) {
+        Tiling::template await<1>(dots.qk);
+        typename Tiling::dots p = scores<owner::QUERIES>(dots.qk, queries, keys, plan), ds;
+        for_each_value(p, [&](int i, int half, int) {
+            p.values[i] = exp2_approx(p.values[i] - rows[half].log_sum);
         });
-        add_weighted_rows(dq, to_operand(ds), k);
+        Tiling::template await<0>(dots.dp, p);
+        for_each_value(ds, [&](int i, int half, int) {
+            ds.values[i] = p.values[i] * (dots.dp.values[i] - rows[half].mean_dp);
+        });
+        Tiling::start_adding(dq, ds, k);
+        Tiling::template await<0>(dq);
     };
-    for_each_key_step<Tiling>(shared, t.k, t.v, job, plan, multiply, add_step);
+    for_each_key_step<Tiling, step_dots<Tiling>>(shared, t.k, t.v, job, plan, multiply, add_step);
     scale(dq, plan.softmax_scale);
     if (t.unrotated.data)
         store_through_rope<Tiling>(t.dq, dq, shared.tile[0], t.unrotated, t.rope, job, head);
@@ -147,7 +163,7 @@ __global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors
 
 /* Streams the queries that can see a tile of keys, a head after the other, without a pause between
  * them. A stage has Q beside dO, and each row's summary in its padding. Each step is taken with
- * multiply(stage) and use(dots, stage, queries, keys). Queries past the example's end need no mask:
+ * multiply(dots, stage) and use(dots, stage, queries, keys). Queries past the example's end need no mask:
  * their Q, dO and summary are zeros, so they add zeros. */
 template <class Tiling, class Multiply, class Use>
 __device__ __forceinline__ void
@@ -163,7 +179,7 @@ for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, til
 
     /* The loads are a step ahead, so each side counts its own steps within a head. */
     int head = query_head_index(plan), loaded = 0, taken = 0;
-    pipeline(
+    Tiling::stream(
         shared.stages, head_count * queries.count,
         [&](auto &stage, int) {
             int first_query = queries[loaded].first;
@@ -177,11 +193,11 @@ for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, til
                 head += t.part_count;
             }
         },
-        [&](auto &stage, int) {
-            take_step(
+        [&](auto &stage, int, auto meanwhile) {
+            take_step<Tiling, step_dots<Tiling>>(
                 shared, sees_any(queries[taken], keys, plan.window),
-                [&] { return multiply(stage); },
-                [&](const auto &dots) { use(dots, stage, queries[taken], keys); });
+                [&](auto &dots) { multiply(dots, stage); }, meanwhile,
+                [&](auto &dots) { use(dots, stage, queries[taken], keys); });
             if (++taken == queries.count)
                 taken = 0;
         });
@@ -189,53 +205,70 @@ for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, til
 
 /* A block for each tile of keys, each KV head and each part of that head's group. It makes S^T and
  * dP^T, not S and dP, so that P^T and dS^T are in registers as the products need them. */
-template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS)
+template <class Tiling, key_sums Sums>
+__global__ void __launch_bounds__(Tiling::THREADS, 1)
     attention_dk_dv(backward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
+    constexpr bool MAKES_DK = Sums != key_sums::DV, MAKES_DV = Sums != key_sums::DK;
+    constexpr int V = Tiling::OPERANDS - 1; /* V's place in the tile, if it has one */
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int kv_head = kv_head_index();
-    tile_job job = plan.jobs[blockIdx.z];
+    tile_job job = own_job<Tiling>(plan);
     if (job.example_length == 0)
         return;
     int first = job.first_key<Tiling>();
 
     Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.k, kv_head, D), first);
-    Tiling::copy(shared.tile[1], job.rows_of<bf16>(t.v, kv_head, D), first);
+    if (MAKES_DK)
+    Tiling::copy(shared.tile[V], job.rows_of<bf16>(t.v, kv_head, D), first);
     /* Otherwise the first barrier of the pipeline is soon enough. */
     if (Tiling::HOLDS_OPERANDS)
         await_copies();
-    const auto own_k = shared.own(0), own_v = shared.own(1);
+    const auto own_k = shared.own(0), own_v = shared.own(V);
 
     typename Tiling::sum dk = {}, dv = {};
-    auto multiply = [&](auto &stage) {
-        return step_dots<Tiling>{dot_rows<1>(own_v, Tiling::strip(stage[1])),
-                                 dot_rows<1>(own_k, Tiling::strip(stage[0]))};
+    auto multiply = [&](step_dots<Tiling> &dots, auto &stage) {
+        Tiling::start_dots(dots.qk, own_k, Tiling::strip(stage[0]));
+        if constexpr (MAKES_DK)
+            Tiling::start_dots(dots.dp, own_v, Tiling::strip(stage[1]));
     };
-    auto add_step = [&](const step_dots<Tiling> &dots, auto &stage, span queries, span keys) {
-        typename Tiling::dots s = scores<owner::KEYS>(dots.qk, queries, keys, plan), p, ds;
-        for_each_value(ds, [&](int i, int, int query) {
-            const row_summary &row = *stage.template padding<row_summary>(query);
-            p.values[i] = exp2_approx(s.values[i] - row.log_sum);
-            ds.values[i] = p.values[i] * (dots.dp.values[i] - row.mean_dp);
+    auto add_step = [&](step_dots<Tiling> &dots, auto &stage, span queries, span keys) {
+        auto row = [&](int query) { return stage.template padding<row_summary>(query); };
+        Tiling::template await<MAKES_DK ? 1 : 0>(dots.qk);
+        typename Tiling::dots p = scores<owner::KEYS>(dots.qk, queries, keys, plan);
+        for_each_value(p, [&](int i, int, int query) {
+            p.values[i] = exp2_approx(p.values[i] - row(query)->log_sum);
         });
-        add_weighted_rows(dk, to_operand(ds), Tiling::strip(stage[0]));
-        add_weighted_rows(dv, to_operand(p), Tiling::strip(stage[1]));
+        if constexpr (MAKES_DV)
+            Tiling::start_adding(dv, p, Tiling::strip(stage[1]));
+        if constexpr (MAKES_DK) {
+            Tiling::template await<MAKES_DV ? 1 : 0>(dots.dp, p);
+            for_each_value(p, [&](int i, int, int query) {
+                p.values[i] *= dots.dp.values[i] - row(query)->mean_dp;
+            });
+            Tiling::start_adding(dk, p, Tiling::strip(stage[0]));
+            Tiling::template await<0>(dk);
+        }
+        if constexpr (MAKES_DV)
+            Tiling::template await<0>(dv);
     };
     for_each_query_step<Tiling>(shared, t, job, plan, multiply, add_step);
-    scale(dk, plan.softmax_scale);
 
     int slot = static_cast<int>(blockIdx.x) * plan.kv_head_count + kv_head;
-    if (t.part_count == 1) {
-        store_tile(Tiling::strip(job.rows_of<bf16>(t.dk, slot, D).from(first)), dk,
-                   Tiling::strip(shared.tile[0]));
-        store_tile(Tiling::strip(job.rows_of<bf16>(t.dv, slot, D).from(first)), dv,
-                   Tiling::strip(shared.tile[1]));
-    } else {
-        store_part(Tiling::strip(job.rows_of<float>(t.dk_parts, slot, D).from(first)), dk);
-        store_part(Tiling::strip(job.rows_of<float>(t.dv_parts, slot, D).from(first)), dv);
+    auto store = [&](nb_tensor whole, nb_tensor parts, const typename Tiling::sum &sum, int via) {
+        if (t.part_count == 1)
+            store_tile(Tiling::strip(job.rows_of<bf16>(whole, slot, D).from(first)), sum,
+                       Tiling::strip(shared.tile[via]));
+        else
+            store_part(Tiling::strip(job.rows_of<float>(parts, slot, D).from(first)), sum);
+    };
+    if constexpr (MAKES_DK) {
+        scale(dk, plan.softmax_scale);
+        store(t.dk, t.dk_parts, dk, 0);
     }
+    if constexpr (MAKES_DV)
+        store(t.dv, t.dv_parts, dv, V);
 }
 
 /* -- The host's side -- */
@@ -247,13 +280,20 @@ int choose_part_count(int64_t tile_count, const schedule &plan)
         NB_CEIL_DIV(int64_t{NB_CUDA_DK_DV_BLOCKS}, block_count), plan.group_size));
 }
 
+template <class Tiling, key_sums Sums>
+void enqueue_dk_dv(nb_stream *s, const backward_tensors &t, const schedule &plan)
+{
+    enqueue_jobs<Tiling>(s, "attention_backward (dk, dv)", attention_dk_dv<Tiling, Sums>, t, plan,
+                         t.part_count);
+}
+
 /* Fills in the rest of t, from `summaries` on. */
-template <int D>
+template <class DqTiling, class DkDvTiling>
 void enqueue_backward(nb_stream *s, backward_tensors t, const nb_attention *attention)
 {
-    constexpr int TILE_ROWS = dq_tiling<D>::TILE_ROWS;
-    static_assert(dk_dv_tiling<D>::TILE_ROWS == TILE_ROWS, "the kernels share a schedule");
-    static_assert(TILE_ROWS * D <= NB_CUDA_ATTENTION_TILE_ROWS * NB_CUDA_ATTENTION_STRIP_COLS,
+    constexpr int TILE_ROWS = DqTiling::TILE_ROWS;
+    static_assert(DkDvTiling::TILE_ROWS == TILE_ROWS, "the kernels share a schedule");
+    static_assert(TILE_ROWS * DqTiling::HEAD_SIZE <= NB_CUDA_ATTENTION_TILE_VALUES,
                   "what the scratch memory allows a block's part");
     arena scratch(s);
     const schedule plan = make_schedule(s, scratch, attention, t.q.rows, TILE_ROWS);
@@ -264,10 +304,14 @@ void enqueue_backward(nb_stream *s, backward_tensors t, const nb_attention *atte
     t.dk_parts = scratch.take(NB_F32, t.k.rows, part_cols);
     t.dv_parts = scratch.take(NB_F32, t.k.rows, part_cols);
 
-    enqueue_jobs<dq_tiling<D>>(s, "attention_backward (dq)", attention_dq<dq_tiling<D>>, t, plan,
-                               plan.group_size);
-    enqueue_jobs<dk_dv_tiling<D>>(s, "attention_backward (dk, dv)",
-                                  attention_dk_dv<dk_dv_tiling<D>>, t, plan, t.part_count);
+    enqueue_jobs<DqTiling>(s, "attention_backward (dq)", attention_dq<DqTiling>, t, plan,
+                           plan.group_size);
+    if constexpr (DkDvTiling::STRIP_COLS <= NB_CUDA_ATTENTION_STRIP_COLS) {
+        enqueue_dk_dv<DkDvTiling, key_sums::BOTH>(s, t, plan);
+    } else {
+        enqueue_dk_dv<DkDvTiling, key_sums::DK>(s, t, plan);
+        enqueue_dk_dv<sm90_dv_tiling, key_sums::DV>(s, t, plan);
+    }
     if (t.part_count > 1) {
         const int64_t cols = t.k.cols;
         rearrangements sums;
@@ -275,6 +319,16 @@ void enqueue_backward(nb_stream *s, backward_tensors t, const nb_attention *atte
         sums.add(sum_of_parts(t.dv, nb_tensor_cols(t.dv_parts, 0, cols), t.part_count, cols));
         rearrange(s, sums);
     }
+}
+
+template <int D>
+void choose_backward(nb_stream *s, const backward_tensors &t, const nb_attention *attention)
+{
+    if constexpr (suits_warpgroups(D)) {
+        if (s->device->has_wgmma)
+            return enqueue_backward<sm90_dq_tiling<D>, sm90_dk_dv_tiling<D>>(s, t, attention);
+    }
+    enqueue_backward<dq_tiling<D>, dk_dv_tiling<D>>(s, t, attention);
 }
 
 void backward(nb_stream *s, const backward_tensors &t, const nb_attention *attention)
@@ -285,7 +339,7 @@ void backward(nb_stream *s, const backward_tensors &t, const nb_attention *atten
         return;
     nb_error err;
     if (!nb_cuda_with_head_size(attention->head_size, &err,
-                                [&](auto d) { enqueue_backward<d()>(s, t, attention); }))
+                                [&](auto d) { choose_backward<d()>(s, t, attention); }))
         refuse(s, "%s", err.message);
 }
 

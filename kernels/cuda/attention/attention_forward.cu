@@ -59,7 +59,8 @@ template <class Tiling> struct online_softmax {
             s.values[i] = exp2_approx(s.values[i] - shift[half]);
             sum[half] += s.values[i];
         });
-        add_weighted_rows(out, to_operand(s), v);
+        Tiling::start_adding(out, s, v);
+        Tiling::template await<0>(out);
     }
 
     /* Divides `out` by the sums, and stores each row's L = log2 of the sum of 2^score. */
@@ -79,17 +80,22 @@ template <class Tiling> struct online_softmax {
 };
 
 /* The operand is Q, and the sum is O. */
-template <int D, int Bands> using forward_tiling = tiling<D, Bands, 1, 1>;
+template <int D, int Bands> using forward_tiling = warp_tiling<D, Bands, 1, 1>;
+#ifdef VARIANT
+template <int D> using sm90_forward_tiling = warpgroup_tiling<D, 1, 64, D <= 64, D <= 128 ? 2 : 1>;
+#else
+template <int D> using sm90_forward_tiling = warpgroup_tiling<D, 1, D <= 128 ? 128 : 64, D <= 128>;
+#endif
 
 /* A block for each tile of queries and each head. */
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS)
+__global__ void __launch_bounds__(Tiling::THREADS, Tiling::MIN_BLOCKS)
     attention_forward(forward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int head = query_head_index(plan);
-    tile_job job = plan.jobs[blockIdx.z];
+    tile_job job = own_job<Tiling>(plan);
     if (job.example_length == 0)
         return;
     int first = job.first_query<Tiling>();
@@ -102,10 +108,11 @@ __global__ void __launch_bounds__(Tiling::THREADS)
     const auto own_q = shared.own(0);
 
     online_softmax<Tiling> softmax(value_or(t.sinks, head, -INFINITY) * LOG2_E);
-    for_each_key_step<Tiling>(
+    for_each_key_step<Tiling, typename Tiling::dots>(
         shared, t.k, t.v, job, plan,
-        [&](auto k, auto) { return dot_rows<Tiling::BANDS>(own_q, k); },
-        [&](const auto &dots, auto, auto v, span queries, span keys) {
+        [&](auto &dots, auto k, auto) { Tiling::start_dots(dots, own_q, k); },
+        [&](auto &dots, auto, auto v, span queries, span keys) {
+            Tiling::template await<0>(dots);
             softmax.add(scores<owner::QUERIES>(dots, queries, keys, plan), v);
         });
     softmax.finish(job.rows_of<float>(t.log_sums, head, 1).from(first));
@@ -124,6 +131,10 @@ void enqueue_forward(nb_stream *s, const forward_tensors &t, const nb_attention 
 template <int D>
 void choose_forward(nb_stream *s, const forward_tensors &t, const nb_attention *attention)
 {
+    if constexpr (suits_warpgroups(D)) {
+        if (s->device->has_wgmma)
+            return enqueue_forward<sm90_forward_tiling<D>>(s, t, attention);
+    }
     using two_bands = forward_tiling<D, 2>;
     /* With Q beside the stages, a small card's multiprocessor holds only one block, and its four
      * warps would be too few. */

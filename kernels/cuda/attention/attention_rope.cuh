@@ -31,7 +31,7 @@ __device__ __forceinline__ void load_through_rope(Shared to, const nb_tensor &x,
                                                   const nb_rope &rope, tile_job job, int head)
 {
     for_each_slice<Tiling>(rope, job, head, [&](int row, const head_slice &slice) {
-        slice.write_head(to.at(row, 0), rope_of(slice, x, rope));
+        slice.write_shared(to, row, rope_of(slice, x, rope));
     });
 }
 
@@ -43,7 +43,7 @@ store_through_rope(const nb_tensor &dx, const typename Tiling::sum &dq, Shared v
 {
     share_tile(Tiling::strip(via), dq);
     for_each_slice<Tiling>(rope, job, head, [&](int row, const head_slice &slice) {
-        slice.write(dx, rope_gradient(slice, slice.read_head(via.at(row, 0)), x, rope));
+        slice.write(dx, rope_gradient(slice, slice.read_shared(via, row), x, rope));
     });
 }
 

@@ -60,7 +60,7 @@ void enqueue_jobs(nb_stream *s, const char *name, void (*kernel)(Tensors, schedu
                   const Tensors &t, schedule plan, int share_count)
 {
     constexpr int MOST_JOBS = 65535; /* a grid's z ends there */
-    static_assert(sizeof(block_memory<Tiling>) <= 99 << 10, "a GeForce card gives a block no more");
+    static_assert(sizeof(block_memory<Tiling>) <= Tiling::SHARED_LIMIT_BYTES);
     while (plan.job_count > 0) {
         int job_count = NB_MIN(plan.job_count, MOST_JOBS);
         dim3 grid(static_cast<unsigned>(share_count), static_cast<unsigned>(plan.kv_head_count),
@@ -81,6 +81,14 @@ __device__ __forceinline__ int kv_head_index()
 __device__ __forceinline__ int query_head_index(const schedule &plan)
 {
     return kv_head_index() * plan.group_size + static_cast<int>(blockIdx.x);
+}
+
+/* This block's job, or a spare one. */
+template <class Tiling> __device__ __forceinline__ tile_job own_job(const schedule &plan)
+{
+    if (!Tiling::IS_COMPILED)
+        __trap(); /* and nothing after it is compiled for this card */
+    return plan.jobs[blockIdx.z];
 }
 
 /* -- Masks -- */
@@ -151,22 +159,27 @@ __device__ __forceinline__ Dots scores(Dots s, span queries, span keys, const sc
 
 /* -- Walks -- */
 
-/* A step of a walk, for the whole block. A warp that sees anything of it makes its strip's dot
- * products with multiply(), and gives those of the whole head to use(dots). */
-template <class Memory, class Multiply, class Use>
-__device__ __forceinline__ void take_step(Memory &shared, bool is_seen, Multiply multiply, Use use)
+/* A step of a walk, for the whole block. A warp that sees anything of it starts its strip's dot
+ * products with multiply(dots), and gives those of the whole head to use(dots). */
+template <class Tiling, class Dots, class Multiply, class Meanwhile, class Use>
+__device__ __forceinline__ void take_step(block_memory<Tiling> &shared, bool is_seen,
+                                          Multiply multiply, Meanwhile meanwhile, Use use)
 {
-    decltype(multiply()) dots = {};
-    if (is_seen)
-        dots = multiply();
-    shared.add_up_strips(dots, is_seen);
-    if (is_seen)
+    const bool is_active = is_seen || !Tiling::SKIPS_UNSEEN_STEPS;
+    Dots dots;
+    if (Tiling::SKIPS_UNSEEN_STEPS)
+        dots = {};
+    if (is_active)
+        multiply(dots);
+    meanwhile();
+    shared.add_up_strips(dots, is_active);
+    if (is_active)
         use(dots);
 }
 
 /* Streams the keys and values that a tile of queries can see. Each step is taken with
- * multiply(k, v) and use(dots, k, v, queries, keys), where k and v are the warp's strips. */
-template <class Tiling, class Multiply, class Use>
+ * multiply(dots, k, v) and use(dots, k, v, queries, keys), where k and v are the warp's strips. */
+template <class Tiling, class Dots, class Multiply, class Use>
 __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, nb_tensor k,
                                                   nb_tensor v, tile_job job, const schedule &plan,
                                                   Multiply multiply, Use use)
@@ -181,19 +194,19 @@ __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, 
     span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
     steps<Tiling::STEP_ROWS> keys(
         {max(first - plan.window + 1, 0), min(first + Tiling::TILE_ROWS, job.example_length) - 1});
-    pipeline(
+    Tiling::stream(
         shared.stages, keys.count,
         [&](auto &stage, int step) {
             Tiling::copy(stage[0], k_rows, keys[step].first);
             Tiling::copy(stage[1], v_rows, keys[step].first);
         },
-        [&](auto &stage, int step) {
+        [&](auto &stage, int step, auto meanwhile) {
             auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);
-            take_step(
+            take_step<Tiling, Dots>(
                 shared,
                 queries.first < job.example_length && sees_any(queries, keys[step], plan.window),
-                [&] { return multiply(k_step, v_step); },
-                [&](const auto &dots) { use(dots, k_step, v_step, queries, keys[step]); });
+                [&](Dots &dots) { multiply(dots, k_step, v_step); }, meanwhile,
+                [&](Dots &dots) { use(dots, k_step, v_step, queries, keys[step]); });
         });
 }
 

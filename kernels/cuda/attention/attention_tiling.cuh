@@ -1,23 +1,23 @@
-/* How an attention block shares its tile among warps, for each kernel and head size.
- *
- * A warp has registers for 128 columns of a head. A wider head is cut into strips of that many, one
- * for each threadIdx.y, and the tile gets fewer rows in return. Each strip then works as a block
- * does on a head of 128, except that a dot product of two rows is a sum over all strips. */
+/* How an attention block shares its tile among warps, and which instructions multiply it. A kernel
+ * is written once, against a tiling. */
 #pragma once
 
 #include <type_traits>
 
-#include "kernels/cuda/primitives/tile.cuh"
+#include "kernels/cuda/primitives/warpgroup.cuh"
 
 namespace nb::flash
 {
 
-/* A warp owns `Bands` bands of a strip. Of these it has `Operands` matrices, each of which makes
- * dot products with a step's rows, and `Sums` accumulators. */
-template <int D, int Bands, int Operands, int Sums> struct tiling {
+/* A head that is too wide for a warp's registers is cut into strips, one for each threadIdx.y, and
+ * the tile gets fewer rows in return. Each strip then works as a block does on a narrower head,
+ * except that a dot product of two rows is a sum over all strips.
+ *
+ * A warp owns `Bands` bands of a strip. Of these it has `Operands` matrices, each of which makes
+ * dot products with a step's rows. */
+template <int D, int StripCols, int Bands, int Operands> struct tile_shape {
     static constexpr int HEAD_SIZE = D, BANDS = Bands, OPERANDS = Operands;
-    static constexpr int STRIP_COLS = NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS);
-    static constexpr int STRIPS = D / STRIP_COLS;
+    static constexpr int STRIP_COLS = StripCols, STRIPS = D / StripCols;
     static_assert(STRIPS * STRIP_COLS == D);
 
     /* At most eight warps, which can then have 255 registers a thread. */
@@ -27,24 +27,7 @@ template <int D, int Bands, int Operands, int Sums> struct tiling {
     static constexpr int STRIP_THREADS = STRIP_WARPS * WARP_LANES;
     static constexpr int THREADS = STRIPS * STRIP_THREADS;
 
-    /* Whether a thread has registers for its operands, its sums and a step's dot products, with
-     * enough of its 255 left over for addresses and the like. */
-    static constexpr bool has_registers_for(int step_rows)
-    {
-        return Bands * (Operands * (STRIP_COLS / 4 + step_rows / 2) + Sums * STRIP_COLS / 2) <= 208;
-    }
-
-    /* Four strips fill shared memory with steps of 16 rows. Two have room for 32, but not for the
-     * operands beside them, so the registers decide. */
-    static constexpr bool HAS_SHORT_STEPS = STRIPS == 4 || (STRIPS == 2 && !has_registers_for(32));
-    static constexpr int STEP_ROWS = D <= 64 ? 64 : HAS_SHORT_STEPS ? 16 : 32;
-    /* In registers. Otherwise they are read from shared memory at each step. */
-    static constexpr bool HOLDS_OPERANDS = has_registers_for(STEP_ROWS);
-
-    using tile = shared_block<TILE_ROWS, D, Operands>;
-    using stage = shared_block<STEP_ROWS, D, 2>; /* K beside V, or Q beside dO */
     using sum = accumulator<STRIP_COLS, Bands>;
-    using dots = accumulator<STEP_ROWS, Bands>;
 
     __device__ __forceinline__ static int strip_index()
     {
@@ -79,10 +62,126 @@ template <int D, int Bands, int Operands, int Sums> struct tiling {
                                  uint64_t{source_row} * stride_bytes;
 #pragma unroll
             for (int i = 0; i < D; i += STRIP_COLS)
-                cp_async(to.at(row, col) + i, source + i * sizeof(bf16), first + row < from.count);
+                cp_async(to.at(row, col + i), source + i * sizeof(bf16), first + row < from.count);
         });
     }
 };
+
+/* For any card: each warp multiplies on its own, and has its result at once. It has registers for
+ * 128 columns of its operands and of `Sums` accumulators. */
+template <int D, int Bands, int Operands, int Sums>
+struct warp_tiling : tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands> {
+    using shape = tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands>;
+    static constexpr bool IS_COMPILED = true, SKIPS_UNSEEN_STEPS = true;
+    static constexpr int MIN_BLOCKS = 1;
+    static constexpr size_t SHARED_LIMIT_BYTES = 99 << 10; /* a GeForce card's */
+
+    /* Whether a thread has registers for its operands, its sums and a step's dot products, with
+     * enough of its 255 left over for addresses and the like. */
+    static constexpr bool has_registers_for(int step_rows)
+    {
+        constexpr int COLS = shape::STRIP_COLS;
+        return Bands * (Operands * (COLS / 4 + step_rows / 2) + Sums * COLS / 2) <= 208;
+    }
+
+    /* Four strips fill shared memory with steps of 16 rows. Two have room for 32, but not for the
+     * operands beside them, so the registers decide. */
+    static constexpr bool HAS_SHORT_STEPS =
+        shape::STRIPS == 4 || (shape::STRIPS == 2 && !has_registers_for(32));
+    static constexpr int STEP_ROWS = D <= 64 ? 64 : HAS_SHORT_STEPS ? 16 : 32;
+    /* In registers. Otherwise they are read from shared memory at each step. */
+    static constexpr bool HOLDS_OPERANDS = has_registers_for(STEP_ROWS);
+
+    using tile = shared_block<shape::TILE_ROWS, D, Operands>;
+    using stage = shared_block<STEP_ROWS, D, 2>; /* K beside V, or Q beside dO */
+    using dots = accumulator<STEP_ROWS, Bands>;
+
+    template <class Own, class Step>
+    __device__ __forceinline__ static void start_dots(dots &c, const Own &own, Step step)
+    {
+        c = dot_rows<Bands>(own, step);
+    }
+
+    template <class Step>
+    __device__ __forceinline__ static void start_adding(typename shape::sum &c,
+                                                        const dots &weights, Step step)
+    {
+        add_weighted_rows(c, to_operand(weights), step);
+    }
+
+    template <int Pending, class... Done> __device__ __forceinline__ static void await(Done &...)
+    {
+    }
+
+    /* As `pipeline`. compute(stage, step, meanwhile) calls meanwhile() once its first products have
+     * started. */
+    template <class Load, class Compute>
+    __device__ __forceinline__ static void stream(stage (&stages)[2], int step_count, Load load,
+                                                  Compute compute)
+    {
+        pipeline(stages, step_count, load,
+                 [&](stage &full, int step) { compute(full, step, [] {}); });
+    }
+};
+
+/* For sm_90: two warpgroups start products, and do other work while those run. The functions are as
+ * above. */
+template <int D, int Operands, int StepRows, bool HoldsOperands, int MinBlocks = 1>
+struct warpgroup_tiling : tile_shape<D, D, 1, Operands> {
+    using shape = tile_shape<D, D, 1, Operands>;
+    /* A warpgroup's warps go everywhere together, and the two then wait for each other. */
+    static constexpr bool IS_COMPILED = COMPILES_WGMMA, SKIPS_UNSEEN_STEPS = false;
+    static constexpr int MIN_BLOCKS = MinBlocks;
+    static constexpr size_t SHARED_LIMIT_BYTES = (227 << 10) / MinBlocks;
+    static constexpr int STEP_ROWS = StepRows;
+    static constexpr bool HOLDS_OPERANDS = HoldsOperands;
+
+    using tile = swizzled_block<shape::TILE_ROWS, D, Operands>;
+    using stage = swizzled_block<STEP_ROWS, D, 2>;
+    using dots = accumulator<STEP_ROWS>;
+
+    template <class Own, class Step>
+    __device__ __forceinline__ static void start_dots(dots &c, const Own &own, Step step)
+    {
+        start_dot_rows(c, own, step);
+    }
+
+    template <class Step>
+    __device__ __forceinline__ static void start_adding(typename shape::sum &c,
+                                                        const dots &weights, Step step)
+    {
+        start_adding_rows(c, to_operand(weights), step);
+    }
+
+    template <int Pending, class... Done> __device__ __forceinline__ static void await(Done &...sums)
+    {
+        await_products<Pending>(sums...);
+    }
+
+    template <class Load, class Compute>
+    __device__ __forceinline__ static void stream(stage (&stages)[2], int step_count, Load load,
+                                                  Compute compute)
+    {
+        if (HOLDS_OPERANDS)
+            __syncthreads(); /* they came through the same memory */
+        load(stages[0], 0);
+        for (int step = 0; step < step_count; step++) {
+            await_copies_for_wgmma();
+            compute(stages[step & 1], step, [&] {
+                if (step + 1 < step_count)
+                    load(stages[(step + 1) & 1], step + 1);
+            });
+        }
+        __syncthreads();
+    }
+};
+
+/* Whether a card of sm_90 takes warpgroup tilings for such heads. It is all of a head size's
+ * kernels or none, as the two kinds round a score differently. */
+constexpr bool suits_warpgroups(int head_size)
+{
+    return head_size % PANEL_COLS == 0 && head_size <= 256;
+}
 
 /* -- Shared memory -- */
 

@@ -1,4 +1,4 @@
-/* The only file with PTX or a launch in angle brackets. Without nvcc, the emulator supplies the
+/* PTX for every card, and the one launch in angle brackets. Without nvcc, the emulator supplies the
  * same names. Kernels use dynamic shared memory only, so that the emulator can watch it.
  *
  * Fragments. Lane = 4 g + t; i is a register and h its half, 0 being the low 16 bits.
@@ -17,10 +17,10 @@
 #include "emulator/intrinsics.h"
 #else
 
-/* The block's shared memory: the launch's shared_bytes, aligned to 128. */
+/* The block's shared memory: the launch's shared_bytes, aligned to 1024. */
 __device__ __forceinline__ void *shared_memory()
 {
-    extern __shared__ __align__(128) unsigned char shared_bytes[];
+    extern __shared__ __align__(1024) unsigned char shared_bytes[];
     return shared_bytes;
 }
 

@@ -52,12 +52,17 @@ class head_slice
         return read_head(at<bf16>(x, row_, head_col_));
     }
 
-    /* To shared memory, whether or not it is inside. */
-    __device__ void write_head(bf16 *head, const pairs &p) const
+    template <class Shared> __device__ pairs read_shared(Shared heads, int row) const
+    {
+        return {load(heads.at(row, a_)), load(heads.at(row, b_))};
+    }
+
+    /* Whether or not it is inside. */
+    template <class Shared> __device__ void write_shared(Shared heads, int row, const pairs &p) const
     {
         if (!is_spare_) {
-            *reinterpret_cast<uint4 *>(head + a_) = narrow(p.a);
-            *reinterpret_cast<uint4 *>(head + b_) = narrow(p.b);
+            *reinterpret_cast<uint4 *>(heads.at(row, a_)) = narrow(p.a);
+            *reinterpret_cast<uint4 *>(heads.at(row, b_)) = narrow(p.b);
         }
     }
 

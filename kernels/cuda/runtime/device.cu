@@ -111,6 +111,7 @@ bool inspect(nb_device *device, nb_error *err)
     if (!device->cublas)
         return false;
     device->shared_limit_bytes = card.sharedMemPerBlockOptin;
+    device->has_wgmma = card.major == 9;
     memcpy(device->card_id, card.uuid.bytes, sizeof device->card_id);
     name_kind(device, card);
     return true;

@@ -19,6 +19,7 @@ struct nb_device {
     char kind[NB_DEVICE_KIND_BYTES];
     uint8_t card_id[NB_CARD_ID_BYTES];
     size_t shared_limit_bytes; /* for one block */
+    bool has_wgmma;
     const nb::cublas_library *cublas;
     bool multiplies_in_fp8;
     /* Which way is faster depends on the card; see docs/guides/gpu.md. Folding changes the

@@ -128,6 +128,8 @@ void prepare_threads(dim3 size, unsigned *alive)
                 threads[rank].index = {x, y, z};
                 threads[rank].rank = rank;
                 threads[rank].committed_groups = 0;
+                threads[rank].committed_products = 0;
+                threads[rank].has_wgmma_fence = false;
                 alive[rank / WARP_LANES] |= 1U << rank % WARP_LANES;
             }
         }
@@ -172,10 +174,17 @@ void run_block(const kernel_launch &launch, uint3 index)
     for (unsigned rank = 0; rank < thread_count; rank++) {
         if (!threads[rank].copies.empty())
             land_copies(threads[rank], UINT32_MAX);
+        if (!threads[rank].products.empty())
+            breach("thread %u ends before its wgmma has been waited for", rank);
     }
 }
 
 } // namespace emulator
+
+void __trap()
+{
+    emulator::breach("traps");
+}
 
 void __syncthreads()
 {

@@ -3,6 +3,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include <cstdio>
+#include <utility>
 
 #include "emulator/intrinsics.h"
 #include "emulator/support/pages.h"
@@ -34,6 +35,9 @@ char *const memory = shared_window + SHARED_WINDOW_BYTES / 2;
 size_t memory_bytes;
 byte_history history[CAPACITY_BYTES];
 uint16_t now, block_barrier_time, warp_barrier_time[32];
+/* For each thread: its writes before this time are published, or will be at the next barrier. */
+uint16_t published_time[1024], publishing_time[1024];
+bool is_publishing;
 
 uint64_t bits(byte_history entry)
 {
@@ -47,6 +51,8 @@ uint16_t tick()
         memset(history, 0, sizeof history);
         memset(warp_barrier_time, 0, sizeof warp_barrier_time);
         now = block_barrier_time = 1;
+        std::fill_n(published_time, std::size(published_time), now);
+        std::fill_n(publishing_time, std::size(publishing_time), now);
     }
     return ++now;
 }
@@ -153,6 +159,8 @@ void reset_shared_memory(size_t size_bytes)
 void note_block_barrier()
 {
     block_barrier_time = tick();
+    if (std::exchange(is_publishing, false))
+        memcpy(published_time, publishing_time, sizeof published_time);
 }
 
 void note_warp_barrier(unsigned warp)
@@ -169,6 +177,23 @@ void touch_matrix_row(unsigned rank, const void *row)
 {
     stamp warp = {now, uint8_t(rank / 32), WHOLE_WARP};
     record(checked_chunk_offset(row, access_kind::read), CHUNK_BYTES, access_kind::read, warp);
+}
+
+const void *touch_for_wgmma(unsigned rank, uint32_t address)
+{
+    const char *row = memory + address;
+    touch_matrix_row(rank, row);
+    const stamp write = history[address].write;
+    if (write.time > 0 && write.time >= published_time[write.warp * 32 + write.lane])
+        breach("wgmma reads byte %u of shared memory, which thread %d has not published", address,
+               write.warp * 32 + write.lane);
+    return row;
+}
+
+void note_publication(unsigned rank)
+{
+    publishing_time[rank] = tick();
+    is_publishing = true;
 }
 
 void begin_async_write(unsigned rank, void *start)
@@ -190,4 +215,9 @@ void end_async_write(unsigned rank, const void *start)
 void *shared_memory()
 {
     return emulator::memory;
+}
+
+uint32_t shared_address(const void *pointer)
+{
+    return uint32_t(emulator::checked_offset(pointer, 0, emulator::access_kind::read));
 }

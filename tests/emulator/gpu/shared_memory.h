@@ -32,6 +32,9 @@ void note_warp_barrier(unsigned warp);
 void touch_shared(unsigned rank, const void *start, size_t size_bytes, access_kind kind);
 /* The 16 bytes that ldmatrix reads on behalf of the thread's whole warp. */
 void touch_matrix_row(unsigned rank, const void *row);
+/* The same for wgmma, which sees only what its writer has published before a barrier. */
+const void *touch_for_wgmma(unsigned rank, uint32_t address);
+void note_publication(unsigned rank);
 /* From the one call to the other, 16 bytes belong to cp.async, and nobody may touch them. */
 void begin_async_write(unsigned rank, void *start);
 void end_async_write(unsigned rank, const void *start);

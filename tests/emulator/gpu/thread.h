@@ -42,6 +42,9 @@ struct gpu_thread {
 
     std::vector<async_copy> copies; /* in flight, oldest first */
     unsigned committed_groups;
+    std::vector<async_product> products; /* likewise */
+    unsigned committed_products;
+    bool has_wgmma_fence; /* since its last wait */
 };
 
 extern gpu_thread *running_thread;
