@@ -38,7 +38,7 @@ enum {
      * time. With about twice that many blocks, the short ones fill in beside the long. */
     NB_CUDA_DK_DV_BLOCKS = 256,
     /* The 32-bit words of attention's tile_job and row_summary. */
-    NB_CUDA_TILE_JOB_WORDS = 3,
+    NB_CUDA_TILE_JOB_WORDS = 4,
     NB_CUDA_ROW_SUMMARY_WORDS = 4,
 };
 

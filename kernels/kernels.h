@@ -23,6 +23,7 @@
 #include "tensor/activation.h"
 #include "tensor/delta_heads.h"
 #include "tensor/expert_sizes.h"
+#include "tensor/forest.h"
 #include "tensor/tensor.h"
 #include "tensor/weight.h"
 
@@ -35,6 +36,7 @@ typedef struct {
     int64_t hidden_size;    /* D */
     int64_t vocab_size;     /* V */
     int64_t loss_row_count; /* rows in one call of head_loss; 0 if it is never called */
+    int32_t fork_count;     /* of an nb_forest */
     int32_t head_count, kv_head_count, head_size;
     nb_delta_heads delta;    /* exact, or zeros if the delta rule is never called */
     nb_expert_sizes experts; /* the same, for the router and the experts */
@@ -110,41 +112,42 @@ typedef struct {
     nb_tensor rotations;
 } nb_rope;
 
-/* Causal attention within each example. Query head j reads key/value head j / (H / K). */
+/* A token attends to itself and to the earlier rows of its path. Query head j reads key/value head
+ * j / (H / K). */
 typedef struct {
     int32_t head_count, kv_head_count, head_size;
-    int32_t window;           /* position p sees n if 0 <= p - n < window; 0 for no window */
-    nb_tensor example_starts; /* int32 [1, examples + 1]: each example's first row, then T */
-    int32_t longest_example;
-    /* Keys before the first query, from a KV cache. Only forward, and with one example. */
+    int32_t window; /* position p sees n if 0 <= p - n < window; 0 for no window */
+    nb_forest forest;
+    /* Keys before the first query, from a KV cache. Only forward, and with one limb. */
     int32_t cached_count;
     float softmax_scale; /* positive */
     /* [1, H], or absent: one more score in each head's softmax, as of a key whose value is zero. */
     nb_weight sinks;
 } nb_attention;
 
-/* A causal convolution of each of C columns alone. It starts afresh at each example. */
+/* A causal convolution of each of C columns alone. It runs along the paths of the forest. */
 typedef struct {
     nb_weight taps;      /* [C, W], not quantized. The last weighs a token itself */
     nb_tensor positions; /* int32 [1, T]: how many tokens of its example come before each */
+    nb_forest forest;
 } nb_convolution;
 
-/* The gated delta rule. Each value head has a state S[dk, dv], which is zero at the start of an
- * example. With unit(x) = x / sqrt(sum(x^2) + 1e-6), each token in turn does:
+/* The gated delta rule. Each value head has a state S[dk, dv], which is zero at the start of a
+ * root. A child starts from its parent's last. With unit(x) = x / sqrt(sum(x^2) + 1e-6), each token
+ * in turn does:
  *
  *     S = exp(-exp(decay_log) softplus(a + step_bias)) S
  *     S = S + unit(k)^T sigmoid(b) (v - unit(k) S)
  *     o = unit(q) S / sqrt(dk)
  *
- * A back end that works in chunks counts them from each example's start, so an example's bits do
+ * A back end that works in chunks counts them from each limb's start, so a tree's bits do
  * not depend on its neighbours. */
 typedef struct {
     nb_delta_heads heads;
     nb_weight decay_logs, step_biases; /* [1, H], not quantized */
-    nb_tensor example_starts;          /* as in nb_attention */
-    int32_t longest_example;
+    nb_forest forest;
     /* fp32 [H dk, dv], or absent. It receives each S after the last token, and with `resumes` S
-     * starts from it. Only forward, and with one example. */
+     * starts from it. Only forward, and with one limb. */
     nb_tensor state;
     bool resumes;
 } nb_delta_rule;

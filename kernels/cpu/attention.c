@@ -340,14 +340,19 @@ static void backward_keys(const sequence *seq, const workspace *w, int64_t first
 
 static int64_t example_count(const attention_job *job)
 {
-    return job->attention->example_starts.cols - 1;
+    return job->attention->forest.limbs.rows;
+}
+
+static int64_t start_of(const attention_job *job, int64_t index)
+{
+    nb_limb limb = nb_limb_at(&job->attention->forest, NB_MIN(index, example_count(job) - 1));
+    return limb.first_row + (index == example_count(job) ? limb.row_count : 0);
 }
 
 static sequence sequence_at(const attention_job *job, int64_t example, int64_t kv_head)
 {
-    int64_t start = nb_index_at(job->attention->example_starts, example);
-    return (sequence){job, start, nb_index_at(job->attention->example_starts, example + 1) - start,
-                      kv_head};
+    int64_t start = start_of(job, example);
+    return (sequence){job, start, start_of(job, example + 1) - start, kv_head};
 }
 
 /* Each example is cut into pieces of `size` items, of which a token has `per_token`. Giving every
@@ -358,8 +363,7 @@ typedef struct {
 
 static int64_t first_piece(const attention_job *job, piece_size pieces, int64_t example)
 {
-    return nb_index_at(job->attention->example_starts, example) * pieces.per_token / pieces.size +
-           example;
+    return start_of(job, example) * pieces.per_token / pieces.size + example;
 }
 
 static int64_t task_count(const attention_job *job, piece_size pieces)

@@ -100,7 +100,7 @@ static nb_chunk chunk_at(const delta_job *job, int64_t index, int64_t key_head)
 {
     const nb_delta_rule *rule = job->call.rule;
     int64_t floats = nb_chunk_floats(rule->heads);
-    int64_t offset = states_floats(rule->heads, rule->longest_example) +
+    int64_t offset = states_floats(rule->heads, rule->forest.longest_limb) +
                      (key_head * job->chunk_count + index) * floats;
     nb_chunk chunk = job->chunks[index];
     chunk.key_head = job->first_key_head + key_head;
@@ -112,7 +112,9 @@ static nb_chunk chunk_at(const delta_job *job, int64_t index, int64_t key_head)
 
 static int64_t start_of(const delta_job *job, int64_t example)
 {
-    return nb_index_at(job->call.rule->example_starts, example);
+    const nb_forest *forest = &job->call.rule->forest;
+    nb_limb limb = nb_limb_at(forest, NB_MIN(example, forest->limbs.rows - 1));
+    return limb.first_row + (example == forest->limbs.rows ? limb.row_count : 0);
 }
 
 static int64_t chunks_in(const delta_job *job, int64_t example)
@@ -125,7 +127,7 @@ static int64_t take_examples(delta_job *job)
 {
     job->first_example = job->end_example;
     int64_t count = chunks_in(job, job->end_example++);
-    while (job->end_example + 1 < job->call.rule->example_starts.cols &&
+    while (job->end_example < job->call.rule->forest.limbs.rows &&
            count + chunks_in(job, job->end_example) <= WINDOW_CHUNKS)
         count += chunks_in(job, job->end_example++);
     return NB_CEIL_DIV(count, WINDOW_CHUNKS);
@@ -286,9 +288,9 @@ static void run_all(delta_job *job, void (*run)(delta_job *job, int64_t window_c
     job->group_size = rule->heads.value_head_count / rule->heads.key_head_count;
     int64_t at_once = NB_MIN(NB_CEIL_DIV(job->stream->device->thread_count, job->group_size),
                              most_key_heads(rule->heads));
-    while (job->end_example + 1 < rule->example_starts.cols) {
+    while (job->end_example < rule->forest.limbs.rows) {
         int64_t window_count = take_examples(job);
-        NB_ASSERT(window_count <= NB_CEIL_DIV(rule->longest_example, WINDOW_TOKENS));
+        NB_ASSERT(window_count <= NB_CEIL_DIV(rule->forest.longest_limb, WINDOW_TOKENS));
         for (int64_t head = 0; head < rule->heads.key_head_count; head += at_once) {
             job->first_key_head = head;
             job->key_head_count = NB_MIN(rule->heads.key_head_count - head, at_once);

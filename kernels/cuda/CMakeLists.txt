@@ -15,7 +15,7 @@ target_link_libraries(nibble_cuda_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 function(nibble_cuda_interface_identity target)
   set(headers kernels/device.h kernels/kernels.h kernels/cuda_module.h lib/base/error.h
       lib/tensor/activation.h lib/tensor/delta_heads.h lib/tensor/expert_sizes.h
-      lib/tensor/tensor.h lib/tensor/weight.h)
+      lib/tensor/forest.h lib/tensor/tensor.h lib/tensor/weight.h)
   list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/)
   nibble_build_identity(${target} NB_CUDA_INTERFACE SOURCES ${headers})
 endfunction()

@@ -165,7 +165,8 @@ static size_t attention_bytes(const nb_kernel_limits *limits)
     if (limits->head_count > 1) {
         /* A group of heads is split into parts only while there are fewer than
          * NB_CUDA_DK_DV_BLOCKS, which then makes less than twice that many. */
-        int64_t tile_values = NB_MIN((int64_t)NB_CUDA_ATTENTION_TILE_ROWS * limits->head_size, NB_CUDA_ATTENTION_TILE_VALUES);
+        int64_t tile_values = NB_MIN((int64_t)NB_CUDA_ATTENTION_TILE_ROWS * limits->head_size,
+                                     NB_CUDA_ATTENTION_TILE_VALUES);
         int64_t part_values =
             NB_MIN(rows * limits->head_size, tile_values * 2 * NB_CUDA_DK_DV_BLOCKS);
         nb_cuda_take(&arena, NB_F32, 1, part_values); /* dK */

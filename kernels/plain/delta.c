@@ -1,5 +1,6 @@
 /* The delta rule goes a token at a time, as kernels.h defines it, so that it shares no algebra with
- * the back ends that work in chunks. */
+ * the back ends that work in chunks. Each limb walks its whole path again, so it shares no state
+ * with its siblings either. */
 #include "kernels/plain/delta.h"
 
 #include <math.h>
@@ -14,6 +15,16 @@ static int64_t taps_used(const nb_convolution *c, int64_t t)
     return NB_MIN(c->taps.cols, nb_index_at(c->positions, t) + 1);
 }
 
+/* The row of x that lies `back` tokens before token t. */
+static int64_t input_row(nb_tensor x, const nb_convolution *c, int64_t t, int64_t back)
+{
+    nb_limb limb = nb_limb_at(&c->forest, 0);
+    for (int64_t next = 1; limb.first_row + limb.row_count <= t; next++)
+        limb = nb_limb_at(&c->forest, next);
+    int32_t position = limb.first_position + (int32_t)(t - back) - limb.first_row;
+    return x.rows - c->positions.cols + nb_row_at(&c->forest, limb, position);
+}
+
 static double tap(const nb_convolution *c, int64_t col, int64_t back)
 {
     return weight_at(&c->taps, col, c->taps.cols - 1 - back);
@@ -21,10 +32,9 @@ static double tap(const nb_convolution *c, int64_t col, int64_t back)
 
 static double tap_sum(nb_tensor x, const nb_convolution *c, int64_t t, int64_t col)
 {
-    int64_t row = x.rows - c->positions.cols + t;
     double sum = 0;
     for (int64_t back = 0; back < taps_used(c, t); back++)
-        sum += tap(c, col, back) * nb_row(x, row - back)[col];
+        sum += tap(c, col, back) * nb_row(x, input_row(x, c, t, back))[col];
     return sum;
 }
 
@@ -48,7 +58,8 @@ void nb_plain_convolve_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_ten
             double sum = tap_sum(x, convolution, t, col), gate = sigmoid(sum);
             double d_sum = nb_row(dy, t)[col] * gate * (1 + sum * (1 - gate));
             for (int64_t back = 0; back < taps_used(convolution, t); back++)
-                nb_row(dx, t - back)[col] += (float)(d_sum * tap(convolution, col, back));
+                nb_row(dx, input_row(x, convolution, t, back))[col] +=
+                    (float)(d_sum * tap(convolution, col, back));
         }
     }
 }
@@ -129,15 +140,18 @@ void nb_plain_delta_rule(nb_stream *s, nb_tensor o, nb_tensor qkv, nb_tensor gat
 {
     int64_t dk = rule->heads.key_size, dv = rule->heads.value_size;
     double *state = s->scratch;
-    for (int64_t e = 0; e + 1 < rule->example_starts.cols; e++) {
+    for (int64_t index = 0; index < rule->forest.limbs.rows; index++) {
+        const nb_limb limb = nb_limb_at(&rule->forest, index);
+        const int32_t length = limb.first_position + limb.row_count;
         for (int64_t h = 0; h < rule->heads.value_head_count; h++) {
             for (int64_t i = 0; i < dk * dv; i++)
                 state[i] = rule->resumes ? nb_row(rule->state, h * dk + i / dv)[i % dv] : 0;
-            for (int64_t t = nb_index_at(rule->example_starts, e);
-                 t < nb_index_at(rule->example_starts, e + 1); t++) {
+            for (int32_t p = 0; p < length; p++) {
+                int64_t t = nb_row_at(&rule->forest, limb, p);
                 token n = token_at(qkv, gates, rule, t, h);
                 advance(state, state, &n);
-                read_out(nb_row(o, t) + h * dv, state, &n);
+                if (p >= limb.first_position)
+                    read_out(nb_row(o, t) + h * dv, state, &n);
             }
             for (int64_t i = 0; rule->state.data && i < dk * dv; i++)
                 nb_row(rule->state, h * dk + i / dv)[i % dv] = (float)state[i];
@@ -162,7 +176,7 @@ typedef struct {
     double beta, log_decay;
 } gradients;
 
-/* `states` holds S before the token, and then S after it. */
+/* `states` holds S before the token, and then S after it. A d_o of NULL is zeros. */
 static void step_back(gradients *d, float *d_row, const float *d_o, const double *states,
                       const token *n)
 {
@@ -171,7 +185,8 @@ static void step_back(gradients *d, float *d_row, const float *d_o, const double
     for (int64_t i = 0; i < n->dk; i++)
         d->q[i] = d->k[i] = 0;
     for (int64_t j = 0; j < n->dv; j++) {
-        double d_out = d_o[j] / sqrt((double)n->dk), missed = miss(n, before, j), d_correction = 0;
+        double d_out = d_o ? d_o[j] / sqrt((double)n->dk) : 0;
+        double missed = miss(n, before, j), d_correction = 0;
         for (int64_t i = 0; i < n->dk; i++) {
             d->q[i] += d_out * after[i * n->dv + j];
             d->state[i * n->dv + j] += d_out * n->q[i] * n->q_unit;
@@ -179,7 +194,7 @@ static void step_back(gradients *d, float *d_row, const float *d_o, const double
         }
         double d_miss = n->beta * d_correction;
         d->beta += d_correction * missed;
-        d_row[n->v_col + j] = (float)d_miss;
+        d_row[n->v_col + j] += (float)d_miss;
         for (int64_t i = 0; i < n->dk; i++) {
             double *d_value = &d->state[i * n->dv + j], decayed = n->decay * before[i * n->dv + j];
             d->k[i] += *d_value * n->beta * missed - d_miss * decayed;
@@ -202,21 +217,24 @@ void nb_plain_delta_rule_backward(nb_stream *s, nb_tensor dqkv, nb_tensor d_gate
     d.k = d.q + dk;
     double *states = d.k + dk;
     nb_host_zero(s, dqkv);
-    for (int64_t e = 0; e + 1 < rule->example_starts.cols; e++) {
-        int64_t first = nb_index_at(rule->example_starts, e);
-        int64_t length = nb_index_at(rule->example_starts, e + 1) - first;
+    nb_host_zero(s, d_gates);
+    for (int64_t index = 0; index < rule->forest.limbs.rows; index++) {
+        const nb_limb limb = nb_limb_at(&rule->forest, index);
+        const int32_t length = limb.first_position + limb.row_count;
         for (int64_t h = 0; h < head_count; h++) {
             for (int64_t i = 0; i < size; i++)
                 states[i] = d.state[i] = 0;
-            for (int64_t p = 0; p < length; p++) {
-                token n = token_at(qkv, gates, rule, first + p, h);
+            for (int32_t p = 0; p < length; p++) {
+                token n = token_at(qkv, gates, rule, nb_row_at(&rule->forest, limb, p), h);
                 advance(states + (p + 1) * size, states + p * size, &n);
             }
-            for (int64_t p = length - 1, t = first + p; p >= 0; p--, t--) {
+            for (int32_t p = length - 1; p >= 0; p--) {
+                int64_t t = nb_row_at(&rule->forest, limb, p);
+                const float *own_d_o = p >= limb.first_position ? nb_row(d_o, t) + h * dv : NULL;
                 token n = token_at(qkv, gates, rule, t, h);
-                step_back(&d, nb_row(dqkv, t), nb_row(d_o, t) + h * dv, states + p * size, &n);
-                nb_row(d_gates, t)[h] = (float)(d.beta * n.beta * (1 - n.beta));
-                nb_row(d_gates, t)[head_count + h] = (float)(d.log_decay * n.decay_slope);
+                step_back(&d, nb_row(dqkv, t), own_d_o, states + p * size, &n);
+                nb_row(d_gates, t)[h] += (float)(d.beta * n.beta * (1 - n.beta));
+                nb_row(d_gates, t)[head_count + h] += (float)(d.log_decay * n.decay_slope);
             }
         }
     }

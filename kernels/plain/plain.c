@@ -316,14 +316,26 @@ static double log_sum_exp(const double *x, int64_t count)
     return max + log(sum);
 }
 
-/* Query t sees the keys from this one up to its own, cached_count + t. */
-static int64_t first_key(const nb_attention *a, int64_t t)
+/* The keys that a query sees. */
+typedef struct {
+    const nb_forest *forest;
+    nb_limb limb;
+    int32_t first_position, count;
+} seen_keys;
+
+static seen_keys keys_of(const nb_attention *a, int64_t t)
 {
-    int64_t example = 0;
-    while (nb_index_at(a->example_starts, example + 1) <= t)
-        example++;
-    int64_t start = nb_index_at(a->example_starts, example);
-    return a->window ? NB_MAX(start, a->cached_count + t - a->window + 1) : start;
+    nb_limb limb = nb_limb_at(&a->forest, 0);
+    for (int64_t next = 1; limb.first_row + limb.row_count <= t; next++)
+        limb = nb_limb_at(&a->forest, next);
+    int32_t end = a->cached_count + limb.first_position + (int32_t)t - limb.first_row + 1;
+    int32_t count = a->window ? NB_MIN(a->window, end) : end;
+    return (seen_keys){&a->forest, limb, end - count, count};
+}
+
+static int64_t key_row(const seen_keys *keys, int64_t n)
+{
+    return nb_row_at(keys->forest, keys->limb, keys->first_position + (int32_t)n);
 }
 
 static float *query_head(nb_tensor x, const nb_attention *a, int64_t t, int64_t h)
@@ -343,11 +355,13 @@ static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
     int64_t d = a->head_size;
     double *scores = s->scratch;
     for (int64_t t = 0; t < q.rows; t++) {
-        int64_t first = first_key(a, t), count = a->cached_count + t + 1 - first;
+        const seen_keys keys = keys_of(a, t);
+        int64_t count = keys.count;
         for (int64_t h = 0; h < a->head_count; h++) {
             for (int64_t n = 0; n < count; n++)
-                scores[n] = dot(query_head(q, a, t, h), shared_head(k, a, first + n, h), d) *
-                            a->softmax_scale;
+                scores[n] =
+                    dot(query_head(q, a, t, h), shared_head(k, a, key_row(&keys, n), h), d) *
+                    a->softmax_scale;
             scores[count] = a->sinks.format ? weight_at(&a->sinks, 0, h) : -INFINITY;
             double log_sum = log_sum_exp(scores, count + 1);
             nb_row(log_sums, t)[h] = (float)log_sum;
@@ -356,7 +370,7 @@ static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
             for (int64_t i = 0; i < d; i++) {
                 double sum = 0;
                 for (int64_t n = 0; n < count; n++)
-                    sum += scores[n] * shared_head(v, a, first + n, h)[i];
+                    sum += scores[n] * shared_head(v, a, key_row(&keys, n), h)[i];
                 query_head(o, a, t, h)[i] = (float)sum;
             }
         }
@@ -373,10 +387,12 @@ static void attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tens
     nb_host_zero(s, dk);
     nb_host_zero(s, dv);
     for (int64_t t = 0; t < q.rows; t++) {
+        const seen_keys keys = keys_of(a, t);
         for (int64_t h = 0; h < a->head_count; h++) {
             const float *query = query_head(q, a, t, h), *d_out = query_head(d_o, a, t, h);
             double mean_dp = dot(d_out, query_head(o, a, t, h), d);
-            for (int64_t n = first_key(a, t); n <= t; n++) {
+            for (int64_t seen = 0; seen < keys.count; seen++) {
+                int64_t n = key_row(&keys, seen);
                 const float *key = shared_head(k, a, n, h);
                 double p = exp(scale * dot(query, key, d) - at(log_sums, t, h));
                 double d_score = scale * p * (dot(d_out, shared_head(v, a, n, h), d) - mean_dp);

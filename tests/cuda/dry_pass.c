@@ -93,18 +93,30 @@ static void write_indices(bench *b, nb_tensor t, int32_t first, int32_t step, in
     free(values);
 }
 
+static nb_forest write_roots(bench *b, nb_tensor input, const dry_pass *sizes)
+{
+    int32_t count = sizes->token_count / sizes->example_length;
+    nb_limb *limbs = nb_alloc((size_t)count, sizeof *limbs);
+    for (int32_t i = 0; i < count; i++)
+        limbs[i] = (nb_limb){.row_count = sizes->example_length, .parent = NB_NO_LIMB};
+    nb_forest forest = nb_link_limbs(limbs, count);
+    forest.limbs.data = input.data;
+    if (b->ok)
+        b->kernels->upload(b->stream, input.data, limbs, (size_t)count * sizeof *limbs);
+    free(limbs);
+    return forest;
+}
+
 /* Tokens and labels end with the last word. */
 static void write_inputs(bench *b, const nb_input_tensors *in, const nb_pass *pass)
 {
     int32_t tokens = pass->token_count, words = pass->workload->config.vocab_size;
-    nb_tensor starts = nb_tensor_cols(in->example_starts, 0, pass->example_count + 1);
     write_indices(b, in->tokens, words - tokens, 1, words);
     write_indices(b, in->labels, words - 1, 0, words);
-    write_indices(b, in->positions, 0, 1, pass->longest_example);
-    write_indices(b, in->rotation_rows, 0, 1, pass->longest_example);
+    write_indices(b, in->positions, 0, 1, pass->forest.longest_path);
+    write_indices(b, in->rotation_rows, 0, 1, pass->forest.longest_path);
     write_indices(b, in->row_numbers, 0, 1, tokens);
     write_indices(b, in->target_rows, tokens - pass->target_count, 1, tokens);
-    write_indices(b, starts, 0, pass->longest_example, tokens + 1);
 }
 
 static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, const dry_pass *sizes)
@@ -123,8 +135,7 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
                           .embedding_rows = plan->inputs.tokens,
                           .training = true,
                           .token_count = sizes->token_count,
-                          .example_count = sizes->token_count / sizes->example_length,
-                          .longest_example = sizes->example_length,
+                          .forest = write_roots(b, plan->inputs.limbs, sizes),
                           .target_count = sizes->target_count};
     if (b->ok) {
         for (int32_t layer = 0; layer < layer_count; layer++)

@@ -109,6 +109,17 @@ nb_tensor gpu_matrix_of(const gpu *g, nb_dtype dtype, int64_t rows, int64_t cols
     return t;
 }
 
+nb_forest gpu_roots(const gpu *g, const int32_t *lengths, int32_t count)
+{
+    nb_limb *limbs = nb_alloc((size_t)count, sizeof *limbs);
+    for (int32_t i = 0; i < count; i++)
+        limbs[i] = (nb_limb){.row_count = lengths[i], .parent = NB_NO_LIMB};
+    nb_forest forest = nb_link_limbs(limbs, count);
+    forest.limbs = gpu_matrix_of(g, NB_I32, count, NB_LIMB_WORDS, limbs);
+    free(limbs);
+    return forest;
+}
+
 void gpu_prepare(const gpu *g, nb_linear *linear)
 {
     const nb_preparation *preparation = g->op->preparation;

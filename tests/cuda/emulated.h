@@ -38,6 +38,9 @@ void gpu_read(const gpu *g, void *host, const void *device_memory, size_t size_b
 nb_tensor gpu_matrix_of(const gpu *g, nb_dtype dtype, int64_t rows, int64_t cols,
                         const void *values);
 
+/* Examples of these lengths, which share nothing. */
+nb_forest gpu_roots(const gpu *g, const int32_t *lengths, int32_t count);
+
 /* Gives it its memory, and waits. */
 void gpu_prepare(const gpu *g, nb_linear *linear);
 

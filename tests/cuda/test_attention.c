@@ -44,6 +44,18 @@ static const nb_case cases[] = {
     {"512, one cached step", nb_case_attention, .tokens = 1, .skips_backward = true,
      NB_HEADS(2, 1, 512), .cached_count = 80, .lengths = {1}},
 
+    {"64, a tree between two roots", nb_case_attention, .tokens = 250, NB_HEADS(2, 1, 64),
+     .lengths = {5, 131, 17, 1, 66, 27, 3}, .depths = {0, 0, 1, 2, 2, 1, 0}},
+    {"96, a tree with sinks", nb_case_attention, .tokens = 70, .has_sinks = true,
+     NB_HEADS(1, 1, 96), .lengths = {32, 35, 3}, .depths = {0, 1, 1}},
+    {"128, a window that ends within a grandparent", nb_case_attention, .tokens = 250,
+     .goes_through_rope = true, NB_HEADS(2, 1, 128), .window = 30, .lengths = {70, 16, 130, 20, 14},
+     .depths = {0, 1, 2, 2, 1}},
+    {"256, a tree", nb_case_attention, .tokens = 100, NB_HEADS(2, 1, 256), .lengths = {65, 33, 2},
+     .depths = {0, 1, 1}},
+    {"512, a tree and a window", nb_case_attention, .tokens = 75, NB_HEADS(1, 1, 512), .window = 20,
+     .lengths = {37, 3, 35}, .depths = {0, 1, 1}},
+
     {"rope with spare lanes, over several blocks", nb_case_rope, .tokens = 2,
      .format = NB_WEIGHT_F16, NB_HEADS(32, 3, 96)},
     {"rope of one lane's pairs", nb_case_rope, .tokens = 3, NB_HEADS(9, 0, 256), .rotary_size = 16},
@@ -81,8 +93,9 @@ START_TEST(more_tiles_than_a_grid_is_deep_can_be_launched)
     emulate("DRY_RUN", "checks");
     const nb_kernel_limits limits = {.token_count = TOKENS, NB_HEADS(1, 1, 64)};
     gpu g = gpu_open(0, &limits);
-    const nb_attention attention = {NB_HEADS(1, 1, 64), .longest_example = 1, .softmax_scale = 1,
-                                    .example_starts = gpu_matrix(&g, NB_I32, 1, TOKENS + 1)};
+    const nb_attention attention = {
+        NB_HEADS(1, 1, 64), .softmax_scale = 1,
+        .forest = {gpu_matrix(&g, NB_I32, TOKENS, NB_LIMB_WORDS), 1, 1, 0}};
     nb_tensor x = gpu_matrix(&g, NB_BF16, TOKENS, 64);
     g.op->attention(g.s, x, gpu_matrix(&g, NB_F32, TOKENS, 1), x, x, x, &attention);
     gpu_wait(&g);
@@ -96,12 +109,12 @@ START_TEST(both_passes_round_a_score_alike)
 {
     enum { TOKENS = 20, MOST_COLS = 512 };
     emulate("CARD", cards[_i % 2]);
-    const int32_t d = head_sizes[_i / 2], starts[] = {0, TOKENS};
+    const int32_t d = head_sizes[_i / 2];
     const nb_kernel_limits limits = {.token_count = TOKENS, NB_HEADS(1, 1, d)};
     nb_rig rig = nb_rig_open(emulated_target(), &limits);
     const nb_attention attention = {
-        NB_HEADS(1, 1, d), .window = 1, .longest_example = TOKENS, .softmax_scale = 1,
-        .example_starts = nb_rig_upload(&rig, "starts", NB_I32, 1, 2, starts)};
+        NB_HEADS(1, 1, d), .window = 1, .softmax_scale = 1,
+        .forest = nb_case_forest(&rig, &(nb_case){.tokens = TOKENS, .lengths = {TOKENS}})};
     nb_tensor q = nb_rig_scaled(&rig, "q", TOKENS, d, 3000);
     nb_tensor k = nb_rig_scaled(&rig, "k", TOKENS, d, 3000);
     nb_tensor v = nb_rig_random(&rig, "v", TOKENS, d), o = nb_rig_random(&rig, "o", TOKENS, d);
@@ -135,8 +148,8 @@ START_TEST(scratch_memory_suffices_for_any_layer_within_the_limits)
         nb_tensor q = gpu_matrix(&g, NB_BF16, length, (int64_t)HEADS * d);
         nb_tensor log_sums = gpu_matrix(&g, NB_F32, length, HEADS);
         for (int32_t kv_heads = 1; kv_heads <= HEADS; kv_heads *= 2) {
-            const nb_attention attention = {NB_HEADS(HEADS, kv_heads, d), .longest_example = length,
-                                            .example_starts = gpu_matrix(&g, NB_I32, 1, 2),
+            const nb_attention attention = {NB_HEADS(HEADS, kv_heads, d),
+                                            .forest = gpu_roots(&g, &length, 1),
                                             .softmax_scale = 1};
             nb_tensor k = nb_tensor_cols(q, 0, (int64_t)kv_heads * d);
             g.op->attention_backward(g.s, q, k, k, q, q, log_sums, q, k, k, &attention);
@@ -194,7 +207,7 @@ static const struct {
 START_TEST(a_layer_without_a_kernel_fails_the_stream)
 {
     const nb_kernel_limits limits = {.token_count = 1, NB_HEADS(1, 1, 512)};
-    const int32_t d = refusals[_i].head_size, starts[] = {0, 1};
+    const int32_t d = refusals[_i].head_size;
     gpu g = gpu_open(0, &limits);
     const nb_rope_attention t = {
         .o = gpu_matrix(&g, NB_BF16, 1, d),
@@ -202,10 +215,10 @@ START_TEST(a_layer_without_a_kernel_fails_the_stream)
         .qk = gpu_matrix(&g, NB_BF16, 1, INT64_C(2) * d),
         .x = gpu_matrix(&g, NB_BF16, 1, INT64_C(2) * d),
         .v = gpu_matrix(&g, NB_BF16, 1, d),
-        .rope = {NB_HEADS(1, 1, d), .positions = gpu_matrix_of(&g, NB_I32, 1, 1, starts),
+        .rope = {NB_HEADS(1, 1, d), .positions = gpu_matrix_of(&g, NB_I32, 1, 1, &(int32_t){0}),
                  .rotations = gpu_matrix(&g, NB_F32, 1, refusals[_i].rotary_size)},
-        .attention = {NB_HEADS(1, 1, d), .example_starts = gpu_matrix_of(&g, NB_I32, 1, 2, starts),
-                      .longest_example = 1, .softmax_scale = 1}};
+        .attention = {NB_HEADS(1, 1, d), .forest = gpu_roots(&g, &(int32_t){1}, 1),
+                      .softmax_scale = 1}};
     switch (refusals[_i].entry) {
     case ROPE:
         g.op->rope(g.s, t.qk, t.x, &t.rope);

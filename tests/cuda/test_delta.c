@@ -161,9 +161,11 @@ static uint16_t *packed_results(const int32_t *starts, int example_count, int cl
     const float slow = -7;
     const nb_weight weight = {NB_WEIGHT_F32, 1, 1,
                               .values = gpu_matrix_of(&g, NB_F32, 1, 1, &slow).data};
+    int32_t lengths[NB_CASE_MAX_EXAMPLES];
+    for (int i = 0; i < example_count; i++)
+        lengths[i] = starts[i + 1] - starts[i];
     const nb_delta_rule rule = {heads, weight, weight,
-                                gpu_matrix_of(&g, NB_I32, 1, example_count + 1, starts),
-                                .longest_example = (int32_t)rows};
+                                .forest = gpu_roots(&g, lengths, example_count)};
     nb_tensor in = gpu_matrix_of(&g, NB_BF16, rows, cols, values);
     nb_tensor out = gpu_matrix(&g, NB_BF16, rows, cols);
     nb_tensor qkv = nb_tensor_cols(in, HEAD, Q_TO_V), gates = nb_tensor_cols(in, HEAD + Q_TO_V, 2);

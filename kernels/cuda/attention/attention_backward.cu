@@ -42,7 +42,7 @@ template <class Tiling> struct step_dots {
 struct alignas(16) row_summary {
     float log_sum;
     float mean_dp;    /* the mean of dP under P, which equals rowsum(dO * O) */
-    float padding[2]; /* cp_async copies whole vectors, and an example may start at any row */
+    float padding[2]; /* cp_async copies whole vectors, and a limb may start at any row */
 };
 static_assert(sizeof(row_summary) == NB_CUDA_ROW_SUMMARY_WORDS * sizeof(float));
 
@@ -58,9 +58,9 @@ struct backward_tensors {
     int part_count = 1;
     nb_tensor dk_parts = {}, dv_parts = {};
 
-    __device__ __forceinline__ global_rows<row_summary> summaries_of(tile_job job, int head) const
+    __device__ __forceinline__ global_rows<row_summary> summaries_of(limb_rows limb, int head) const
     {
-        return {summaries + head * q.rows + job.example_start, 1, job.example_length};
+        return {summaries + head * q.rows + limb.first_row, 1, limb.row_count};
     }
 };
 
@@ -86,7 +86,7 @@ template <int Cols> __device__ __forceinline__ float partial_dot(const bf16 *x, 
     return sum;
 }
 
-/* A quad summarizes each of its two rows. Past the example's end that gives zeros. */
+/* A quad summarizes each of its two rows. Past the limb's end that gives zeros. */
 template <class Tiling>
 __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_memory<Tiling> &shared,
                                                const backward_tensors &t, tile_job job, int head)
@@ -97,7 +97,7 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
     float mean_dps[4] = {}; /* two are spare, as strips add up whole vectors */
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        if (int row = first + half_row(half); row < job.example_length)
+        if (int row = first + half_row(half); row < job.row_count)
             mean_dps[half] = partial_dot<Tiling::STRIP_COLS>(d_o[row], o[row]);
         mean_dps[half] = quad_sum(mean_dps[half]);
     }
@@ -105,7 +105,7 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         rows[half] = {0, mean_dps[half], {}};
-        if (int row = first + half_row(half); row < job.example_length) {
+        if (int row = first + half_row(half); row < job.row_count) {
             rows[half].log_sum = *job.rows_of<float>(t.log_sums, head, 1)[row];
             if (lane_index() % 4 == 0 && Tiling::strip_index() == 0)
                 *t.summaries_of(job, head)[row] = rows[half];
@@ -115,13 +115,14 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
 
 /* A block for each tile of queries and each head. */
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS, 1) attention_dq(backward_tensors t, schedule plan)
+__global__ void __launch_bounds__(Tiling::THREADS, 1)
+    attention_dq(backward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int head = query_head_index(plan);
     tile_job job = own_job<Tiling>(plan);
-    if (job.example_length == 0)
+    if (job.row_count == 0)
         return;
     int first = job.first_query<Tiling>();
 
@@ -150,7 +151,9 @@ __global__ void __launch_bounds__(Tiling::THREADS, 1) attention_dq(backward_tens
         Tiling::start_adding(dq, ds, k);
         Tiling::template await<0>(dq);
     };
-    for_each_key_step<Tiling, step_dots<Tiling>>(shared, t.k, t.v, job, plan, multiply, add_step);
+    for_each_key_step<Tiling, step_dots<Tiling>>(shared, t.k, t.v, plan, multiply, add_step);
+    job = own_job<Tiling>(plan);
+    first = job.first_query<Tiling>();
     scale(dq, plan.softmax_scale);
     if (t.unrotated.data)
         store_through_rope<Tiling>(t.dq, dq, shared.tile[0], t.unrotated, t.rope, job, head);
@@ -161,34 +164,39 @@ __global__ void __launch_bounds__(Tiling::THREADS, 1) attention_dq(backward_tens
 
 /* -- dK and dV -- */
 
-/* Streams the queries that can see a tile of keys, a head after the other, without a pause between
- * them. A stage has Q beside dO, and each row's summary in its padding. Each step is taken with
- * multiply(dots, stage) and use(dots, stage, queries, keys). Queries past the example's end need no mask:
- * their Q, dO and summary are zeros, so they add zeros. */
+/* Streams the queries of a limb that can see the tile of keys from its row `first` on, which for a
+ * descendant is below 0. One head follows the other without a pause. A stage has Q beside dO, and
+ * each row's summary in its padding. Each step is taken with multiply(dots, stage) and use(dots,
+ * stage, queries, keys). Queries past the limb's end need no mask: their Q, dO and summary are
+ * zeros, so they add zeros. */
 template <class Tiling, class Multiply, class Use>
 __device__ __forceinline__ void
-for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, tile_job job,
-                    const schedule &plan, Multiply multiply, Use use)
+for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, limb_rows limb,
+                    int first, const schedule &plan, Multiply multiply, Use use)
 {
     constexpr int D = Tiling::HEAD_SIZE;
-    int first = job.first_key<Tiling>();
-    span keys = {first + warp_row(), first + warp_row() + BAND_ROWS - 1};
-    steps<Tiling::STEP_ROWS> queries(
-        {first, min(first + Tiling::TILE_ROWS - 1 + plan.window, job.example_length) - 1});
+    const span seeing = {max(first, 0),
+                         min(first + Tiling::TILE_ROWS - 1 + plan.window, limb.row_count) - 1};
+    if (seeing.first > seeing.last)
+        return;
+    const walk<Tiling::STEP_ROWS> queries(limb, seeing, first);
+    const span keys = {queries.tile_first + warp_row(),
+                       queries.tile_first + warp_row() + BAND_ROWS - 1};
     int head_count = NB_CEIL_DIV(plan.group_size - static_cast<int>(blockIdx.x), t.part_count);
 
     /* The loads are a step ahead, so each side counts its own steps within a head. */
     int head = query_head_index(plan), loaded = 0, taken = 0;
     Tiling::stream(
-        shared.stages, head_count * queries.count,
+        shared.stages, head_count * queries.step_count,
         [&](auto &stage, int) {
             int first_query = queries[loaded].first;
-            Tiling::copy(stage[0], job.rows_of<bf16>(t.q, head, D), first_query);
-            Tiling::copy(stage[1], job.rows_of<bf16>(t.d_o, head, D), first_query);
+            Tiling::copy(stage[0], queries.rows.template rows_of<bf16>(t.q, head, D), first_query);
+            Tiling::copy(stage[1], queries.rows.template rows_of<bf16>(t.d_o, head, D),
+                         first_query);
             if (int row = thread_index(); row < Tiling::STEP_ROWS && Tiling::strip_index() == 0)
-                copy_vector(stage.template padding<row_summary>(row), t.summaries_of(job, head),
-                            first_query + row);
-            if (++loaded == queries.count) {
+                copy_vector(stage.template padding<row_summary>(row),
+                            t.summaries_of(queries.rows, head), first_query + row);
+            if (++loaded == queries.step_count) {
                 loaded = 0;
                 head += t.part_count;
             }
@@ -198,7 +206,7 @@ for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, til
                 shared, sees_any(queries[taken], keys, plan.window),
                 [&](auto &dots) { multiply(dots, stage); }, meanwhile,
                 [&](auto &dots) { use(dots, stage, queries[taken], keys); });
-            if (++taken == queries.count)
+            if (++taken == queries.step_count)
                 taken = 0;
         });
 }
@@ -215,13 +223,13 @@ __global__ void __launch_bounds__(Tiling::THREADS, 1)
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int kv_head = kv_head_index();
     tile_job job = own_job<Tiling>(plan);
-    if (job.example_length == 0)
+    if (job.row_count == 0)
         return;
     int first = job.first_key<Tiling>();
 
     Tiling::copy(shared.tile[0], job.rows_of<bf16>(t.k, kv_head, D), first);
     if (MAKES_DK)
-    Tiling::copy(shared.tile[V], job.rows_of<bf16>(t.v, kv_head, D), first);
+        Tiling::copy(shared.tile[V], job.rows_of<bf16>(t.v, kv_head, D), first);
     /* Otherwise the first barrier of the pipeline is soon enough. */
     if (Tiling::HOLDS_OPERANDS)
         await_copies();
@@ -253,7 +261,15 @@ __global__ void __launch_bounds__(Tiling::THREADS, 1)
         if constexpr (MAKES_DV)
             Tiling::template await<0>(dv);
     };
-    for_each_query_step<Tiling>(shared, t, job, plan, multiply, add_step);
+    for (int index = job.limb; index < plan.limbs[job.limb].end; index++) {
+        const nb_limb &limb = plan.limbs[index];
+        for_each_query_step<Tiling>(shared, t, {limb.first_row, limb.row_count},
+                                    first + plan.limbs[job.limb].first_position -
+                                        limb.first_position,
+                                    plan, multiply, add_step);
+        job = own_job<Tiling>(plan);
+        first = job.first_key<Tiling>();
+    }
 
     int slot = static_cast<int>(blockIdx.x) * plan.kv_head_count + kv_head;
     auto store = [&](nb_tensor whole, nb_tensor parts, const typename Tiling::sum &sum, int via) {

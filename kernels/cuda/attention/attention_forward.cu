@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Tiling::THREADS, Tiling::MIN_BLOCKS)
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
     int head = query_head_index(plan);
     tile_job job = own_job<Tiling>(plan);
-    if (job.example_length == 0)
+    if (job.row_count == 0)
         return;
     int first = job.first_query<Tiling>();
 
@@ -109,12 +109,14 @@ __global__ void __launch_bounds__(Tiling::THREADS, Tiling::MIN_BLOCKS)
 
     online_softmax<Tiling> softmax(value_or(t.sinks, head, -INFINITY) * LOG2_E);
     for_each_key_step<Tiling, typename Tiling::dots>(
-        shared, t.k, t.v, job, plan,
+        shared, t.k, t.v, plan,
         [&](auto &dots, auto k, auto) { Tiling::start_dots(dots, own_q, k); },
         [&](auto &dots, auto, auto v, span queries, span keys) {
             Tiling::template await<0>(dots);
             softmax.add(scores<owner::QUERIES>(dots, queries, keys, plan), v);
         });
+    job = own_job<Tiling>(plan);
+    first = job.first_query<Tiling>();
     softmax.finish(job.rows_of<float>(t.log_sums, head, 1).from(first));
     store_tile(Tiling::strip(job.rows_of<bf16>(t.o, head, D).from(first)), softmax.out,
                Tiling::strip(shared.tile[0]));

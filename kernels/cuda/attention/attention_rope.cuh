@@ -8,7 +8,7 @@
 namespace nb::flash
 {
 
-/* Calls visit(row, slice) for this thread's share of the tile. Rows past the example's end repeat
+/* Calls visit(row, slice) for this thread's share of the tile. Rows past the limb's end repeat
  * its last, and are not inside. */
 template <class Tiling, class Visit>
 __device__ __forceinline__ void for_each_slice(const nb_rope &rope, tile_job job, int head,
@@ -19,9 +19,9 @@ __device__ __forceinline__ void for_each_slice(const nb_rope &rope, tile_job job
 #pragma unroll 4
     for (int first = 0; first < Tiling::TILE_ROWS; first += Tiling::THREADS / LANES) {
         int row = first + thread / LANES, query = job.first_query<Tiling>() + row;
-        visit(row, head_slice(rope, Tiling::HEAD_SIZE,
-                              job.example_start + min(query, job.example_length - 1), head,
-                              thread % LANES, query < job.example_length));
+        visit(row,
+              head_slice(rope, Tiling::HEAD_SIZE, job.first_row + min(query, job.row_count - 1),
+                         head, thread % LANES, query < job.row_count));
     }
 }
 

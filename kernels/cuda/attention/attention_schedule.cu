@@ -1,5 +1,5 @@
-/* Lists a micro-batch's tiles, the deepest first. A grid of examples by tiles would be nearly all
- * idle blocks when many short examples lie beside a long one, and could start the long one last. */
+/* Lists a micro-batch's tiles, the deepest first. A grid of limbs by tiles would be nearly all
+ * idle blocks when many short limbs lie beside a long one, and could start the long one last. */
 #include "kernels/cuda/attention/attention_schedule.cuh"
 
 #include <algorithm>
@@ -9,38 +9,33 @@ namespace nb::flash
 namespace
 {
 
-__device__ int example_length(const int32_t *starts, int example)
-{
-    return starts[example + 1] - starts[example];
-}
-
-/* The count, over all examples, of tiles deeper than `depth`. */
-__device__ int count_deeper_tiles(const int32_t *starts, int example_count, int tile_rows,
-                                  int depth)
+/* The count, over all limbs, of tiles deeper than `depth`. */
+__device__ int count_deeper_tiles(const nb_limb *limbs, int limb_count, int tile_rows, int depth)
 {
     int count = 0;
-    for (int example = lane_index(); example < example_count; example += WARP_LANES)
-        count += max(NB_CEIL_DIV(example_length(starts, example), tile_rows) - 1 - depth, 0);
+    for (int limb = lane_index(); limb < limb_count; limb += WARP_LANES)
+        count += max(NB_CEIL_DIV(limbs[limb].row_count, tile_rows) - 1 - depth, 0);
     for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
         count += __shfl_xor_sync(ALL_LANES, count, distance);
     return count;
 }
 
 /* A counting sort with one warp for each depth: its jobs follow all the deeper ones, in the order
- * of their examples. */
-__global__ void list_attention_jobs(tile_job *jobs, int job_count, const int32_t *starts,
-                                    int example_count, int tile_rows)
+ * of their limbs. */
+__global__ void list_attention_jobs(tile_job *jobs, int job_count, const nb_limb *limbs,
+                                    int limb_count, int tile_rows)
 {
     int depth = static_cast<int>(blockIdx.x);
-    int next = count_deeper_tiles(starts, example_count, tile_rows, depth);
-    for (int first = 0; first < example_count; first += WARP_LANES) {
-        int example = first + lane_index();
-        int length = example < example_count ? example_length(starts, example) : 0;
+    int next = count_deeper_tiles(limbs, limb_count, tile_rows, depth);
+    for (int first = 0; first < limb_count; first += WARP_LANES) {
+        int limb = first + lane_index();
+        int length = limb < limb_count ? limbs[limb].row_count : 0;
         bool has_tile = length > depth * tile_rows;
         unsigned lanes_with_tile = __ballot_sync(ALL_LANES, has_tile);
         unsigned lower_lanes = (1U << lane_index()) - 1;
         if (has_tile)
-            jobs[next + __popc(lanes_with_tile & lower_lanes)] = {starts[example], length, depth};
+            jobs[next + __popc(lanes_with_tile & lower_lanes)] = {
+                {limbs[limb].first_row, length}, depth, limb};
         next += __popc(lanes_with_tile);
     }
     if (depth == 0)
@@ -53,19 +48,20 @@ __global__ void list_attention_jobs(tile_job *jobs, int job_count, const int32_t
 schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attention,
                        int64_t token_count, int tile_rows)
 {
-    /* The most tiles that there can be: each example may end in a tile of one row. */
-    int64_t example_count = attention->example_starts.cols - 1;
+    /* The most tiles that there can be: each limb may end in a tile of one row. */
+    int64_t limb_count = attention->forest.limbs.rows;
+    const auto *limbs = static_cast<const nb_limb *>(attention->forest.limbs.data);
     int job_count = static_cast<int>(
-        std::min((token_count + example_count * (tile_rows - 1)) / tile_rows, token_count));
+        std::min((token_count + limb_count * (tile_rows - 1)) / tile_rows, token_count));
     auto *jobs =
         static_cast<tile_job *>(scratch.take(NB_I32, job_count, NB_CUDA_TILE_JOB_WORDS).data);
-    int depth_count = NB_CEIL_DIV(attention->longest_example, tile_rows);
+    int depth_count = NB_CEIL_DIV(attention->forest.longest_limb, tile_rows);
     enqueue(s, "attention schedule", list_attention_jobs, {grid_of(depth_count), WARP_LANES}, jobs,
-            job_count, static_cast<const int32_t *>(attention->example_starts.data),
-            static_cast<int>(example_count), tile_rows);
+            job_count, limbs, static_cast<int>(limb_count), tile_rows);
 
     int key_count = attention->cached_count + static_cast<int>(token_count);
     return {
+        limbs,
         jobs,
         job_count,
         attention->head_count / attention->kv_head_count,

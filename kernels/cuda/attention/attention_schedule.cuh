@@ -1,6 +1,6 @@
 /* Which rows each attention block owns, and which rows it has to visit.
  *
- * Rows are counted from the start of their example, and tiles start there too. So an example's
+ * Rows are counted from the start of their limb, and tiles and steps start there too. So a tree's
  * tiles, steps and masks are the same wherever it is packed. */
 #pragma once
 
@@ -12,11 +12,23 @@ namespace nb::flash
 
 /* -- Tiles -- */
 
-/* Causal attention is a triangle. A tile of queries has `depth` tiles of keys before it, and a tile
- * of keys has `depth` tiles of queries after it. Either way, the deeper tile is the longer job. */
-struct tile_job {
-    int32_t example_start, example_length; /* a length of 0 marks a spare job */
-    int32_t depth;
+struct limb_rows {
+    int32_t first_row, row_count;
+
+    /* Those of t, in the `width` columns of one head. */
+    template <class T>
+    __device__ __forceinline__ global_rows<T> rows_of(nb_tensor t, int head, int width) const
+    {
+        return {static_cast<T *>(t.data) + first_row * t.stride + head * width,
+                static_cast<int>(t.stride), row_count};
+    }
+};
+
+/* Within a limb, causal attention is a triangle. A tile of queries has `depth` tiles of keys before
+ * it, and a tile of keys has `depth` tiles of queries after it. Either way, the deeper tile is the
+ * longer job. A job without rows is spare. */
+struct alignas(16) tile_job : limb_rows {
+    int32_t depth, limb;
 
     template <class Tiling> __device__ __forceinline__ int first_query() const
     {
@@ -25,21 +37,14 @@ struct tile_job {
 
     template <class Tiling> __device__ __forceinline__ int first_key() const
     {
-        return ((example_length - 1) / Tiling::TILE_ROWS - depth) * Tiling::TILE_ROWS;
-    }
-
-    /* The example's rows of t, in the `width` columns of one head. */
-    template <class T>
-    __device__ __forceinline__ global_rows<T> rows_of(nb_tensor t, int head, int width) const
-    {
-        return {static_cast<T *>(t.data) + example_start * t.stride + head * width,
-                static_cast<int>(t.stride), example_length};
+        return ((row_count - 1) / Tiling::TILE_ROWS - depth) * Tiling::TILE_ROWS;
     }
 };
 static_assert(sizeof(tile_job) == NB_CUDA_TILE_JOB_WORDS * sizeof(int32_t));
 
 /* What every kernel knows about its call. */
 struct schedule {
+    const nb_limb *limbs;
     const tile_job *jobs; /* deepest first */
     int job_count;
     int group_size, kv_head_count; /* a group of query heads shares a KV head */
@@ -48,7 +53,7 @@ struct schedule {
     float softmax_scale;
 };
 
-/* Enqueues the listing of jobs, as only the device knows the examples' lengths. */
+/* Enqueues the listing of jobs, as only the device knows the limbs' lengths. */
 schedule make_schedule(nb_stream *s, arena &scratch, const nb_attention *attention,
                        int64_t token_count, int tile_rows);
 
@@ -83,7 +88,7 @@ __device__ __forceinline__ int query_head_index(const schedule &plan)
     return kv_head_index() * plan.group_size + static_cast<int>(blockIdx.x);
 }
 
-/* This block's job, or a spare one. */
+/* This block's job, or a spare one. Reading it again after a walk saves registers during it. */
 template <class Tiling> __device__ __forceinline__ tile_job own_job(const schedule &plan)
 {
     if (!Tiling::IS_COMPILED)
@@ -114,19 +119,24 @@ __device__ __forceinline__ bool sees_all(span queries, span keys, int window)
     return keys.last <= queries.first && queries.last - keys.first < window;
 }
 
-/* The steps of Rows rows that cover a span. They start at multiples of Rows. */
-template <int Rows> struct steps {
-    int first_row, count;
+/* The steps of Rows rows that cover a span of a limb, and start at multiples of Rows. From here on
+ * rows count from the first step's, which spares a register for where that is. */
+template <int Rows> struct walk {
+    limb_rows rows;
+    int tile_first; /* the first row of the block's own tile, which may lie outside the limb */
+    int step_count;
 
-    __device__ __forceinline__ explicit steps(span rows)
-        : first_row(rows.first / Rows * Rows), count((rows.last - first_row) / Rows + 1)
+    __device__ __forceinline__ walk(limb_rows limb, span covered, int first_of_tile)
     {
+        const int start = covered.first / Rows * Rows;
+        rows = {limb.first_row + start, limb.row_count - start};
+        tile_first = first_of_tile - start;
+        step_count = (covered.last - start) / Rows + 1;
     }
 
     __device__ __forceinline__ span operator[](int step) const
     {
-        int first = first_row + step * Rows;
-        return {first, first + Rows - 1};
+        return {step * Rows, step * Rows + Rows - 1};
     }
 };
 
@@ -145,12 +155,13 @@ __device__ __forceinline__ Dots scores(Dots s, span queries, span keys, const sc
     for_each_value(s, [&](int i, int, int) {
         s.values[i] = __fmul_rn(s.values[i], plan.softmax_scale * LOG2_E);
     });
-    /* Only steps on the diagonal or on the window's edge need the mask. */
-    if (!sees_all(queries, keys, plan.window)) {
+    /* Only steps on the diagonal, on the window's edge or at a limb's end need the mask. */
+    const bool is_short = Owner == owner::QUERIES && keys.last - keys.first < Dots::COLS - 1;
+    if (is_short || !sees_all(queries, keys, plan.window)) {
         for_each_value(s, [&](int i, int half, int col) {
             int query = queries.first + (Owner == owner::QUERIES ? half_row(half) : col);
             int key = keys.first + (Owner == owner::QUERIES ? col : half_row(half));
-            if (!sees(query, key, plan.window))
+            if (!sees(query, key, plan.window) || (Owner == owner::QUERIES && key > keys.last))
                 s.values[i] = -INFINITY;
         });
     }
@@ -177,37 +188,50 @@ __device__ __forceinline__ void take_step(block_memory<Tiling> &shared, bool is_
         use(dots);
 }
 
-/* Streams the keys and values that a tile of queries can see. Each step is taken with
- * multiply(dots, k, v) and use(dots, k, v, queries, keys), where k and v are the warp's strips. */
+/* Streams the keys and values that a tile of queries can see: those of its own limb, and then of
+ * each ancestor. A step is taken with multiply(dots, k, v) and use(dots, k, v, queries, keys),
+ * where k and v are the warp's strips. */
 template <class Tiling, class Dots, class Multiply, class Use>
 __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, nb_tensor k,
-                                                  nb_tensor v, tile_job job, const schedule &plan,
+                                                  nb_tensor v, const schedule &plan,
                                                   Multiply multiply, Use use)
 {
-    /* Cached keys lengthen the example at its front. */
-    int first = plan.cached_count + job.first_query<Tiling>();
-    job.example_length += plan.cached_count;
-    global_rows<bf16> k_rows = job.rows_of<bf16>(k, kv_head_index(), Tiling::HEAD_SIZE);
-    global_rows<bf16> v_rows = job.rows_of<bf16>(v, kv_head_index(), Tiling::HEAD_SIZE);
-
-    int own_first = first + warp_row<Tiling::BANDS>();
-    span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
-    steps<Tiling::STEP_ROWS> keys(
-        {max(first - plan.window + 1, 0), min(first + Tiling::TILE_ROWS, job.example_length) - 1});
-    Tiling::stream(
-        shared.stages, keys.count,
-        [&](auto &stage, int step) {
-            Tiling::copy(stage[0], k_rows, keys[step].first);
-            Tiling::copy(stage[1], v_rows, keys[step].first);
-        },
-        [&](auto &stage, int step, auto meanwhile) {
-            auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);
-            take_step<Tiling, Dots>(
-                shared,
-                queries.first < job.example_length && sees_any(queries, keys[step], plan.window),
-                [&](Dots &dots) { multiply(dots, k_step, v_step); }, meanwhile,
-                [&](Dots &dots) { use(dots, k_step, v_step, queries, keys[step]); });
-        });
+    for (int index = own_job<Tiling>(plan).limb; index != NB_NO_LIMB;
+         index = plan.limbs[index].parent) {
+        const tile_job job = own_job<Tiling>(plan);
+        const nb_limb &limb = plan.limbs[index];
+        /* Cached keys lengthen the one limb at its front. */
+        const int key_count = plan.cached_count + limb.row_count;
+        const int first = plan.cached_count + job.first_query<Tiling>() +
+                          plan.limbs[job.limb].first_position - limb.first_position;
+        const span seen = {max(first - plan.window + 1, 0),
+                           min(first + Tiling::TILE_ROWS, key_count) - 1};
+        if (seen.first > seen.last)
+            return;
+        const walk<Tiling::STEP_ROWS> all_keys({limb.first_row, key_count}, seen, first);
+        const limb_rows rows = all_keys.rows;
+        const global_rows<bf16> k_rows = rows.rows_of<bf16>(k, kv_head_index(), Tiling::HEAD_SIZE);
+        const global_rows<bf16> v_rows = rows.rows_of<bf16>(v, kv_head_index(), Tiling::HEAD_SIZE);
+        const int own_first = all_keys.tile_first + warp_row<Tiling::BANDS>();
+        const span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
+        const bool has_queries =
+            job.first_query<Tiling>() + warp_row<Tiling::BANDS>() < job.row_count;
+        Tiling::stream(
+            shared.stages, all_keys.step_count,
+            [&](auto &stage, int step) {
+                Tiling::copy(stage[0], k_rows, all_keys[step].first);
+                Tiling::copy(stage[1], v_rows, all_keys[step].first);
+            },
+            [&](auto &stage, int step, auto meanwhile) {
+                auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);
+                const span keys = {all_keys[step].first,
+                                   min(all_keys[step].last, rows.row_count - 1)};
+                take_step<Tiling, Dots>(
+                    shared, has_queries && sees_any(queries, keys, plan.window),
+                    [&](Dots &dots) { multiply(dots, k_step, v_step); }, meanwhile,
+                    [&](Dots &dots) { use(dots, k_step, v_step, queries, keys); });
+            });
+    }
 }
 
 } // namespace nb::flash

@@ -103,8 +103,8 @@ struct warp_tiling : tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Band
     }
 
     template <class Step>
-    __device__ __forceinline__ static void start_adding(typename shape::sum &c,
-                                                        const dots &weights, Step step)
+    __device__ __forceinline__ static void start_adding(typename shape::sum &c, const dots &weights,
+                                                        Step step)
     {
         add_weighted_rows(c, to_operand(weights), step);
     }
@@ -147,13 +147,14 @@ struct warpgroup_tiling : tile_shape<D, D, 1, Operands> {
     }
 
     template <class Step>
-    __device__ __forceinline__ static void start_adding(typename shape::sum &c,
-                                                        const dots &weights, Step step)
+    __device__ __forceinline__ static void start_adding(typename shape::sum &c, const dots &weights,
+                                                        Step step)
     {
         start_adding_rows(c, to_operand(weights), step);
     }
 
-    template <int Pending, class... Done> __device__ __forceinline__ static void await(Done &...sums)
+    template <int Pending, class... Done>
+    __device__ __forceinline__ static void await(Done &...sums)
     {
         await_products<Pending>(sums...);
     }

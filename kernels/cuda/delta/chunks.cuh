@@ -41,11 +41,13 @@ struct segment {
     }
     __host__ __device__ int example_count() const
     {
-        return static_cast<int>(rule.example_starts.cols) - 1;
+        return static_cast<int>(rule.forest.limbs.rows);
     }
     __device__ int example_start(int example) const
     {
-        return static_cast<const int32_t *>(rule.example_starts.data)[example];
+        return example == example_count()
+                   ? static_cast<int>(qkv.rows)
+                   : static_cast<const nb_limb *>(rule.forest.limbs.data)[example].first_row;
     }
     __host__ __device__ int group_size() const
     {

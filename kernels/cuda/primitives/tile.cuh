@@ -162,7 +162,7 @@ template <int Cols, int Bands = 1> struct operand {
  * each band a lane holds part of two rows, its "halves". The four lanes of a quad hold all of those
  * rows. */
 template <int Cols, int Bands = 1> struct accumulator {
-    static constexpr int BAND_VALUES = Cols / 2;
+    static constexpr int COLS = Cols, BAND_VALUES = Cols / 2;
     float values[Bands * BAND_VALUES];
 };
 

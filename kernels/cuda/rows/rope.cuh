@@ -58,7 +58,8 @@ class head_slice
     }
 
     /* Whether or not it is inside. */
-    template <class Shared> __device__ void write_shared(Shared heads, int row, const pairs &p) const
+    template <class Shared>
+    __device__ void write_shared(Shared heads, int row, const pairs &p) const
     {
         if (!is_spare_) {
             *reinterpret_cast<uint4 *>(heads.at(row, a_)) = narrow(p.a);

@@ -185,8 +185,8 @@ END_TEST
 static nb_tensor attend(nb_rig *rig, nb_tensor q, nb_tensor kv, int32_t count, int32_t window)
 {
     nb_attention attention = {NB_HEADS(4, 2, 32), .window = window, .softmax_scale = 0.2F,
-                              .longest_example = count, .cached_count = (int32_t)q.rows - count};
-    attention.example_starts = nb_rig_upload(rig, "starts", NB_I32, 1, 2, (int32_t[]){0, count});
+                              .cached_count = (int32_t)q.rows - count};
+    attention.forest = nb_case_forest(rig, &(nb_case){.tokens = count, .lengths = {count}});
     nb_tensor o = nb_rig_floats(rig, "o", count, q.cols, 1);
     rig->kernels->attention(rig->stream, o, nb_rig_floats(rig, "log_sums", count, 4, 1),
                             nb_tensor_rows(q, attention.cached_count, count),

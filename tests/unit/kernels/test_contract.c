@@ -242,12 +242,11 @@ END_TEST
 /* Attention of q over the keys and values kv, in examples that end at first_length and q.rows. */
 static nb_tensor attend(nb_rig *rig, nb_tensor q, nb_tensor kv, int32_t first_length)
 {
-    int32_t length = (int32_t)q.rows, starts[] = {0, first_length, length};
+    int32_t length = (int32_t)q.rows;
     nb_attention attention = {NB_HEADS(4, 2, 32), .softmax_scale = 0.2F,
-                              .longest_example = NB_MAX(first_length, length - first_length),
                               .cached_count = (int32_t)kv.rows - length};
-    attention.example_starts =
-        nb_rig_upload(rig, "starts", NB_I32, 1, first_length < length ? 3 : 2, starts);
+    attention.forest = nb_case_forest(
+        rig, &(nb_case){.tokens = length, .lengths = {first_length, length - first_length}});
     nb_tensor o = nb_rig_random(rig, "o", q.rows, q.cols);
     rig->kernels->attention(rig->stream, o, nb_rig_random(rig, "log_sums", q.rows, 4), q,
                             nb_tensor_cols(kv, 0, 64), nb_tensor_cols(kv, 64, 64), &attention);
@@ -284,8 +283,8 @@ START_TEST(attention_and_its_gradient_follow_the_softmax_scale)
     nb_rig rig = open_rig(_i);
     const nb_attention attention = {
         NB_HEADS(1, 1, WIDTH),
-        .example_starts = nb_rig_upload(&rig, "starts", NB_I32, 1, 2, (int32_t[]){0, 2}),
-        .longest_example = 2, .softmax_scale = scale};
+        .forest = nb_case_forest(&rig, &(nb_case){.tokens = 2, .lengths = {2}}),
+        .softmax_scale = scale};
     nb_tensor q = nb_rig_upload(&rig, "q", NB_F32, 2, WIDTH, (float[2][WIDTH]){{0}, {query}});
     nb_tensor unit = nb_rig_upload(&rig, "unit", NB_F32, 2, WIDTH, (float[2][WIDTH]){{0}, {1}});
     nb_tensor o = nb_rig_random(&rig, "o", 2, WIDTH), log_sums = nb_rig_random(&rig, "sums", 2, 1);

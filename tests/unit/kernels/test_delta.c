@@ -94,18 +94,17 @@ typedef struct {
 static layer make_layer(nb_rig *rig, const nb_case *c)
 {
     static const float decay_logs[VALUE_HEADS] = {-6, -3, -1, 2};
-    int32_t positions[1000], starts[NB_CASE_MAX_EXAMPLES + 1] = {0}, count = 0;
+    int32_t positions[1000];
     ck_assert_int_le(c->tokens, NB_COUNT(positions));
     layer l = {.rule = {.heads = c->delta}};
-    for (; c->lengths[count]; count++) {
-        starts[count + 1] = starts[count] + c->lengths[count];
-        l.rule.longest_example = NB_MAX(l.rule.longest_example, c->lengths[count]);
-        for (int32_t i = 0; i < c->lengths[count]; i++)
-            positions[starts[count] + i] = i;
+    l.convolution.forest = l.rule.forest = nb_case_forest(rig, c);
+    for (int64_t index = 0; index < l.rule.forest.limbs.rows; index++) {
+        nb_limb limb = nb_limb_at(&l.rule.forest, index);
+        for (int32_t i = 0; i < limb.row_count; i++)
+            positions[limb.first_row + i] = limb.first_position + i;
     }
     l.convolution.taps = nb_rig_weight(rig, NB_WEIGHT_BF16, B_COL, 4);
     l.convolution.positions = nb_rig_upload(rig, "positions", NB_I32, 1, c->tokens, positions);
-    l.rule.example_starts = nb_rig_upload(rig, "starts", NB_I32, 1, count + 1, starts);
     l.rule.decay_logs = (nb_weight){NB_WEIGHT_F32, 1, VALUE_HEADS, .values = decay_logs};
     l.rule.step_biases = nb_rig_weight(rig, NB_WEIGHT_BF16, 1, VALUE_HEADS);
     l.x = nb_rig_random(rig, "x", c->tokens, B_COL);
@@ -127,8 +126,8 @@ static layer rows_of(nb_rig *rig, layer l, int32_t first, int32_t count)
     for (size_t i = 0; i < NB_COUNT(tensors); i++)
         *tensors[i] = nb_tensor_rows(*tensors[i], first, count);
     l.convolution.positions = nb_tensor_cols(l.convolution.positions, first, count);
-    l.rule.example_starts = nb_rig_upload(rig, "starts", NB_I32, 1, 2, (int32_t[]){0, count});
-    l.rule.longest_example = count;
+    l.convolution.forest = l.rule.forest =
+        nb_case_forest(rig, &(nb_case){.tokens = count, .lengths = {count}});
     return l;
 }
 

@@ -30,8 +30,7 @@ typedef struct {
     bool is_weighted;    /* when training: inputs.target_weights has this micro-batch's */
     bool scales_queries; /* some of inputs.query_scales are not 1 */
     int32_t token_count;
-    int32_t example_count;
-    int32_t longest_example;
+    nb_forest forest;
     int32_t target_count;
     int32_t cached_count; /* when generating: the tokens before these */
 } nb_pass;
@@ -46,11 +45,6 @@ static inline nb_tensor nb_pass_rows(const nb_pass *p, nb_tensor planned)
 static inline nb_tensor nb_pass_values(const nb_pass *p, nb_tensor planned)
 {
     return nb_tensor_cols(planned, 0, p->token_count);
-}
-
-static inline nb_tensor nb_pass_example_starts(const nb_pass *p)
-{
-    return nb_tensor_cols(p->memory->inputs.example_starts, 0, p->example_count + 1);
 }
 
 /* In place: x *= factor. Most models' factors are 1, which costs nothing. */

@@ -52,7 +52,7 @@ static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
     nb_input_tensors inputs = {0};
     inputs.tokens = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.positions = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
-    inputs.example_starts = nb_take_matrix(a, NB_I32, 1, a->most_tokens + 1);
+    inputs.limbs = nb_take_matrix(a, NB_I32, 1, a->most_tokens * NB_LIMB_WORDS);
     inputs.rotation_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.query_scales = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
     inputs.row_numbers = nb_take_matrix(a, NB_I32, 1, a->most_tokens);

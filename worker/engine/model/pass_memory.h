@@ -54,13 +54,13 @@ typedef struct {
 
 /* One row each, filled from the host before a pass. */
 typedef struct {
-    nb_tensor tokens, positions, example_starts; /* int32 */
-    nb_tensor rotation_rows;                     /* int32: each token's, in a table of rotations */
-    nb_tensor query_scales;                      /* fp32 */
-    nb_tensor row_numbers;                       /* int32: 0, 1, 2 and on, filled once */
-    nb_tensor target_rows, labels;               /* int32 */
-    nb_tensor target_weights;                    /* fp32; only for training */
-    nb_tensor token_keys;                        /* int64 */
+    nb_tensor tokens, positions, limbs; /* int32 */
+    nb_tensor rotation_rows;            /* int32: each token's, in a table of rotations */
+    nb_tensor query_scales;             /* fp32 */
+    nb_tensor row_numbers;              /* int32: 0, 1, 2 and on, filled once */
+    nb_tensor target_rows, labels;      /* int32 */
+    nb_tensor target_weights;           /* fp32; only for training */
+    nb_tensor token_keys;               /* int64 */
 } nb_input_tensors;
 
 /* Gradients and sums exist only for training. */

@@ -46,7 +46,7 @@ static void upload_query_scales(nb_pass *pass, const int32_t *positions)
 {
     const nb_rope_config *rope = &pass->workload->config.ropes[0];
     pass->scales_queries =
-        nb_query_scale(rope, pass->cached_count + pass->longest_example - 1) != 1;
+        nb_query_scale(rope, pass->cached_count + pass->forest.longest_path - 1) != 1;
     if (!pass->scales_queries)
         return;
     float *scales = nb_alloc((size_t)pass->token_count, sizeof *scales);
@@ -64,7 +64,7 @@ static void upload_positions(nb_pass *pass, const int32_t *counts, const int32_t
     const nb_micro_batch_limits *limits = &pass->workload->limits;
     int32_t *positions = nb_alloc((size_t)limits->token_count, sizeof *positions);
     int32_t *rows = nb_alloc((size_t)limits->token_count, sizeof *rows);
-    int32_t *starts = nb_alloc((size_t)example_count + 1, sizeof *starts);
+    nb_limb *limbs = nb_alloc((size_t)example_count, sizeof *limbs);
     int32_t t = 0;
     for (int32_t example = 0; example < example_count; example++) {
         NB_ASSERT(t + counts[example] <= limits->token_count);
@@ -75,18 +75,18 @@ static void upload_positions(nb_pass *pass, const int32_t *counts, const int32_t
             positions[t] = pass->cached_count + i;
             rows[t] = first_row + positions[t];
         }
-        starts[example + 1] = t;
-        pass->longest_example = NB_MAX(pass->longest_example, counts[example]);
+        limbs[example] = (nb_limb){.row_count = counts[example], .parent = NB_NO_LIMB};
     }
     pass->token_count = t;
-    pass->example_count = example_count;
+    pass->forest = nb_link_limbs(limbs, example_count);
+    pass->forest.limbs.data = pass->memory->inputs.limbs.data;
     upload(pass, pass->memory->inputs.positions, positions, t);
     upload(pass, pass->memory->inputs.rotation_rows, rows, t);
-    upload(pass, pass->memory->inputs.example_starts, starts, example_count + 1);
+    upload(pass, pass->memory->inputs.limbs, limbs, example_count * NB_LIMB_WORDS);
     upload_query_scales(pass, positions);
     free(positions);
     free(rows);
-    free(starts);
+    free(limbs);
 }
 
 void nb_upload_positions(nb_pass *pass, const nb_micro_batch *batch)

@@ -37,8 +37,7 @@ static nb_attention make_attention(nb_rig *rig, const nb_case *c)
     return (nb_attention){
         NB_HEADS(c->head_count, c->kv_head_count, c->head_size),
         .window = c->window,
-        .example_starts = nb_case_example_starts(rig, c),
-        .longest_example = nb_case_longest_example(c),
+        .forest = nb_case_forest(rig, c),
         .cached_count = c->cached_count,
         .softmax_scale = c->softmax_scale > 0 ? c->softmax_scale : 1 / sqrtf((float)c->head_size),
     };
@@ -91,7 +90,7 @@ void nb_case_attention(nb_rig *rig, const nb_case *c)
         NB_RIG_RUN(rig, attention_backward, dq, dk, dv, dy, y, log_sums, q, k, v, &attention);
     }
     /* With a single key, dq and dk are rounding noise, and need dv beside them for a scale. */
-    if (attention.longest_example == 1 || attention.window == 1) {
+    if (attention.forest.longest_path == 1 || attention.window == 1) {
         nb_rig_record(rig, "dq, dk and dv", dx, NB_ROUNDED_INSIDE);
         return;
     }

@@ -15,14 +15,6 @@ int64_t nb_case_output_count(const nb_case *c)
     return total;
 }
 
-int32_t nb_case_longest_example(const nb_case *c)
-{
-    int32_t longest = 0;
-    for (int e = 0; e < NB_CASE_MAX_EXAMPLES; e++)
-        longest = NB_MAX(longest, c->lengths[e]);
-    return longest;
-}
-
 nb_tensor nb_case_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t cols)
 {
     return nb_rig_scaled(rig, "x", rows, cols, c->amplitude > 0 ? c->amplitude : 1);
@@ -38,14 +30,27 @@ nb_tensor nb_case_rows(nb_rig *rig, const nb_case *c, const char *name, int64_t 
     return nb_case_per_token(rig, c, nb_rig_random(rig, name, c->tokens, cols));
 }
 
-nb_tensor nb_case_example_starts(nb_rig *rig, const nb_case *c)
+nb_forest nb_case_limbs(nb_limb limbs[NB_CASE_MAX_EXAMPLES], const nb_case *c)
 {
-    int32_t starts[NB_CASE_MAX_EXAMPLES + 1] = {0};
-    int count = 0;
-    for (; count < NB_CASE_MAX_EXAMPLES && c->lengths[count] > 0; count++)
-        starts[count + 1] = starts[count] + c->lengths[count];
-    NB_ASSERT(starts[count] == c->tokens);
-    return nb_rig_upload(rig, "starts", NB_I32, 1, count + 1, starts);
+    int32_t count = 0;
+    for (; count < NB_CASE_MAX_EXAMPLES && c->lengths[count] > 0; count++) {
+        int32_t parent = count - 1;
+        while (parent != NB_NO_LIMB && c->depths[parent] >= c->depths[count])
+            parent--;
+        limbs[count] = (nb_limb){.row_count = c->lengths[count], .parent = parent};
+    }
+    return nb_link_limbs(limbs, count);
+}
+
+nb_forest nb_case_forest(nb_rig *rig, const nb_case *c)
+{
+    nb_limb limbs[NB_CASE_MAX_EXAMPLES];
+    nb_forest forest = nb_case_limbs(limbs, c);
+    int64_t count = forest.limbs.rows;
+    NB_ASSERT(count > 0 && limbs[count - 1].first_row + limbs[count - 1].row_count == c->tokens);
+    /* As one row, since the rig leaves gaps between rows. */
+    forest.limbs.data = nb_rig_upload(rig, "limbs", NB_I32, 1, count * NB_LIMB_WORDS, limbs).data;
+    return forest;
 }
 
 void nb_case_prepare(nb_rig *rig, const nb_case *c)

@@ -6,7 +6,6 @@
 
 int64_t nb_case_row_width(const nb_case *c);
 int64_t nb_case_output_count(const nb_case *c); /* over a linear's parts */
-int32_t nb_case_longest_example(const nb_case *c);
 
 /* "x", at the case's amplitude. */
 nb_tensor nb_case_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t cols);
@@ -14,7 +13,6 @@ nb_tensor nb_case_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t col
 nb_tensor nb_case_per_token(nb_rig *rig, const nb_case *c, nb_tensor t);
 /* A random row for each token. */
 nb_tensor nb_case_rows(nb_rig *rig, const nb_case *c, const char *name, int64_t cols);
-nb_tensor nb_case_example_starts(nb_rig *rig, const nb_case *c);
 /* Calls the case's `prepare`, if it has one. */
 void nb_case_prepare(nb_rig *rig, const nb_case *c);
 

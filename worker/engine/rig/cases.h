@@ -49,9 +49,10 @@ struct nb_case {
     int32_t head_count, kv_head_count, head_size, window, cached_count;
     int32_t rotary_size;                   /* 0 for the head size */
     float softmax_scale;                   /* 0 for 1 / sqrt(head_size) */
-    int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* adding up to `tokens` */
+    int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* of the limbs, adding up to `tokens` */
+    int8_t depths[NB_CASE_MAX_EXAMPLES];   /* how many ancestors each has */
 
-    /* These also read `lengths`, and `cached_count` for the tokens before the first. */
+    /* These also read the limbs, and `cached_count` for the tokens before the first. */
     int32_t tap_count;
     nb_delta_heads delta;
     bool keeps_state;
@@ -98,3 +99,7 @@ nb_kernel_limits nb_case_limits(const nb_case *c);
 void nb_case_run_on(nb_rig *rig, const nb_case *c);
 /* Opens a rig with the case's limits and runs the case on it. The caller closes the rig. */
 nb_rig nb_case_run(const nb_case *c, nb_rig_target target);
+
+/* The case's forest, in `limbs`; and the same on the rig's device. */
+nb_forest nb_case_limbs(nb_limb limbs[NB_CASE_MAX_EXAMPLES], const nb_case *c);
+nb_forest nb_case_forest(nb_rig *rig, const nb_case *c);

@@ -7,9 +7,11 @@
 static nb_tensor positions(nb_rig *rig, const nb_case *c)
 {
     int32_t *values = nb_alloc((size_t)c->tokens, sizeof *values), count = 0;
-    for (int e = 0; e < NB_CASE_MAX_EXAMPLES; e++)
-        for (int32_t position = 0; position < c->lengths[e]; position++)
-            values[count++] = c->cached_count + position;
+    nb_limb limbs[NB_CASE_MAX_EXAMPLES];
+    const nb_forest forest = nb_case_limbs(limbs, c);
+    for (int64_t i = 0; i < forest.limbs.rows; i++)
+        for (int32_t row = 0; row < limbs[i].row_count; row++)
+            values[count++] = c->cached_count + limbs[i].first_position + row;
     nb_tensor uploaded = nb_rig_upload(rig, "positions", NB_I32, 1, c->tokens, values);
     free(values);
     return uploaded;
@@ -19,6 +21,7 @@ void nb_case_convolve(nb_rig *rig, const nb_case *c)
 {
     nb_convolution convolution = {.taps = nb_rig_weight(rig, c->format, c->width, c->tap_count)};
     convolution.positions = positions(rig, c);
+    convolution.forest = nb_case_forest(rig, c);
     int64_t earlier_count = NB_MIN(c->cached_count, c->tap_count - 1);
     nb_tensor x = nb_case_input(rig, c, earlier_count + c->tokens, c->width);
     nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
@@ -52,11 +55,10 @@ static nb_weight decay_logs(nb_rig *rig, int32_t head_count)
 void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
 {
     int64_t head_count = c->delta.value_head_count, width = nb_delta_qkv_width(c->delta);
-    nb_delta_rule rule = {c->delta, .longest_example = nb_case_longest_example(c),
-                          .resumes = c->cached_count > 0};
+    nb_delta_rule rule = {c->delta, .resumes = c->cached_count > 0};
     rule.decay_logs = decay_logs(rig, c->delta.value_head_count);
     rule.step_biases = nb_rig_weight(rig, NB_WEIGHT_BF16, 1, head_count);
-    rule.example_starts = nb_case_example_starts(rig, c);
+    rule.forest = nb_case_forest(rig, c);
     if (c->keeps_state)
         rule.state =
             nb_rig_floats(rig, "state", head_count * c->delta.key_size, c->delta.value_size, 1);

@@ -6,9 +6,12 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
     if (c->run == nb_case_accumulate)
         return (nb_kernel_limits){0};
     int64_t token_count = NB_MAX(c->tokens, c->repeated_tokens);
+    nb_limb limbs[NB_CASE_MAX_EXAMPLES];
+    const nb_forest forest = nb_case_limbs(limbs, c);
     return (nb_kernel_limits){
         .token_count = token_count,
-        .key_count = c->cached_count + nb_case_longest_example(c),
+        .key_count = c->cached_count + forest.longest_path,
+        .fork_count = forest.fork_count,
         .feature_count = NB_MAX(nb_case_row_width(c), nb_case_output_count(c)),
         .hidden_size = c->width,
         .vocab_size = c->vocab_size,
