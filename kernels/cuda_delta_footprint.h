@@ -19,16 +19,19 @@ typedef struct {
     nb_tensor k_decayed, q_net, w, r; /* K~, Q~, W and R: [H n, d] */
     nb_tensor n, m;                   /* N, and D * M in fp32: [H n, chunk] */
     nb_tensor decays;                 /* fp32 [H n, 1]: a whole chunk's, in its first row */
-    /* The transposes of S and of its gradient, between two chunks of an example: [n / chunk, H d
-     * d]. Short examples take none, however many there are. */
+    /* The transposes of S and of its gradient: [forks + n / chunk, H d d]. First come those at the
+     * end of each fork, and then those between two chunks of a limb. Short leaves take none,
+     * however many there are. */
     nb_tensor states, d_states;
-    /* fp32 states [H d, d], one below the other, of an example that passes from one segment to the
+    /* fp32 states [H d, d], one below the other, of a limb that passes from one segment to the
      * next: S at each such border, and its gradient at the latest two. */
     nb_tensor carried, d_carried;
+    /* The same at the end of each fork. They last from one segment to the next. */
+    nb_tensor forks, d_forks;
 } nb_cuda_delta_scratch;
 
 nb_cuda_delta_scratch nb_cuda_take_delta_scratch(nb_cuda_arena *arena, int64_t token_count,
-                                                 int64_t head_count);
+                                                 int64_t head_count, int64_t fork_count);
 
 /* The most that it takes within the limits. */
 size_t nb_cuda_delta_bytes(const nb_kernel_limits *limits);

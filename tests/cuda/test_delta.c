@@ -1,5 +1,5 @@
 /* The convolution and the gated delta rule, beyond the self-check's cases: the edges of runs,
- * chunks and segments, and the inputs that rounding is hardest on. */
+ * chunks and segments, trees, and the inputs that rounding is hardest on. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -21,10 +21,22 @@ static const nb_case cases[] = {
     {"three taps after earlier tokens", nb_case_convolve, .tokens = 19, .width = 8,
      .format = NB_WEIGHT_F32, .tap_count = 3, .skips_backward = true, .cached_count = 7,
      .lengths = {19}},
+    {"children shorter than the taps, and forks that end around a run's end", nb_case_convolve,
+     .tokens = 150, .width = 8, .format = NB_WEIGHT_BF16, .tap_count = 4, .amplitude = 3,
+     .lengths = {2, 27, 1, 16, 2, 17, 1, 33, 3, 1, 14, 1, 26, 4, 2},
+     .depths = {0, 0, 1, 1, 2, 2, 3, 3, 2, 1, 1, 0, 0, 1, 1}},
+    {"a tree with two taps over several blocks", nb_case_convolve, .tokens = 20, .width = 2056,
+     .format = NB_WEIGHT_F16, .tap_count = 2, .lengths = {16, 1, 3}, .depths = {0, 1, 1}},
     {"examples that end around a chunk's end", nb_case_delta_rule, .tokens = 322,
      .delta = {1, HEAD, 1, HEAD}, .lengths = {63, 129, 1, 1, 128}},
     {"groups of three heads", nb_case_delta_rule, .tokens = 66, .delta = {2, HEAD, 6, HEAD},
      .amplitude = 4, .lengths = {66}},
+    {"forks that end around a chunk's end", nb_case_delta_rule, .tokens = 300,
+     .delta = {1, HEAD, 1, HEAD}, .lengths = {3, 65, 1, 64, 66, 1, 30, 63, 2, 5},
+     .depths = {0, 0, 1, 1, 2, 2, 1, 0, 1, 1}},
+    {"a deep tree in a group of two heads", nb_case_delta_rule, .tokens = 76,
+     .delta = {1, HEAD, 2, HEAD}, .lengths = {16, 17, 16, 16, 1, 4, 1, 5},
+     .depths = {0, 1, 2, 3, 4, 4, 2, 1}},
     {"a state that is resumed", nb_case_delta_rule, .tokens = 65, .delta = {1, HEAD, 2, HEAD},
      .keeps_state = true, .cached_count = 3, .lengths = {65}},
 };
@@ -142,55 +154,93 @@ END_TEST
 
 /* -- Packing -- */
 
-enum { Q_TO_V = 3 * HEAD, WIDTH = Q_TO_V + 8 };
+/* The columns of the inputs: d_o, qkv, the gates, and the convolution's dy and x. The outputs have
+ * o and y in the places of their gradients, and the reverse. */
+enum { QKV = HEAD, GATES = QKV + 3 * HEAD, DY = GATES + 8, X = DY + 8, COLS = X + 8 };
 
-/* Both passes of one head, over examples that repeat the same tokens from their own start. Those
- * other than `clean` hold only NaN. Returns its rows of o and of the gradients, side by side. */
-static uint16_t *packed_results(const int32_t *starts, int example_count, int clean)
+/* Both passes of one head and of a convolution. The tree of the root `clean` always holds the same
+ * tokens, and all others hold only NaN. Returns its rows of the outputs. */
+static uint16_t *packed_results(const nb_case *shape, int clean)
 {
-    const int64_t rows = starts[example_count], first = starts[clean];
-    const int64_t length = starts[clean + 1] - first, cols = HEAD + WIDTH;
-    const size_t size_bytes = (size_t)(rows * cols) * sizeof(uint16_t);
+    nb_limb limbs[NB_CASE_MAX_EXAMPLES];
+    nb_forest forest = nb_case_limbs(limbs, shape);
+    const nb_limb last = limbs[forest.limbs.rows - 1], last_clean = limbs[limbs[clean].end - 1];
+    const int64_t rows = last.first_row + last.row_count, first = limbs[clean].first_row;
+    const int64_t length = last_clean.first_row + last_clean.row_count - first;
+    const size_t size_bytes = (size_t)rows * COLS * sizeof(uint16_t);
     uint16_t *values = memset(nb_alloc(size_bytes, 1), 0xff, size_bytes);
     nb_random random = nb_random_start(1, NB_RANDOM_SYNTHETIC, 0);
-    for (int64_t i = 0; i < length * cols; i++)
-        values[first * cols + i] = nb_bf16_from_float(2 * nb_random_unit(&random) - 1);
+    for (int64_t i = 0; i < length * COLS; i++)
+        values[first * COLS + i] = nb_bf16_from_float(2 * nb_random_unit(&random) - 1);
+    int32_t *positions = nb_alloc((size_t)rows, sizeof *positions);
+    for (const nb_limb *limb = limbs; limb < limbs + forest.limbs.rows; limb++)
+        for (int32_t i = 0; i < limb->row_count; i++)
+            positions[limb->first_row + i] = limb->first_position + i;
 
     const nb_delta_heads heads = {1, HEAD, 1, HEAD};
-    gpu g = gpu_open(0, &(nb_kernel_limits){.token_count = rows, .delta = heads});
+    gpu g = gpu_open(0, &(nb_kernel_limits){
+                            .token_count = rows, .fork_count = forest.fork_count, .delta = heads});
+    forest.limbs = gpu_matrix_of(&g, NB_I32, forest.limbs.rows, NB_LIMB_WORDS, limbs);
     const float slow = -7;
     const nb_weight weight = {NB_WEIGHT_F32, 1, 1,
                               .values = gpu_matrix_of(&g, NB_F32, 1, 1, &slow).data};
-    int32_t lengths[NB_CASE_MAX_EXAMPLES];
-    for (int i = 0; i < example_count; i++)
-        lengths[i] = starts[i + 1] - starts[i];
-    const nb_delta_rule rule = {heads, weight, weight,
-                                .forest = gpu_roots(&g, lengths, example_count)};
-    nb_tensor in = gpu_matrix_of(&g, NB_BF16, rows, cols, values);
-    nb_tensor out = gpu_matrix(&g, NB_BF16, rows, cols);
-    nb_tensor qkv = nb_tensor_cols(in, HEAD, Q_TO_V), gates = nb_tensor_cols(in, HEAD + Q_TO_V, 2);
+    const nb_delta_rule rule = {heads, weight, weight, .forest = forest};
+    const nb_convolution convolution = {
+        {NB_WEIGHT_BF16, 8, 4,
+         .values = gpu_matrix_of(&g, NB_BF16, 8, 4, values + first * COLS).data},
+        gpu_matrix_of(&g, NB_I32, 1, rows, positions),
+        forest};
+    nb_tensor in = gpu_matrix_of(&g, NB_BF16, rows, COLS, values);
+    nb_tensor out = gpu_matrix(&g, NB_BF16, rows, COLS);
+    nb_tensor qkv = nb_tensor_cols(in, QKV, GATES - QKV), gates = nb_tensor_cols(in, GATES, 2);
     g.op->zero(g.s, out);
     g.op->delta_rule(g.s, nb_tensor_cols(out, 0, HEAD), qkv, gates, &rule);
-    g.op->delta_rule_backward(g.s, nb_tensor_cols(out, HEAD, Q_TO_V),
-                              nb_tensor_cols(out, HEAD + Q_TO_V, 2), nb_tensor_cols(in, 0, HEAD),
-                              qkv, gates, &rule);
-    gpu_read(&g, values, nb_tensor_at(out, first, 0), (size_t)(length * cols) * sizeof *values);
+    g.op->delta_rule_backward(g.s, nb_tensor_cols(out, QKV, qkv.cols),
+                              nb_tensor_cols(out, GATES, 2), nb_tensor_cols(in, 0, HEAD), qkv,
+                              gates, &rule);
+    g.op->convolve(g.s, nb_tensor_cols(out, DY, 8), nb_tensor_cols(in, X, 8), &convolution);
+    g.op->convolve_backward(g.s, nb_tensor_cols(out, X, 8), nb_tensor_cols(in, DY, 8),
+                            nb_tensor_cols(in, X, 8), &convolution);
+    gpu_read(&g, values, nb_tensor_at(out, first, 0), (size_t)length * COLS * sizeof *values);
     gpu_close(&g);
+    free(positions);
     return values;
+}
+
+/* `alone` is one tree, and `packed` has the same at the limb `clean`. */
+static void assert_same_bits(const nb_case *alone, const nb_case *packed, int clean)
+{
+    uint16_t *expected = packed_results(alone, 0), *actual = packed_results(packed, clean);
+    for (int i = 0; i < alone->tokens * COLS; i++)
+        if (actual[i] != expected[i] || !isfinite(nb_bf16_to_float(expected[i])))
+            ck_abort_msg("row %d, column %d is %#x packed, and %#x alone", i / COLS, i % COLS,
+                         actual[i], expected[i]);
+    free(actual);
+    free(expected);
 }
 
 START_TEST(neither_neighbours_nor_borders_of_segments_change_an_examples_bits)
 {
     /* Alone, its chunks start in two segments, and packed in three. */
-    enum { LENGTH = SEGMENT + 150, FIRST = SEGMENT - 70 };
-    uint16_t *alone = packed_results((int32_t[]){0, LENGTH}, 1, 0);
-    uint16_t *packed =
-        packed_results((int32_t[]){0, FIRST - 1, FIRST, FIRST + LENGTH, FIRST + LENGTH + 9}, 4, 2);
-    for (int i = 0; i < LENGTH * (HEAD + WIDTH); i++)
-        if (packed[i] != alone[i] || !isfinite(nb_bf16_to_float(alone[i])))
-            ck_abort_msg("value %d is %#x packed, and %#x alone", i, packed[i], alone[i]);
-    free(packed);
-    free(alone);
+    enum { LENGTH = SEGMENT + 150 };
+    assert_same_bits(&(nb_case){.tokens = LENGTH, .lengths = {LENGTH}},
+                     &(nb_case){.lengths = {SEGMENT - 71, 1, LENGTH, 9}}, 2);
+}
+END_TEST
+
+/* The tree's rows before the border. It falls between the chunks of an inner fork, and then within
+ * the only chunk of a leaf that has siblings on both sides. */
+static const int32_t rows_before_border[] = {30, 100};
+
+START_TEST(neither_neighbours_nor_borders_of_segments_change_a_trees_bits)
+{
+    const int32_t filler = SEGMENT - 17 - rows_before_border[_i];
+    assert_same_bits(&(nb_case){.tokens = 120,
+                                .lengths = {20, 1, 70, 1, 20, 3, 5},
+                                .depths = {0, 1, 1, 2, 2, 2, 1}},
+                     &(nb_case){.lengths = {filler, 16, 1, 20, 1, 70, 1, 20, 3, 5, 16, 1, 1},
+                                .depths = {0, 1, 1, 0, 1, 1, 2, 2, 2, 1, 0, 1, 1}},
+                     3);
 }
 END_TEST
 
@@ -221,6 +271,8 @@ void nb_add_tests(TCase *tests)
                         NB_COUNT(hard_inputs));
     tcase_add_test(tests, nearly_parallel_keys_and_queries_give_accurate_o_dq_dk_and_dv);
     tcase_add_test(tests, neither_neighbours_nor_borders_of_segments_change_an_examples_bits);
+    tcase_add_loop_test(tests, neither_neighbours_nor_borders_of_segments_change_a_trees_bits, 0,
+                        NB_COUNT(rows_before_border));
     tcase_add_test(tests, scratch_memory_hardly_grows_past_a_segment);
     tcase_add_loop_test(tests, other_head_sizes_are_refused, 0, 2);
 }

@@ -16,8 +16,8 @@
  * never rounded to bf16: only N and W are, in which that has already happened. */
 #pragma once
 
+#include "kernels/cuda/delta/limbs.cuh"
 #include "kernels/cuda/primitives/tile.cuh"
-#include "kernels/cuda/runtime/stream.cuh"
 
 namespace nb::delta
 {
@@ -28,7 +28,7 @@ constexpr int CHUNK = NB_CUDA_DELTA_CHUNK_TOKENS;
 constexpr int CHUNK_THREADS = CHUNK / BAND_ROWS * WARP_LANES;
 
 /* What every kernel knows about its call. It works on the chunks that start in rows `first` to
- * `end` - 1, whichever examples they belong to. */
+ * `end` - 1, whichever limbs they belong to. */
 struct segment {
     nb_delta_rule rule;
     nb_tensor qkv, gates;
@@ -39,15 +39,13 @@ struct segment {
     {
         return rule.heads.value_head_count;
     }
-    __host__ __device__ int example_count() const
+    __host__ __device__ int limb_count() const
     {
         return static_cast<int>(rule.forest.limbs.rows);
     }
-    __device__ int example_start(int example) const
+    __device__ const nb_limb &limb(int index) const
     {
-        return example == example_count()
-                   ? static_cast<int>(qkv.rows)
-                   : static_cast<const nb_limb *>(rule.forest.limbs.data)[example].first_row;
+        return limb_at(rule.forest, index);
     }
     __host__ __device__ int group_size() const
     {
@@ -64,14 +62,18 @@ struct segment {
         return 2 * rule.heads.key_head_count + head;
     }
 
-    /* Only the device knows the examples' lengths, so grids have room for the worst. */
-    int most_examples() const
+    /* The limb that holds row `first`. */
+    __device__ int first_limb() const
     {
-        return NB_MIN(example_count(), end - first);
+        return last_limb(0, limb_count(), [&](int i) { return limb(i).first_row <= first; });
     }
-    int most_chunks() const
+    int most_limbs() const
     {
-        return most_examples() - 1 + NB_CEIL_DIV(end - first, CHUNK);
+        return NB_MIN(limb_count(), end - first);
+    }
+    int64_t most_chunks() const
+    {
+        return most_pieces(most_limbs(), end - first, CHUNK);
     }
 };
 
@@ -125,27 +127,37 @@ __device__ __forceinline__ void store_dense(dense_rows<bf16, Cols> to, const acc
 /* -- Chunks -- */
 
 struct chunk {
-    int first, example_start, example_end; /* rows */
+    int first, limb_start, limb_end; /* rows */
+    int parent_fork, fork;           /* as nb_limb's `fork`, of its limb's parent and of its limb */
 
     __device__ bool starts_in(const segment &call) const
     {
-        return first >= call.first && first < min(call.end, example_end);
+        return first >= max(call.first, limb_start) && first < min(call.end, limb_end);
     }
+    __device__ bool starts_limb() const
+    {
+        return first == limb_start;
+    }
+    __device__ bool ends_limb() const
+    {
+        return first + CHUNK >= limb_end;
+    }
+    /* Whether a path goes through a chunk before it, or on to one after it. */
     __device__ bool has_earlier() const
     {
-        return first > example_start;
+        return !starts_limb() || parent_fork != NB_NO_LIMB;
     }
     __device__ bool has_later() const
     {
-        return first + CHUNK < example_end;
+        return !ends_limb() || fork != NB_NO_LIMB;
     }
     __device__ int token_count() const
     {
-        return min(CHUNK, example_end - first);
+        return min(CHUNK, limb_end - first);
     }
     __device__ chunk moved(int chunk_count) const
     {
-        return {first + chunk_count * CHUNK, example_start, example_end};
+        return {first + chunk_count * CHUNK, limb_start, limb_end, parent_fork, fork};
     }
 
     /* Its rows of one head of an operation's tensor. */
@@ -166,46 +178,46 @@ struct chunk {
     {
         return scratch_rows<float, 1>(call, call.scratch.decays, head).data;
     }
-    /* Its place in `states` if it has an earlier chunk, or in `d_states` if it has a later one.
-     * Such chunks start a whole chunk apart or more, so no two share a place. */
-    __device__ dense_rows<bf16, HEAD> state_in(const segment &call, const nb_tensor &t, int head,
-                                               int first_row = 0) const
+    /* S^T from `first_row` on, if it has an earlier chunk. Siblings share theirs. */
+    __device__ dense_rows<bf16, HEAD> state_before(const segment &call, int head,
+                                                   int first_row = 0) const
     {
-        return {at<bf16>(t, (first - call.first) / CHUNK, (head * HEAD + first_row) * HEAD),
-                HEAD - first_row};
+        return state_at(call.scratch.states, starts_limb() ? parent_fork : own_place(call), head,
+                        first_row);
+    }
+    /* The same of dS'^T, if it has a later chunk. */
+    __device__ dense_rows<bf16, HEAD> d_state_after(const segment &call, int head,
+                                                    int first_row = 0) const
+    {
+        return state_at(call.scratch.d_states, ends_limb() ? fork : own_place(call), head,
+                        first_row);
+    }
+
+    /* For a state inside a limb. Chunks that follow one of their own limb start a whole chunk apart
+     * or more, and so do those that precede one. So no two share a place. */
+    __device__ int own_place(const segment &call) const
+    {
+        return call.rule.forest.fork_count + (first - call.first) / CHUNK;
+    }
+    __device__ static dense_rows<bf16, HEAD> state_at(const nb_tensor &t, int place, int head,
+                                                      int first_row)
+    {
+        return {at<bf16>(t, place, (head * HEAD + first_row) * HEAD), HEAD - first_row};
     }
 };
 
-/* The last example that satisfies `holds`, which the first does. */
-template <class Predicate>
-__device__ __forceinline__ int last_example(const segment &call, Predicate holds)
+/* The chunk of a limb that starts at row `first`. */
+__device__ __forceinline__ chunk chunk_at(const segment &call, const nb_limb &limb, int first)
 {
-    int low = 0, high = call.example_count() - 1;
-    while (low < high) {
-        int middle = (low + high + 1) / 2;
-        if (holds(middle))
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    return low;
+    int parent_fork = limb.parent == NB_NO_LIMB ? NB_NO_LIMB : call.limb(limb.parent).fork;
+    return {first, limb.first_row, end_row(limb), parent_fork, limb.fork};
 }
 
-__device__ __forceinline__ int first_example(const segment &call)
-{
-    return last_example(call, [&](int e) { return call.example_start(e) <= call.first; });
-}
-
-/* For an index below most_chunks(). A chunk's example plus its first row / CHUNK grows from each
- * chunk to the next, and so numbers them. For a number that is skipped, the chunk that is returned
- * does not start in the segment. */
+/* For an index below most_chunks(). Some give a chunk that does not start in the segment. */
 __device__ __forceinline__ chunk find_chunk(const segment &call, int index)
 {
-    auto number_of = [&](int e) { return e + call.example_start(e) / CHUNK; };
-    int number = first_example(call) + call.first / CHUNK + index;
-    int example = last_example(call, [&](int e) { return number_of(e) <= number; });
-    int start = call.example_start(example);
-    return chunk{start, start, call.example_start(example + 1)}.moved(number - number_of(example));
+    piece p = find_piece<CHUNK>(call.rule.forest, call.first_limb() + call.first / CHUNK + index);
+    return chunk_at(call, call.limb(p.limb), p.first_row);
 }
 
 /* -- Tiles -- */
@@ -310,7 +322,7 @@ enum class pass { FORWARD, BACKWARD };
 /* K~, Q~, N, W and e, and for the backward pass M. */
 void make_factors(nb_stream *s, const segment &call, pass purpose);
 
-/* fp32 [H d, d]: the state of an example that passes the segment's start, and that of one that
+/* fp32 [H d, d]: the state of a limb that passes the segment's start, and that of one that
  * passes its end; or the gradients of those. */
 struct borders {
     nb_tensor start, end;

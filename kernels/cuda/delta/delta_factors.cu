@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS, 3) delta_factors(segment call, 
 
 void make_factors(nb_stream *s, const segment &call, pass purpose)
 {
-    dim3 grid = grid_of(int64_t{call.most_chunks()} * call.head_count());
+    dim3 grid = grid_of(call.most_chunks() * call.head_count());
     enqueue(s, "delta rule's factors", delta_factors, {grid, CHUNK_THREADS, sizeof(factor_memory)},
             call, purpose);
 }

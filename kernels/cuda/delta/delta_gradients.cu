@@ -231,13 +231,13 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
 
     copy_dense<CHUNK_THREADS>(shared.r[0], c.scratch_rows(call, scratch.r, head));
     if (c.has_later())
-        copy_dense<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.d_states, head));
+        copy_dense<CHUNK_THREADS>(shared.state[0], c.d_state_after(call, head));
 
     const accumulator<CHUNK> m = load_own_rows(c.scratch_rows<float, CHUNK>(call, scratch.m, head));
     await_copies();
     float state_dot = 0;
     if (c.has_earlier() && c.has_later())
-        state_dot = part_of_dot(shared.state[0], c.state_in(call, scratch.states, head));
+        state_dot = part_of_dot(shared.state[0], c.state_before(call, head));
     const auto u = make_u(m, shared.r[0]);
     accumulator<HEAD> dk = {};
     if (c.has_later())
@@ -272,7 +272,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
     /* What keys and queries read of the state before the chunk. */
 
     if (c.has_earlier()) {
-        copy_dense<CHUNK_THREADS>(shared.state[0], c.state_in(call, scratch.states, head));
+        copy_dense<CHUNK_THREADS>(shared.state[0], c.state_before(call, head));
         await_copies();
         subtract_read_state(dk, dv, shared);
     }
@@ -307,7 +307,7 @@ __global__ void __launch_bounds__(CHUNK_THREADS)
 void make_gradients(nb_stream *s, const segment &call, nb_tensor dqkv, nb_tensor d_gates,
                     nb_tensor d_o)
 {
-    dim3 grid = grid_of(int64_t{call.most_chunks()} * call.rule.heads.key_head_count);
+    dim3 grid = grid_of(call.most_chunks() * call.rule.heads.key_head_count);
     for (int member = 0; member < call.group_size(); member++)
         enqueue(s, "delta rule's gradients", delta_gradients,
                 {grid, CHUNK_THREADS, sizeof(gradient_memory)}, call,

@@ -24,8 +24,8 @@ segment segment_at(const nb_stream *s, int index, nb_tensor qkv, nb_tensor gates
     assert_unquantized(rule->decay_logs);
     assert_unquantized(rule->step_biases);
     arena memory(s);
-    nb_cuda_delta_scratch scratch =
-        nb_cuda_take_delta_scratch(&memory, qkv.rows, rule->heads.value_head_count);
+    nb_cuda_delta_scratch scratch = nb_cuda_take_delta_scratch(
+        &memory, qkv.rows, rule->heads.value_head_count, rule->forest.fork_count);
     int first = index * SEGMENT;
     return {*rule, qkv, gates, scratch, first, NB_MIN(first + SEGMENT, static_cast<int>(qkv.rows))};
 }
@@ -73,7 +73,7 @@ void delta_rule_backward(nb_stream *s, nb_tensor dqkv, nb_tensor d_gates, nb_ten
         scan_states(s, call, borders_of(call, call.scratch.carried));
         return call;
     };
-    /* The last segment comes first, and needs the states at all the borders before it. */
+    /* The last segment comes first, and needs the states at all borders and forks before it. */
     for (int i = 0; i + 1 < segment_count(qkv); i++)
         make_states(i);
     for (int i = segment_count(qkv) - 1; i >= 0; i--) {

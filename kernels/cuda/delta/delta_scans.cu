@@ -1,4 +1,8 @@
-/* The walks over an example's chunks, which carry the state or its gradient.
+/* The walks over a tree's chunks, which carry the state or its gradient.
+ *
+ * A block takes a tree's limbs in the order of their rows, or in reverse. A fork's last state waits
+ * in scratch memory for its children, and their gradients of it are summed there, from the last
+ * child to the first. Within a launch only one thread touches each such value, so none must wait.
  *
  * The state's columns do not affect each other. A warp keeps 16 of them in its accumulators, as
  * rows of S^T, and so computes the transposes of the formulas in chunks.cuh. That way each product
@@ -12,7 +16,7 @@ namespace nb::delta
 namespace
 {
 
-/* A block's columns of the state. With these, one example of 32 heads makes 128 blocks. */
+/* A block's columns of the state. With these, one tree of 32 heads makes 128 blocks. */
 constexpr int SLICE = 32;
 constexpr int SLICES = HEAD / SLICE;
 constexpr int SCAN_THREADS = SLICE / BAND_ROWS * WARP_LANES;
@@ -24,29 +28,27 @@ struct scan_memory {
     shared_block<SLICE, HEAD> state;
 };
 
-/* A block's work: one slice of one head, in those chunks of one example that start in the segment.
- */
+/* A block's work: one slice of one head, in those chunks of one tree that start in the segment.
+ * There are blocks for each limb, and those of a tree's first in the segment do all of it. */
 struct scan_job {
     int head, first_col;
-    chunk first_chunk;
+    int first_limb, end_limb;
 
     __device__ __forceinline__ explicit scan_job(const segment &call)
     {
-        int block = static_cast<int>(blockIdx.x);
+        const int block = static_cast<int>(blockIdx.x), index = block / SLICES / call.head_count();
         first_col = block % SLICES * SLICE;
         head = block / SLICES % call.head_count();
-        int example = first_example(call) + block / SLICES / call.head_count();
-        /* Past the last example, this makes one of no tokens. */
-        int start = call.example_start(min(example, call.example_count()));
-        int end = call.example_start(min(example + 1, call.example_count()));
-        first_chunk =
-            chunk{start, start, end}.moved(NB_CEIL_DIV(max(call.first - start, 0), CHUNK));
-    }
-
-    __device__ chunk last_chunk(const segment &call) const
-    {
-        int last_row = min(call.end, first_chunk.example_end) - 1;
-        return first_chunk.moved((last_row - first_chunk.first) / CHUNK);
+        first_limb = end_limb = call.first_limb() + index;
+        if (first_limb >= call.limb_count())
+            return;
+        const nb_limb *root = &call.limb(first_limb);
+        if (root->first_row >= call.end || (index > 0 && root->parent != NB_NO_LIMB))
+            return;
+        while (root->parent != NB_NO_LIMB)
+            root = &call.limb(root->parent);
+        end_limb = 1 + last_limb(first_limb, root->end,
+                                 [&](int i) { return call.limb(i).first_row < call.end; });
     }
 
     __device__ global_rows<bf16> slice_of(global_rows<bf16> rows) const
@@ -79,6 +81,13 @@ struct scan_job {
     }
 };
 
+/* A fork's [H d, d] of `forks` or `d_forks`. */
+__device__ __forceinline__ nb_tensor fork_state(const segment &call, nb_tensor all, int fork)
+{
+    all.data = at<float>(all, int64_t{fork} * call.head_count() * HEAD, 0);
+    return all;
+}
+
 /* The warps' rows become the slice's columns. */
 __device__ __forceinline__ void store_transposed(global_rows<bf16> to, const accumulator<CHUNK> &c,
                                                  scan_memory &shared)
@@ -103,13 +112,14 @@ __device__ __forceinline__ void copy_factor(shared_block<CHUNK, Cols> &to, const
 /* R = V - K~ S and S' = e S + W^T R. For the forward pass it writes O = Q~ S + N V, and for the
  * backward pass it keeps S and R. */
 template <pass Purpose>
-__global__ void __launch_bounds__(SCAN_THREADS)
-    delta_scan(segment call, borders states, nb_tensor o)
+__device__ __forceinline__ void scan_limb(const segment &call, const scan_job &job,
+                                          const nb_limb &limb, const borders &states,
+                                          const nb_tensor &o)
 {
     auto &shared = *static_cast<scan_memory *>(shared_memory());
     const nb_cuda_delta_scratch &scratch = call.scratch;
-    const scan_job job(call);
-    chunk c = job.first_chunk;
+    chunk c = chunk_at(call, limb, limb.first_row)
+                  .moved(NB_CEIL_DIV(max(call.first - limb.first_row, 0), CHUNK));
     if (!c.starts_in(call))
         return;
 
@@ -124,6 +134,8 @@ __global__ void __launch_bounds__(SCAN_THREADS)
     nb_tensor initial = states.start;
     if (!c.has_earlier())
         initial = call.rule.resumes ? call.rule.state : nb_tensor{};
+    else if (c.starts_limb())
+        initial = fork_state(call, scratch.forks, c.parent_fork);
     accumulator<HEAD> state = job.load_state(initial);
 
     for (; c.starts_in(call); c = c.moved(1)) {
@@ -140,8 +152,7 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         if (Purpose == pass::FORWARD)
             output = dot_rows<1>(before, shared.q_net[0]);
         else if (c.has_earlier())
-            store_dense(c.state_in(call, scratch.states, job.head, job.first_col), state,
-                        shared.state[0]);
+            store_dense(c.state_before(call, job.head, job.first_col), state, shared.state[0]);
 
         await_copies();
         if (c.moved(1).starts_in(call))
@@ -157,19 +168,30 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         }
     }
     nb_tensor final = states.end;
-    if (c.first >= c.example_end)
-        final = call.rule.state;
+    if (c.first >= c.limb_end)
+        final = c.fork == NB_NO_LIMB ? call.rule.state : fork_state(call, scratch.forks, c.fork);
     job.store_state(final, state);
 }
 
-/* With Y = W dS', it writes dV = Y + N^T dO, and steps back to dS = e dS' + Q~^T dO - K~^T Y. */
+template <pass Purpose>
 __global__ void __launch_bounds__(SCAN_THREADS)
-    delta_scan_backward(segment call, borders d_states, nb_tensor dqkv, nb_tensor d_o)
+    delta_scan(segment call, borders states, nb_tensor o)
+{
+    const scan_job job(call);
+    for (int i = job.first_limb; i < job.end_limb; i++)
+        scan_limb<Purpose>(call, job, call.limb(i), states, o);
+}
+
+/* With Y = W dS', it writes dV = Y + N^T dO, and steps back to dS = e dS' + Q~^T dO - K~^T Y. */
+__device__ __forceinline__ void scan_limb_backward(const segment &call, const scan_job &job,
+                                                   const nb_limb &limb, const borders &d_states,
+                                                   const nb_tensor &dqkv, const nb_tensor &d_o)
 {
     auto &shared = *static_cast<scan_memory *>(shared_memory());
     const nb_cuda_delta_scratch &scratch = call.scratch;
-    const scan_job job(call);
-    if (!job.first_chunk.starts_in(call))
+    const int last_row = min(call.end, end_row(limb)) - 1;
+    chunk c = chunk_at(call, limb, last_row - (last_row - limb.first_row) % CHUNK);
+    if (!c.starts_in(call))
         return;
 
     auto copy_first_half = [&](chunk of) {
@@ -177,9 +199,11 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         copy_factor(shared.n, scratch.n, call, of, job.head);
         copy_rows<SCAN_THREADS>(shared.input[0], job.slice_of(of.rows_of(d_o, job.head)));
     };
-    chunk c = job.last_chunk(call);
     copy_first_half(c);
-    accumulator<HEAD> d_state = job.load_state(c.has_later() ? d_states.end : nb_tensor{});
+    nb_tensor d_final = d_states.end;
+    if (c.ends_limb())
+        d_final = c.has_later() ? fork_state(call, scratch.d_forks, c.fork) : nb_tensor{};
+    accumulator<HEAD> d_state = job.load_state(d_final);
 
     for (; c.starts_in(call); c = c.moved(-1)) {
         await_copies();
@@ -193,8 +217,7 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         add_weighted_rows(dv, d_output, shared.n[0]);
         store_transposed(job.slice_of(c.rows_of(dqkv, call.v_head(job.head))), dv, shared);
         if (c.has_later())
-            store_dense(c.state_in(call, scratch.d_states, job.head, job.first_col), d_state,
-                        shared.state[0]);
+            store_dense(c.d_state_after(call, job.head, job.first_col), d_state, shared.state[0]);
         if (!c.has_earlier())
             return;
 
@@ -206,12 +229,28 @@ __global__ void __launch_bounds__(SCAN_THREADS)
         add_weighted_rows(d_state, d_output, shared.q_net[0]);
         add_weighted_rows(d_state, to_operand(y), shared.k_decayed[0]);
     }
-    job.store_state(d_states.start, d_state);
+    nb_tensor d_initial = d_states.start;
+    if (c.first < c.limb_start) {
+        d_initial = fork_state(call, scratch.d_forks, c.parent_fork);
+        bool is_last_child = limb.end == call.limb(limb.parent).end;
+        if (!is_last_child)
+            job.for_each_place(d_initial,
+                               [&](int i, const float *sum) { d_state.values[i] += *sum; });
+    }
+    job.store_state(d_initial, d_state);
+}
+
+__global__ void __launch_bounds__(SCAN_THREADS)
+    delta_scan_backward(segment call, borders d_states, nb_tensor dqkv, nb_tensor d_o)
+{
+    const scan_job job(call);
+    for (int i = job.end_limb - 1; i >= job.first_limb; i--)
+        scan_limb_backward(call, job, call.limb(i), d_states, dqkv, d_o);
 }
 
 launch_geometry scan_geometry(const segment &call)
 {
-    return {grid_of(int64_t{call.most_examples()} * call.head_count() * SLICES), SCAN_THREADS,
+    return {grid_of(int64_t{call.most_limbs()} * call.head_count() * SLICES), SCAN_THREADS,
             sizeof(scan_memory)};
 }
 
