@@ -1,45 +1,61 @@
 /* Tiled attention with an online softmax.
  *
- * The queries that share a key/value head are numbered token by token, and taken COLUMNS at a time.
- * A tile of scores has a key to each row and one of those queries to each column. So the softmax
- * runs down the columns with no sum across a vector, and keys and values need no transposing. Keys
- * are cut into tiles from the example's start, so a result does not depend on the packing. */
+ * The queries of a tree that share a key/value head are numbered row by row, and taken COLUMNS at a
+ * time, so short limbs share a block and its work on their ancestors. A tile of scores has a key to
+ * each row and one of those queries to each column. So the softmax runs down the columns with no
+ * sum across a vector, and keys and values need no transposing. Keys are cut into tiles from each
+ * limb's start, so a query's result depends on its own path alone. */
 #include <float.h>
 #include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
 
 #include "base/parallel.h"
+#include "kernels/cpu/limbs.h"
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
-enum {
-    COLUMNS = NB_QUERY_COLUMNS,
-    TILE_KEYS = 96,
-    TASK_KEYS = 2 * TILE_KEYS, /* keys whose dk and dv are one task, when backward is split */
-};
+enum { COLUMNS = NB_QUERY_COLUMNS, TILE_KEYS = 96 };
 
 typedef struct {
     const nb_stream *stream;
     const nb_routines *routines;
     const nb_attention *attention;
+    const nb_forest *forest;
     int64_t group_size; /* query heads to a key/value head */
-    float scale;        /* of the softmax */
     nb_tensor o, log_sums, q, k, v;
+
     nb_tensor dq, dk, dv, d_o;
-    nb_tensor dk_sums, dv_sums; /* fp32: dk and dv themselves, or else scratch memory */
+    nb_tensor dq_sums, dk_sums,
+        dv_sums; /* fp32: the gradients themselves, or else scratch memory */
+    int64_t band_keys;
+    /* [T, H]. At a block's first query: the key that is next to be added to the block's dq_sums. */
+    atomic_int *turns;
 } attention_job;
 
-/* One key/value head of one example. Queries, tokens and keys count from the example's start. */
+/* One key/value head of one tree. */
 typedef struct {
     const attention_job *job;
+    int32_t root;
     int64_t first_row, length, kv_head;
 } sequence;
 
 /* Up to COLUMNS queries of a sequence. */
 typedef struct {
     int64_t count;
-    int64_t rows[COLUMNS], heads[COLUMNS];
-    int32_t oldest[COLUMNS], newest[COLUMNS]; /* the keys that each sees */
+    int32_t first_limb, last_limb;
+    int32_t rows[COLUMNS], heads[COLUMNS], positions[COLUMNS];
 } query_block;
+
+/* Goes up through the keys that any query of a block sees, which are named by their rows in k. */
+typedef struct {
+    const attention_job *job;
+    const query_block *block;
+    int32_t limb, limb_start;
+    int32_t key, end; /* what is left of that limb's. They meet only when the walk is over */
+    int32_t oldest[COLUMNS], newest[COLUMNS]; /* the limb's keys that each query sees */
+    int32_t all_see_from, all_see_to;
+} key_walk;
 
 /* A thread's scratch. Names that end in _t are transposed: [d, COLUMNS]. */
 typedef struct {
@@ -51,18 +67,24 @@ typedef struct {
 
 /* -- Scratch -- */
 
-static int64_t key_sum_stride(int64_t kv_head_count, int64_t head_size)
+static int64_t turn_floats(int64_t token_count, int64_t head_count)
 {
-    return nb_scratch_stride(2 * kv_head_count * head_size);
+    return NB_ROUND_UP(token_count * head_count, NB_MAX_LANES);
+}
+
+static int64_t sum_stride(int64_t head_count, int64_t kv_head_count, int64_t head_size)
+{
+    return nb_scratch_stride((head_count + 2 * kv_head_count) * head_size);
 }
 
 nb_scratch_need nb_attention_need(const nb_routines *routines, const nb_kernel_limits *limits)
 {
     int64_t d = NB_ROUND_UP((int64_t)limits->head_size, NB_MAX_LANES);
-    int64_t key_sums =
-        limits->token_count * key_sum_stride(limits->kv_head_count, limits->head_size);
+    int64_t sums = limits->token_count *
+                   sum_stride(limits->head_count, limits->kv_head_count, limits->head_size);
     return (nb_scratch_need){.per_thread = 5 * d * COLUMNS + TILE_KEYS * (3 * (int64_t)COLUMNS + d),
-                             .shared = routines->dtype == NB_F32 ? 0 : key_sums};
+                             .shared = turn_floats(limits->token_count, limits->head_count) +
+                                       (routines->dtype == NB_F32 ? 0 : sums)};
 }
 
 static nb_tensor take_matrix(float **scratch, int64_t rows, int64_t cols)
@@ -94,35 +116,27 @@ static void clear(nb_tensor t)
     memset(t.data, 0, (size_t)(t.rows * t.stride) * sizeof(float));
 }
 
-/* -- Tiles -- */
+/* -- Queries -- */
 
 static query_block query_block_at(const sequence *seq, int64_t first_query)
 {
-    const nb_attention *attention = seq->job->attention;
-    int64_t group = seq->job->group_size, token = first_query / group, head = first_query % group;
+    const attention_job *job = seq->job;
+    int64_t group = job->group_size, head = first_query % group;
+    int32_t row = (int32_t)(seq->first_row + first_query / group);
     query_block block = {.count = NB_MIN(seq->length * group - first_query, COLUMNS)};
+    block.first_limb = block.last_limb = nb_limb_holding(job->forest, row);
+    nb_limb limb = nb_limb_at(job->forest, block.first_limb);
     for (int64_t c = 0; c < block.count; c++) {
-        block.rows[c] = seq->first_row + token;
-        block.heads[c] = seq->kv_head * group + head;
-        block.newest[c] = attention->cached_count + (int32_t)token;
-        block.oldest[c] =
-            attention->window ? NB_MAX(block.newest[c] - attention->window + 1, 0) : 0;
+        if (row == nb_limb_end_row(limb))
+            limb = nb_limb_at(job->forest, ++block.last_limb);
+        block.rows[c] = row;
+        block.heads[c] = (int32_t)(seq->kv_head * group + head);
+        block.positions[c] =
+            job->attention->cached_count + limb.first_position + row - limb.first_row;
         if (++head == group)
-            head = 0, token++;
+            head = 0, row++;
     }
     return block;
-}
-
-/* Where the block's keys start. It is on a step of the product, so that a key is summed in the same
- * group in every block. */
-static int64_t first_key_of(const attention_job *job, const query_block *block)
-{
-    return block->oldest[0] - block->oldest[0] % job->routines->blocking.step_depth;
-}
-
-static int64_t end_key_of(const query_block *block)
-{
-    return block->newest[block->count - 1] + 1;
 }
 
 /* [1, d]: column c's query in q, o or one of their gradients. */
@@ -139,8 +153,8 @@ static void prefetch_queries(const attention_job *job, nb_tensor t, const query_
         nb_prefetch(query_in(job, t, block, c));
 }
 
-/* rows = the block's queries in t, and columns = the words of their transpose. Both are padded with
- * zeros, since products read whole vectors. */
+/* rows = the block's queries in t, and columns = their transpose. Both are padded with zeros,
+ * since products read whole vectors. */
 static void load_queries(const attention_job *job, nb_tensor rows, nb_tensor columns, nb_tensor t,
                          const query_block *block)
 {
@@ -153,7 +167,6 @@ static void load_queries(const attention_job *job, nb_tensor rows, nb_tensor col
         nb_load_row(job->routines, nb_row(rows, c), query_in(job, t, block, c), 0);
     job->routines->transpose(columns.data, columns.stride, rows.data, rows.stride, block->count,
                              rows.cols);
-    nb_words_of(job->routines, columns, columns);
 }
 
 /* The block's queries in t = w->sums_t^T, each times its scale if there are any. Spoils w->q. */
@@ -171,28 +184,80 @@ static void store_queries(const attention_job *job, nb_tensor t, const workspace
     }
 }
 
+/* -- Keys -- */
+
+static void enter_limb(key_walk *walk, int32_t index)
+{
+    const attention_job *job = walk->job;
+    const query_block *block = walk->block;
+    const int32_t window = job->attention->window, cached_count = job->attention->cached_count;
+    const nb_limb limb = nb_limb_at(job->forest, index);
+    const int32_t end_row = nb_subtree_end_row(job->forest, limb);
+    int32_t first = INT32_MAX, last = -1, all_see_from = 0, all_see_to = INT32_MAX;
+    for (int64_t c = 0; c < block->count; c++) {
+        int32_t too_old = window ? block->positions[c] - window + 1 - limb.first_position : 0;
+        int32_t oldest = limb.first_row + NB_MAX(too_old, 0);
+        int32_t newest = cached_count + NB_MIN(block->rows[c], nb_limb_end_row(limb) - 1);
+        if (block->rows[c] >= end_row)
+            newest = -1;
+        if (oldest <= newest)
+            first = NB_MIN(first, oldest), last = NB_MAX(last, newest);
+        all_see_from = NB_MAX(all_see_from, oldest), all_see_to = NB_MIN(all_see_to, newest);
+        walk->oldest[c] = oldest, walk->newest[c] = newest;
+    }
+    walk->limb = index, walk->limb_start = limb.first_row;
+    walk->all_see_from = all_see_from, walk->all_see_to = all_see_to;
+    /* It starts on a step of the product, so that a key is summed in the same group in any block.
+     */
+    walk->key = first - (first - limb.first_row) % (int32_t)job->routines->blocking.step_depth;
+    walk->end = last + 1;
+}
+
+/* Moves on to the first key that is seen and not before `key`. The limbs on the way are those from
+ * the root to the block's first, and then the block's others. */
+static void walk_to(key_walk *walk, int32_t key)
+{
+    const nb_forest *forest = walk->job->forest;
+    while (NB_MAX(walk->key, key) >= walk->end && walk->limb != walk->block->last_limb) {
+        int32_t next = NB_MAX(walk->limb + 1, walk->block->first_limb);
+        while (next > walk->limb + 1 && nb_limb_at(forest, next).parent != walk->limb)
+            next = nb_limb_at(forest, next).parent;
+        enter_limb(walk, next);
+    }
+    walk->key = NB_MIN(NB_MAX(walk->key, key), walk->end);
+}
+
+static key_walk start_walk(const sequence *seq, const query_block *block)
+{
+    key_walk walk = {seq->job, .block = block};
+    enter_limb(&walk, seq->root);
+    walk_to(&walk, 0);
+    return walk;
+}
+
 /* [count, d]: some of a sequence's keys in k, v or one of their gradients. */
 static nb_tensor keys_in(const sequence *seq, nb_tensor t, int64_t first_key, int64_t count)
 {
     int64_t d = seq->job->attention->head_size;
-    return nb_tensor_cols(nb_tensor_rows(t, seq->first_row + first_key, count), seq->kv_head * d,
-                          d);
+    return nb_tensor_cols(nb_tensor_rows(t, first_key, count), seq->kv_head * d, d);
 }
 
-/* The tile of scores from first_key to the next multiple of TILE_KEYS, or to end_key. */
-static nb_scores tile_at(const attention_job *job, const workspace *w, const query_block *block,
-                         int64_t first_key, int64_t end_key)
+/* -- Tiles -- */
+
+/* The scores of the walk's next keys, up to the end of their tile. */
+static nb_scores tile_at(const key_walk *walk, const workspace *w)
 {
-    int64_t end = NB_MIN((first_key / TILE_KEYS + 1) * TILE_KEYS, end_key);
+    int32_t tile_start = walk->key - (walk->key - walk->limb_start) % TILE_KEYS;
+    int32_t end = NB_MIN(tile_start + TILE_KEYS, walk->end);
     return (nb_scores){
         .values = w->p.data,
-        .key_count = end - first_key,
-        .column_count = block->count,
-        .first_key = (int32_t)first_key,
-        .scale = job->scale,
-        .oldest = block->oldest,
-        .newest = block->newest,
-        .all_seen = first_key >= block->oldest[block->count - 1] && end - 1 <= block->newest[0],
+        .key_count = end - walk->key,
+        .column_count = walk->block->count,
+        .first_key = walk->key,
+        .scale = walk->job->attention->softmax_scale,
+        .oldest = walk->oldest,
+        .newest = walk->newest,
+        .all_seen = walk->key >= walk->all_see_from && end - 1 <= walk->all_see_to,
     };
 }
 
@@ -236,6 +301,7 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
     int64_t d = job->attention->head_size;
     query_block block = query_block_at(seq, first_query);
     load_queries(job, w->q, w->q_t, job->q, &block);
+    nb_words_of(job->routines, w->q_t, w->q_t);
     clear(w->sums_t);
     float maxima[COLUMNS], sums[COLUMNS] = {0};
     for (int c = 0; c < COLUMNS; c++)
@@ -246,15 +312,15 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
         sums[c] = 1;
     }
 
-    for (int64_t key = first_key_of(job, &block), end = end_key_of(&block); key < end;) {
-        nb_scores scores = tile_at(job, w, &block, key, end);
-        int64_t count = scores.key_count;
+    for (key_walk walk = start_walk(seq, &block); walk.key < walk.end;) {
+        nb_scores scores = tile_at(&walk, w);
+        int32_t key = walk.key, count = (int32_t)scores.key_count;
         nb_tensor k = keys_in(seq, job->k, key, count), v = keys_in(seq, job->v, key, count);
         nb_tensor p = in_use(w->p, count, &block);
         multiply(job, p, OVERWRITE, nb_left_of(k), w->q_t, d);
         job->routines->softmax_step(&scores, maxima, sums, w->sums_t.data, d);
         add_weighted_keys(job, w, &block, v, p, p);
-        key += count;
+        walk_to(&walk, key + count);
     }
 
     for (int64_t c = 0; c < block.count; c++) {
@@ -264,21 +330,39 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
     store_queries(job, job->o, w, sums, &block);
 }
 
-/* -- Backward -- */
+/* -- Backward --
+ *
+ * A task owns dk and dv of a band of keys, and takes the blocks that see it in the order of their
+ * rows. A block's dq is handed from each band to the next. So both are summed in one order however
+ * the bands are cut, and the tasks of one sequence run side by side, each a block behind the last.
+ */
 
-typedef enum { WANT_DQ = 1, WANT_DK_DV = 2 } gradient_set;
-
-/* What the block's queries and the keys in [first_key, end_key) give each other: dq is stored, and
- * dk and dv are added to. */
+/* What the block's queries and the keys in [first_key, end_key) give each other. */
 static void backward_block(const sequence *seq, const workspace *w, const query_block *block,
-                           int64_t first_key, int64_t end_key, gradient_set wanted)
+                           int32_t first_key, int32_t end_key)
 {
     const attention_job *job = seq->job;
     const nb_routines *routines = job->routines;
     int64_t d = job->attention->head_size;
+    key_walk walk = start_walk(seq, block);
+    bool begins_dq = walk.key >= first_key;
+    walk_to(&walk, first_key);
+    if (walk.key >= NB_MIN(walk.end, end_key))
+        return;
+
+    atomic_int *turn =
+        &job->turns[(int64_t)block->rows[0] * job->attention->head_count + block->heads[0]];
+    if (begins_dq) {
+        clear(w->sums_t);
+    } else {
+        while (*turn != walk.key) /* an earlier band's task has started, since they do in order */
+            sched_yield();
+        load_queries(job, w->q, w->sums_t, job->dq_sums, block);
+    }
     load_queries(job, w->q, w->q_t, job->q, block);
     load_queries(job, w->d_o, w->d_o_t, job->d_o, block);
-    clear(w->sums_t);
+    nb_words_of(routines, w->q_t, w->q_t);
+    nb_words_of(routines, w->d_o_t, w->d_o_t);
     prefetch_queries(job, job->o, block);
     float log_sums[COLUMNS] = {0}, mean_dp[COLUMNS] = {0}, *o = w->key_words.data;
     for (int64_t c = 0; c < block->count; c++) {
@@ -289,46 +373,65 @@ static void backward_block(const sequence *seq, const workspace *w, const query_
     nb_tensor q = nb_words_of(routines, w->q, nb_tensor_rows(w->q, 0, block->count));
     nb_tensor d_o = nb_words_of(routines, w->d_o, nb_tensor_rows(w->d_o, 0, block->count));
 
-    for (int64_t key = first_key; key < end_key;) {
-        nb_scores scores = tile_at(job, w, block, key, end_key);
-        int64_t count = scores.key_count;
+    while (walk.key < NB_MIN(walk.end, end_key)) {
+        nb_scores scores = tile_at(&walk, w);
+        int32_t key = walk.key, count = (int32_t)scores.key_count;
         nb_tensor k = keys_in(seq, job->k, key, count), v = keys_in(seq, job->v, key, count);
         nb_tensor p = in_use(w->p, count, block), dp = in_use(w->dp, count, block);
         multiply(job, p, OVERWRITE, nb_left_of(k), w->q_t, d);
         multiply(job, dp, OVERWRITE, nb_left_of(v), w->d_o_t, d);
         routines->softmax_backward(&scores, dp.data, log_sums, mean_dp);
-        if (wanted & WANT_DQ)
-            add_weighted_keys(job, w, block, k, dp, w->dp_words);
-        if (wanted & WANT_DK_DV) {
-            multiply(job, keys_in(seq, job->dk_sums, key, count), ADD,
-                     nb_left_of(nb_narrow_in_place(routines, dp)), q, block->count);
-            multiply(job, keys_in(seq, job->dv_sums, key, count), ADD,
-                     nb_left_of(nb_narrow_in_place(routines, p)), d_o, block->count);
-        }
-        key += count;
+        add_weighted_keys(job, w, block, k, dp, w->dp_words);
+        multiply(job, keys_in(seq, job->dk_sums, key, count), ADD,
+                 nb_left_of(nb_narrow_in_place(routines, dp)), q, block->count);
+        multiply(job, keys_in(seq, job->dv_sums, key, count), ADD,
+                 nb_left_of(nb_narrow_in_place(routines, p)), d_o, block->count);
+        walk_to(&walk, key + count);
     }
-    if (wanted & WANT_DQ)
-        store_queries(job, job->dq, w, NULL, block);
+    store_queries(job, walk.key == walk.end ? job->dq : job->dq_sums, w, NULL, block);
+    *turn = walk.key;
 }
 
-/* Computes dk and dv of the keys in [first_key, end_key). If those are all, it can give dq too. */
-static void backward_keys(const sequence *seq, const workspace *w, int64_t first_key,
-                          int64_t end_key, gradient_set wanted)
+/* Where a band that is cut at `row` ends and the next starts: on a tile, or at the tree's end. */
+static int32_t band_edge(const sequence *seq, int64_t row)
+{
+    const nb_forest *forest = seq->job->forest;
+    if (row >= seq->first_row + seq->length)
+        return (int32_t)(seq->first_row + seq->length);
+    int32_t limb_start = nb_limb_at(forest, nb_limb_holding(forest, row)).first_row;
+    return (int32_t)(row - (row - limb_start) % TILE_KEYS);
+}
+
+/* No query from this row on sees any key in [first_key, end_key). */
+static int64_t end_of_readers(const attention_job *job, int32_t first_key, int32_t end_key)
+{
+    int64_t end_row = 0, window = job->attention->window;
+    int32_t last = nb_limb_holding(job->forest, end_key - 1);
+    for (int32_t index = nb_limb_holding(job->forest, first_key); index <= last; index++) {
+        nb_limb limb = nb_limb_at(job->forest, index);
+        bool ends_within = window && end_key + window <= nb_limb_end_row(limb);
+        int64_t reach = ends_within ? end_key + window : nb_subtree_end_row(job->forest, limb);
+        end_row = NB_MAX(end_row, reach);
+    }
+    return end_row;
+}
+
+static void backward_band(const sequence *seq, const workspace *w, int64_t rows_before)
 {
     const attention_job *job = seq->job;
+    int32_t first_key = band_edge(seq, seq->first_row + rows_before);
+    int32_t end_key = band_edge(seq, seq->first_row + rows_before + job->band_keys);
     nb_tensor dk = keys_in(seq, job->dk_sums, 0, end_key),
               dv = keys_in(seq, job->dv_sums, 0, end_key);
     for (int64_t n = first_key; n < end_key; n++) {
         memset(nb_row(dk, n), 0, (size_t)dk.cols * sizeof(float));
         memset(nb_row(dv, n), 0, (size_t)dv.cols * sizeof(float));
     }
-    int64_t query = first_key * job->group_size / COLUMNS * COLUMNS;
-    for (; query < seq->length * job->group_size; query += COLUMNS) {
+    int64_t query = (first_key - seq->first_row) * job->group_size / COLUMNS * COLUMNS;
+    int64_t end = (end_of_readers(job, first_key, end_key) - seq->first_row) * job->group_size;
+    for (; query < end; query += COLUMNS) {
         query_block block = query_block_at(seq, query);
-        if (first_key_of(job, &block) >= end_key)
-            break;
-        backward_block(seq, w, &block, NB_MAX(first_key_of(job, &block), first_key),
-                       NB_MIN(end_key_of(&block), end_key), wanted);
+        backward_block(seq, w, &block, first_key, end_key);
     }
     for (int64_t n = first_key; n < end_key; n++) {
         nb_store_row(job->routines, keys_in(seq, job->dk, n, 1), 0, nb_row(dk, n));
@@ -338,118 +441,79 @@ static void backward_keys(const sequence *seq, const workspace *w, int64_t first
 
 /* -- Tasks -- */
 
-static int64_t example_count(const attention_job *job)
-{
-    return job->attention->forest.limbs.rows;
-}
-
-static int64_t start_of(const attention_job *job, int64_t index)
-{
-    nb_limb limb = nb_limb_at(&job->attention->forest, NB_MIN(index, example_count(job) - 1));
-    return limb.first_row + (index == example_count(job) ? limb.row_count : 0);
-}
-
-static sequence sequence_at(const attention_job *job, int64_t example, int64_t kv_head)
-{
-    int64_t start = start_of(job, example);
-    return (sequence){job, start, start_of(job, example + 1) - start, kv_head};
-}
-
-/* Each example is cut into pieces of `size` items, of which a token has `per_token`. Giving every
- * example one number to spare lets a piece be found from its number with no table. */
+/* Each tree is cut into pieces of `size` items, of which a row has `per_row`. Giving every limb one
+ * number to spare lets a piece be found from its number with no table. */
 typedef struct {
-    int64_t per_token, size;
+    int64_t per_row, size;
 } piece_size;
 
-static int64_t first_piece(const attention_job *job, piece_size pieces, int64_t example)
+static int64_t first_piece(const attention_job *job, piece_size pieces, int64_t limb)
 {
-    return start_of(job, example) * pieces.per_token / pieces.size + example;
+    int64_t row =
+        limb < job->forest->limbs.rows ? nb_limb_at(job->forest, limb).first_row : job->q.rows;
+    return row * pieces.per_row / pieces.size + limb;
 }
 
-static int64_t task_count(const attention_job *job, piece_size pieces)
+static int64_t piece_count(const attention_job *job, piece_size pieces)
 {
-    return first_piece(job, pieces, example_count(job)) * job->attention->kv_head_count;
+    return first_piece(job, pieces, job->forest->limbs.rows);
 }
 
-/* Finds a task's sequence and first item. Returns false for a spare number. */
-static bool find_piece(sequence *seq, int64_t *first_item, const attention_job *job,
-                       piece_size pieces, int64_t task)
+/* Finds the piece's tree, for a sequence that has its job and head. Returns the piece's first item,
+ * or -1 for a spare number. */
+static int64_t find_piece(sequence *seq, piece_size pieces, int64_t piece)
 {
-    int64_t per_head = first_piece(job, pieces, example_count(job)), piece = task % per_head;
-    int64_t low = 0, high = example_count(job);
+    const attention_job *job = seq->job;
+    int32_t low = 0, high = (int32_t)job->forest->limbs.rows;
     while (high - low > 1) {
-        int64_t middle = (low + high) / 2;
+        int32_t middle = (low + high) / 2;
         if (first_piece(job, pieces, middle) <= piece)
             low = middle;
         else
             high = middle;
     }
-    *seq = sequence_at(job, low, task / per_head);
-    *first_item = (piece - first_piece(job, pieces, low)) * pieces.size;
-    return *first_item < seq->length * pieces.per_token;
+    seq->root = low;
+    while (nb_limb_at(job->forest, seq->root).parent != NB_NO_LIMB)
+        seq->root = nb_limb_at(job->forest, seq->root).parent;
+    nb_limb root = nb_limb_at(job->forest, seq->root);
+    seq->first_row = root.first_row;
+    seq->length = nb_subtree_end_row(job->forest, root) - root.first_row;
+    int64_t first_item = (piece - first_piece(job, pieces, seq->root)) * pieces.size;
+    return first_item < seq->length * pieces.per_row ? first_item : -1;
 }
-
-static piece_size query_pieces(const attention_job *job)
-{
-    return (piece_size){job->group_size, COLUMNS};
-}
-
-static const piece_size key_pieces = {1, TASK_KEYS};
 
 /* Late queries see the most keys, so they go first and the short tasks even out the end. */
-static bool find_queries(sequence *seq, int64_t *first_query, const attention_job *job,
-                         int64_t index)
-{
-    piece_size pieces = query_pieces(job);
-    return find_piece(seq, first_query, job, pieces, task_count(job, pieces) - 1 - index);
-}
-
 static void forward_task(void *context, int64_t index, int thread)
 {
-    workspace w = workspace_of(context, thread);
-    sequence seq;
-    int64_t first_query;
-    if (find_queries(&seq, &first_query, context, index))
+    const attention_job *job = context;
+    const piece_size blocks = {job->group_size, COLUMNS};
+    int64_t per_head = piece_count(job, blocks);
+    workspace w = workspace_of(job, thread);
+    sequence seq = {job, .kv_head = index / per_head};
+    int64_t first_query = find_piece(&seq, blocks, per_head - 1 - index % per_head);
+    if (first_query >= 0)
         forward_block(&seq, &w, first_query);
 }
 
-static void whole_backward_task(void *context, int64_t index, int thread)
+/* The heads take turns, so that a band has a lead over the next, which would wait for it. */
+static void backward_task(void *context, int64_t index, int thread)
 {
     const attention_job *job = context;
+    const int64_t kv_head_count = job->attention->kv_head_count;
     workspace w = workspace_of(job, thread);
-    sequence seq = sequence_at(job, index / job->attention->kv_head_count,
-                               index % job->attention->kv_head_count);
-    backward_keys(&seq, &w, 0, seq.length, WANT_DQ | WANT_DK_DV);
+    sequence seq = {job, .kv_head = index % kv_head_count};
+    int64_t rows_before = find_piece(&seq, (piece_size){1, job->band_keys}, index / kv_head_count);
+    if (rows_before >= 0)
+        backward_band(&seq, &w, rows_before);
 }
 
-static void split_backward_task(void *context, int64_t index, int thread)
+/* Each band loads the queries anew, so bands are as wide as leaves every thread a few of them. */
+static int64_t band_keys_for(const attention_job *job)
 {
-    const attention_job *job = context;
-    workspace w = workspace_of(job, thread);
-    int64_t key_tasks = task_count(job, key_pieces), first;
-    sequence seq;
-    if (index < key_tasks) {
-        if (find_piece(&seq, &first, job, key_pieces, index))
-            backward_keys(&seq, &w, first, NB_MIN(first + TASK_KEYS, seq.length), WANT_DK_DV);
-    } else if (find_queries(&seq, &first, job, index - key_tasks)) {
-        query_block block = query_block_at(&seq, first);
-        backward_block(&seq, &w, &block, first_key_of(job, &block), end_key_of(&block), WANT_DQ);
-    }
-}
-
-/* A task for each sequence makes five products a tile. Separate tasks for dq and for dk and dv make
- * seven, but are small enough to keep any number of threads busy. Both add the same tiles in the
- * same order, so the choice changes no bit. */
-static bool splitting_is_faster(const attention_job *job)
-{
-    double total = 0, largest = 1;
-    for (int64_t example = 0; example < example_count(job); example++) {
-        double length = (double)sequence_at(job, example, 0).length;
-        total += length * length * job->attention->kv_head_count;
-        largest = NB_MAX(largest, length * length);
-    }
-    double share = total / job->stream->device->thread_count;
-    return 7 * share < 5 * ceil(share / largest) * largest;
+    enum { BANDS_PER_THREAD = 4, MOST_TILES = 8 };
+    int64_t keys = job->k.rows * job->attention->kv_head_count;
+    int64_t tiles = keys / TILE_KEYS / BANDS_PER_THREAD / job->stream->device->thread_count;
+    return NB_MIN(NB_MAX(tiles, 1), MOST_TILES) * TILE_KEYS;
 }
 
 static attention_job job_for(const nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q,
@@ -460,8 +524,8 @@ static attention_job job_for(const nb_stream *s, nb_tensor o, nb_tensor log_sums
     return (attention_job){.stream = s,
                            .routines = nb_routines_of(s),
                            .attention = attention,
+                           .forest = &attention->forest,
                            .group_size = attention->head_count / attention->kv_head_count,
-                           .scale = attention->softmax_scale,
                            .o = o,
                            .log_sums = log_sums,
                            .q = q,
@@ -473,7 +537,8 @@ void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
                       nb_tensor v, const nb_attention *attention)
 {
     attention_job job = job_for(s, o, log_sums, q, k, v, attention);
-    nb_parallel_for(s->device->thread_count, task_count(&job, query_pieces(&job)), forward_task,
+    int64_t block_count = piece_count(&job, (piece_size){job.group_size, COLUMNS});
+    nb_parallel_for(s->device->thread_count, block_count * attention->kv_head_count, forward_task,
                     &job);
 }
 
@@ -483,20 +548,20 @@ void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tens
 {
     attention_job job = job_for(s, o, log_sums, q, k, v, attention);
     job.dq = dq, job.dk = dk, job.dv = dv, job.d_o = d_o;
-    job.dk_sums = dk, job.dv_sums = dv;
-    if (dk.dtype != NB_F32) {
-        int64_t stride = key_sum_stride(attention->kv_head_count, attention->head_size);
-        nb_tensor both = {nb_shared_scratch(s, dk.rows * stride), NB_F32, dk.rows, 2 * dk.cols,
-                          stride};
-        job.dk_sums = nb_tensor_cols(both, 0, dk.cols);
-        job.dv_sums = nb_tensor_cols(both, dk.cols, dv.cols);
+    job.dq_sums = dq, job.dk_sums = dk, job.dv_sums = dv;
+    int64_t turns = turn_floats(q.rows, attention->head_count);
+    job.turns = memset(nb_shared_scratch(s, turns), 0, (size_t)turns * sizeof *job.turns);
+    if (dq.dtype != NB_F32) {
+        int64_t stride =
+            sum_stride(attention->head_count, attention->kv_head_count, attention->head_size);
+        nb_tensor sums = {nb_shared_scratch(s, turns + q.rows * stride) + turns, NB_F32, q.rows,
+                          dq.cols + dk.cols + dv.cols, stride};
+        job.dq_sums = nb_tensor_cols(sums, 0, dq.cols);
+        job.dk_sums = nb_tensor_cols(sums, dq.cols, dk.cols);
+        job.dv_sums = nb_tensor_cols(sums, dq.cols + dk.cols, dv.cols);
     }
-    int threads = s->device->thread_count;
-    if (splitting_is_faster(&job))
-        nb_parallel_for(threads,
-                        task_count(&job, key_pieces) + task_count(&job, query_pieces(&job)),
-                        split_backward_task, &job);
-    else
-        nb_parallel_for(threads, example_count(&job) * attention->kv_head_count,
-                        whole_backward_task, &job);
+    job.band_keys = band_keys_for(&job);
+    int64_t band_count = piece_count(&job, (piece_size){1, job.band_keys});
+    nb_parallel_for(s->device->thread_count, band_count * attention->kv_head_count, backward_task,
+                    &job);
 }

@@ -7,11 +7,15 @@
  *     scan        a task for each value head and slab of columns, and in backward each direction
  *     gradients   a task for each chunk and key head
  *
+ * A limb is cut into stretches that each fit in a window, and short ones share a window. A state
+ * goes from one stretch to the next, or to a fork's children, through scratch memory.
+ *
  * The windows, the heads taken together and the slabs change no sum, and so no bit. */
 #include "kernels/cpu/delta.h"
 
 #include "base/parallel.h"
 #include "kernels/cpu/delta_chunk.h"
+#include "kernels/cpu/limbs.h"
 #include "kernels/cpu/operands.h"
 
 enum {
@@ -26,24 +30,29 @@ typedef enum {
     BOTH_WAYS /* the state and its gradient, kept for the last stage */
 } scan_kind;
 
+/* Up to WINDOW_TOKENS of a limb. Its tensors are [value heads dk, dv], and absent where the state
+ * is zero or of no use. */
+typedef struct {
+    int64_t first_chunk, end_chunk; /* in the window */
+    nb_tensor before, after, d_before, d_after;
+    bool adds_to_d_before; /* a later sibling has been there */
+} stretch;
+
 typedef struct {
     const nb_stream *stream;
     nb_delta_call call;
     int64_t group_size; /* value heads to a key head */
-
-    /* Whole examples that fit in one window, or one example that needs several. */
-    int64_t first_example, end_example;
     int64_t first_key_head, key_head_count;
-    nb_chunk chunks[WINDOW_CHUNKS]; /* of the current window, for no head in particular */
-    int64_t chunk_count;
 
+    /* The current window. */
     scan_kind kind;
+    stretch stretches[WINDOW_CHUNKS];
+    nb_chunk chunks[WINDOW_CHUNKS]; /* for no head in particular */
+    int64_t stretch_count, chunk_count;
     int64_t slab_cols;
-    /* [value heads dk, dv]: the states before the window, and where they go after it, if at all. */
-    nb_tensor before, after;
 } delta_job;
 
-/* -- Scratch. The shared part holds the states at the start of each window, and then chunks. -- */
+/* -- Scratch. The shared part holds slots for states, and then chunks. -- */
 
 static int64_t most_key_heads(nb_delta_heads heads)
 {
@@ -59,10 +68,13 @@ static nb_tensor window_states(nb_delta_heads heads)
                        NB_ROUND_UP((int64_t)heads.value_size, NB_MAX_LANES)};
 }
 
-static int64_t states_floats(nb_delta_heads heads, int64_t longest_example)
+/* Each fork has a slot for its last state and one for that state's gradient. The next slot carries
+ * a gradient from stretch to stretch. The others hold the states between the stretches of a limb,
+ * whose rows are never within WINDOW_TOKENS of each other. */
+static int64_t slots_floats(nb_delta_heads heads, int64_t fork_count, int64_t token_count)
 {
     nb_tensor states = window_states(heads);
-    return NB_CEIL_DIV(longest_example, WINDOW_TOKENS) * states.rows * states.stride;
+    return (2 * fork_count + NB_CEIL_DIV(token_count, WINDOW_TOKENS)) * states.rows * states.stride;
 }
 
 /* A chunk's scratch, and then the slab that the thread scans. */
@@ -78,20 +90,29 @@ nb_scratch_need nb_delta_need(const nb_routines *routines, const nb_kernel_limit
     if (!heads.key_head_count)
         return (nb_scratch_need){0};
     int64_t chunk_count = NB_MIN(limits->token_count, WINDOW_CHUNKS) * most_key_heads(heads);
-    return (nb_scratch_need){
-        .per_thread = thread_floats(heads),
-        .shared = states_floats(heads, NB_MIN(limits->key_count, limits->token_count)) +
-                  chunk_count * nb_chunk_floats(heads)};
+    return (nb_scratch_need){.per_thread = thread_floats(heads),
+                             .shared =
+                                 slots_floats(heads, limits->fork_count, limits->token_count) +
+                                 chunk_count * nb_chunk_floats(heads)};
 }
 
-/* No state is needed before the first window, so that place serves to carry one between windows. */
-enum { CARRIED = 0 };
+typedef enum { STATE, GRADIENT } slot_kind;
 
-static nb_tensor states_before(const delta_job *job, int64_t window)
+/* The slot for what lies just before a row of the limb, or after its last. */
+static nb_tensor slot_at(const delta_job *job, slot_kind kind, nb_limb limb, int64_t row)
 {
+    const nb_forest *forest = &job->call.rule->forest;
+    int64_t slot = 2 * (int64_t)forest->fork_count + (kind == STATE ? row / WINDOW_TOKENS : 0);
+    if (row == limb.first_row || row == nb_limb_end_row(limb)) {
+        bool follows_parent = row == limb.first_row;
+        if (follows_parent ? limb.parent == NB_NO_LIMB : limb.fork == NB_NO_LIMB)
+            return (nb_tensor){0};
+        int64_t fork = follows_parent ? nb_limb_at(forest, limb.parent).fork : limb.fork;
+        slot = 2 * fork + (kind == GRADIENT);
+    }
     nb_tensor states = window_states(job->call.rule->heads);
     int64_t floats = states.rows * states.stride;
-    states.data = nb_shared_scratch(job->stream, (window + 1) * floats) + window * floats;
+    states.data = nb_shared_scratch(job->stream, (slot + 1) * floats) + slot * floats;
     return states;
 }
 
@@ -100,52 +121,12 @@ static nb_chunk chunk_at(const delta_job *job, int64_t index, int64_t key_head)
 {
     const nb_delta_rule *rule = job->call.rule;
     int64_t floats = nb_chunk_floats(rule->heads);
-    int64_t offset = states_floats(rule->heads, rule->forest.longest_limb) +
+    int64_t offset = slots_floats(rule->heads, rule->forest.fork_count, job->call.qkv.rows) +
                      (key_head * job->chunk_count + index) * floats;
     nb_chunk chunk = job->chunks[index];
     chunk.key_head = job->first_key_head + key_head;
     chunk.memory = nb_shared_scratch(job->stream, offset + floats) + offset;
     return chunk;
-}
-
-/* -- Windows -- */
-
-static int64_t start_of(const delta_job *job, int64_t example)
-{
-    const nb_forest *forest = &job->call.rule->forest;
-    nb_limb limb = nb_limb_at(forest, NB_MIN(example, forest->limbs.rows - 1));
-    return limb.first_row + (example == forest->limbs.rows ? limb.row_count : 0);
-}
-
-static int64_t chunks_in(const delta_job *job, int64_t example)
-{
-    return NB_CEIL_DIV(start_of(job, example + 1) - start_of(job, example), NB_CHUNK_TOKENS);
-}
-
-/* Moves on to the next examples, and returns how many windows they need. */
-static int64_t take_examples(delta_job *job)
-{
-    job->first_example = job->end_example;
-    int64_t count = chunks_in(job, job->end_example++);
-    while (job->end_example < job->call.rule->forest.limbs.rows &&
-           count + chunks_in(job, job->end_example) <= WINDOW_CHUNKS)
-        count += chunks_in(job, job->end_example++);
-    return NB_CEIL_DIV(count, WINDOW_CHUNKS);
-}
-
-static void list_chunks(delta_job *job, int64_t window)
-{
-    const nb_delta_rule *rule = job->call.rule;
-    job->chunk_count = 0;
-    for (int64_t example = job->first_example; example < job->end_example; example++) {
-        int64_t start = start_of(job, example), end = start_of(job, example + 1);
-        for (int64_t row = start + window * WINDOW_TOKENS;
-             row < end && job->chunk_count < WINDOW_CHUNKS; row += NB_CHUNK_TOKENS)
-            job->chunks[job->chunk_count++] =
-                (nb_chunk){&job->call, row, NB_MIN(end - row, NB_CHUNK_TOKENS),
-                           .is_first = row == start && !rule->resumes,
-                           .is_last = end - row <= NB_CHUNK_TOKENS && !rule->state.data};
-    }
 }
 
 /* -- Tasks -- */
@@ -176,29 +157,37 @@ static void copy_state(const delta_job *job, nb_tensor to, nb_tensor from)
         nb_load_row(job->call.routines, nb_row(to, i), from, i);
 }
 
-static void scan_forward(const delta_job *job, nb_state_slab state, float *scratch)
+/* Only a scan FORWARD leaves states. For one BOTH_WAYS they are all there already. */
+static void scan_forward(const delta_job *job, const stretch *s, nb_state_slab state,
+                         float *scratch)
 {
-    if (!job->chunks[0].is_first)
-        copy_state(job, state.values, slab_in(job, job->before, state));
-    for (int64_t i = 0; i < job->chunk_count; i++) {
+    if (s->before.data)
+        copy_state(job, state.values, slab_in(job, s->before, state));
+    for (int64_t i = s->first_chunk; i < s->end_chunk; i++) {
         nb_chunk chunk = chunk_at(job, i, state.head / job->group_size - job->first_key_head);
         nb_chunk_forward(&chunk, state, job->kind == BOTH_WAYS, scratch);
     }
-    if (job->after.data && !job->chunks[job->chunk_count - 1].is_last)
-        copy_state(job, slab_in(job, job->after, state), state.values);
+    if (s->after.data && job->kind == FORWARD)
+        copy_state(job, slab_in(job, s->after, state), state.values);
 }
 
-static void scan_backward(const delta_job *job, nb_state_slab d_state, float *scratch)
+static void scan_backward(const delta_job *job, const stretch *s, nb_state_slab d_state,
+                          float *scratch)
 {
-    nb_tensor carried = slab_in(job, states_before(job, CARRIED), d_state);
-    if (!job->chunks[job->chunk_count - 1].is_last)
-        copy_state(job, d_state.values, carried);
-    for (int64_t i = job->chunk_count - 1; i >= 0; i--) {
+    if (s->d_after.data)
+        copy_state(job, d_state.values, slab_in(job, s->d_after, d_state));
+    for (int64_t i = s->end_chunk - 1; i >= s->first_chunk; i--) {
         nb_chunk chunk = chunk_at(job, i, d_state.head / job->group_size - job->first_key_head);
         nb_chunk_backward(&chunk, d_state, scratch);
     }
-    if (!job->chunks[0].is_first)
-        copy_state(job, carried, d_state.values);
+    if (!s->d_before.data)
+        return;
+    nb_tensor sum = slab_in(job, s->d_before, d_state);
+    if (!s->adds_to_d_before)
+        copy_state(job, sum, d_state.values);
+    for (int64_t i = 0; s->adds_to_d_before && i < sum.rows; i++)
+        job->call.routines->add(nb_row(sum, i), nb_row(sum, i), nb_row(d_state.values, i),
+                                sum.cols);
 }
 
 /* In one direction. */
@@ -226,10 +215,12 @@ static void scan_task(void *context, int64_t index, int thread)
         job->first_key_head * job->group_size + index % slab_count(job) / per_head, first_col,
         .values = {scratch + nb_chunk_scratch_floats(heads), NB_F32, heads.key_size, cols,
                    nb_scratch_stride(cols)}};
-    if (job->kind == BOTH_WAYS && index < slab_count(job))
-        scan_backward(job, slab, scratch);
-    else
-        scan_forward(job, slab, scratch);
+    for (int64_t i = 0; i < job->stretch_count; i++) {
+        if (job->kind == BOTH_WAYS && index < slab_count(job))
+            scan_backward(job, &job->stretches[i], slab, scratch);
+        else
+            scan_forward(job, &job->stretches[i], slab, scratch);
+    }
 }
 
 static void step_task(void *context, int64_t index, int thread)
@@ -238,14 +229,14 @@ static void step_task(void *context, int64_t index, int thread)
     nb_delta_step(&job->call, index, nb_thread_scratch(job->stream, thread));
 }
 
-/* -- Stages -- */
+/* -- Windows -- */
 
-static void run_window(delta_job *job, int64_t window, scan_kind kind, nb_tensor before,
-                       nb_tensor after)
+/* Takes the window through its stages, and empties it. */
+static void run_window(delta_job *job)
 {
+    if (job->chunk_count == 0)
+        return;
     const int threads = job->stream->device->thread_count;
-    list_chunks(job, window);
-    job->kind = kind, job->before = before, job->after = after;
     /* Wide slabs are faster, so they are halved only while the threads' shares would be uneven. */
     job->slab_cols = job->call.rule->heads.value_size;
     while (job->slab_cols > MIN_SLAB_COLS && scan_count(job) % threads != 0 &&
@@ -254,33 +245,75 @@ static void run_window(delta_job *job, int64_t window, scan_kind kind, nb_tensor
 
     nb_parallel_for(threads, job->key_head_count * job->chunk_count, prepare_task, job);
     nb_parallel_for(threads, scan_count(job), scan_task, job);
-    if (kind == BOTH_WAYS)
+    if (job->kind == BOTH_WAYS)
         nb_parallel_for(threads, job->key_head_count * job->chunk_count, gradients_task, job);
+    job->stretch_count = job->chunk_count = 0;
 }
 
-static void run_forward(delta_job *job, int64_t window_count)
+/* Puts the stretch that starts at first_row into the window, which runs first if it has no room. */
+static void add_stretch(delta_job *job, nb_limb limb, int64_t first_row)
 {
     const nb_delta_rule *rule = job->call.rule;
-    int64_t rows = job->group_size * rule->heads.key_size;
-    nb_tensor states = rule->state.data ? nb_tensor_rows(rule->state, job->first_key_head * rows,
-                                                         job->key_head_count * rows)
-                                        : states_before(job, CARRIED);
-    for (int64_t window = 0; window < window_count; window++)
-        run_window(job, window, FORWARD, states, states);
+    const int64_t end_row = NB_MIN(first_row + WINDOW_TOKENS, nb_limb_end_row(limb));
+    if (job->chunk_count + NB_CEIL_DIV(end_row - first_row, NB_CHUNK_TOKENS) > WINDOW_CHUNKS)
+        run_window(job);
+
+    stretch s = {.first_chunk = job->chunk_count,
+                 .before = slot_at(job, STATE, limb, first_row),
+                 .after = slot_at(job, STATE, limb, end_row),
+                 .d_before = slot_at(job, GRADIENT, limb, first_row),
+                 .d_after = slot_at(job, GRADIENT, limb, end_row),
+                 .adds_to_d_before = first_row == limb.first_row && limb.parent != NB_NO_LIMB &&
+                                     limb.end != nb_limb_at(&rule->forest, limb.parent).end};
+    if (rule->state.data) {
+        int64_t rows = job->group_size * rule->heads.key_size;
+        s.after =
+            nb_tensor_rows(rule->state, job->first_key_head * rows, job->key_head_count * rows);
+        if (rule->resumes || s.before.data)
+            s.before = s.after;
+    }
+    for (int64_t row = first_row; row < end_row; row += NB_CHUNK_TOKENS)
+        job->chunks[job->chunk_count++] =
+            (nb_chunk){&job->call, row, NB_MIN(end_row - row, NB_CHUNK_TOKENS),
+                       .is_first = row == first_row && !s.before.data,
+                       .is_last = end_row - row <= NB_CHUNK_TOKENS && !s.after.data};
+    s.end_chunk = job->chunk_count;
+    job->stretches[job->stretch_count++] = s;
 }
 
-/* Keeps the state only at each window's start, and makes the others when it needs them. */
-static void run_backward(delta_job *job, int64_t window_count)
+/* Without an o to write, it leaves out the stretches that no other follows. */
+static void run_forward(delta_job *job)
 {
-    for (int64_t window = 0; window + 1 < window_count; window++)
-        run_window(job, window, FORWARD, states_before(job, window),
-                   states_before(job, window + 1));
-    for (int64_t window = window_count - 1; window >= 0; window--)
-        run_window(job, window, BOTH_WAYS, states_before(job, window), (nb_tensor){0});
+    const nb_forest *forest = &job->call.rule->forest;
+    job->kind = FORWARD;
+    for (int64_t index = 0; index < forest->limbs.rows; index++) {
+        const nb_limb limb = nb_limb_at(forest, index);
+        const int64_t end_row = nb_limb_end_row(limb);
+        for (int64_t row = limb.first_row; row < end_row; row += WINDOW_TOKENS)
+            if (job->call.o.data || limb.fork != NB_NO_LIMB || row + WINDOW_TOKENS < end_row)
+                add_stretch(job, limb, row);
+    }
+    run_window(job);
+}
+
+/* Keeps the state only at each stretch's start, and makes the others when it needs them. Going from
+ * the last row to the first, it comes to a fork once all its children have added their gradients.
+ */
+static void run_backward(delta_job *job)
+{
+    const nb_forest *forest = &job->call.rule->forest;
+    run_forward(job);
+    job->kind = BOTH_WAYS;
+    for (int64_t index = forest->limbs.rows - 1; index >= 0; index--) {
+        const nb_limb limb = nb_limb_at(forest, index);
+        for (int64_t i = NB_CEIL_DIV(limb.row_count, WINDOW_TOKENS) - 1; i >= 0; i--)
+            add_stretch(job, limb, limb.first_row + i * WINDOW_TOKENS);
+    }
+    run_window(job);
 }
 
 /* Takes no more heads at a time than the threads need, so that their chunks stay in the cache. */
-static void run_all(delta_job *job, void (*run)(delta_job *job, int64_t window_count))
+static void run_all(delta_job *job, void (*run)(delta_job *job))
 {
     const nb_delta_rule *rule = job->call.rule;
     NB_ASSERT((size_t)thread_floats(rule->heads) * sizeof(float) <=
@@ -288,14 +321,10 @@ static void run_all(delta_job *job, void (*run)(delta_job *job, int64_t window_c
     job->group_size = rule->heads.value_head_count / rule->heads.key_head_count;
     int64_t at_once = NB_MIN(NB_CEIL_DIV(job->stream->device->thread_count, job->group_size),
                              most_key_heads(rule->heads));
-    while (job->end_example < rule->forest.limbs.rows) {
-        int64_t window_count = take_examples(job);
-        NB_ASSERT(window_count <= NB_CEIL_DIV(rule->forest.longest_limb, WINDOW_TOKENS));
-        for (int64_t head = 0; head < rule->heads.key_head_count; head += at_once) {
-            job->first_key_head = head;
-            job->key_head_count = NB_MIN(rule->heads.key_head_count - head, at_once);
-            run(job, window_count);
-        }
+    for (int64_t head = 0; head < rule->heads.key_head_count; head += at_once) {
+        job->first_key_head = head;
+        job->key_head_count = NB_MIN(rule->heads.key_head_count - head, at_once);
+        run(job);
     }
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     nb_tensor dqkv, d_gates, d_o;
 } nb_delta_call;
 
-/* Up to NB_CHUNK_TOKENS of one example, for one key head and the value heads that read it. */
+/* Up to NB_CHUNK_TOKENS of one limb, for one key head and the value heads that read it. */
 typedef struct {
     const nb_delta_call *call;
     int64_t first_row, token_count;
