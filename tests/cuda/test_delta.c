@@ -219,26 +219,25 @@ static void assert_same_bits(const nb_case *alone, const nb_case *packed, int cl
     free(expected);
 }
 
-START_TEST(neither_neighbours_nor_borders_of_segments_change_an_examples_bits)
+START_TEST(neither_neighbours_nor_borders_of_segments_change_a_trees_bits)
 {
-    /* Alone, its chunks start in two segments, and packed in three. */
-    enum { LENGTH = SEGMENT + 150 };
-    assert_same_bits(&(nb_case){.tokens = LENGTH, .lengths = {LENGTH}},
-                     &(nb_case){.lengths = {SEGMENT - 71, 1, LENGTH, 9}}, 2);
+    /* Packed, one border lies between the chunks of the inner fork, and one in the long leaf. */
+    assert_same_bits(&(nb_case){.tokens = SEGMENT + 150,
+                                .lengths = {20, 1, 70, 1, 3, SEGMENT + 50, 5},
+                                .depths = {0, 1, 1, 2, 2, 1, 1}},
+                     &(nb_case){.lengths = {SEGMENT - 31, 1, 20, 1, 70, 1, 3, SEGMENT + 50, 5, 9},
+                                .depths = {0, 0, 0, 1, 1, 2, 2, 1, 1, 0}},
+                     2);
 }
 END_TEST
 
-/* The tree's rows before the border. It falls between the chunks of an inner fork, and then within
- * the only chunk of a leaf that has siblings on both sides. */
-static const int32_t rows_before_border[] = {30, 100};
-
-START_TEST(neither_neighbours_nor_borders_of_segments_change_a_trees_bits)
+START_TEST(a_tree_goes_on_in_a_segment_whose_first_limb_starts_no_chunk_there)
 {
-    const int32_t filler = SEGMENT - 17 - rows_before_border[_i];
+    /* The border is in the leaf of 20 rows. The neighbours are trees too. */
     assert_same_bits(&(nb_case){.tokens = 120,
                                 .lengths = {20, 1, 70, 1, 20, 3, 5},
                                 .depths = {0, 1, 1, 2, 2, 2, 1}},
-                     &(nb_case){.lengths = {filler, 16, 1, 20, 1, 70, 1, 20, 3, 5, 16, 1, 1},
+                     &(nb_case){.lengths = {SEGMENT - 117, 16, 1, 20, 1, 70, 1, 20, 3, 5, 16, 1, 1},
                                 .depths = {0, 1, 1, 0, 1, 1, 2, 2, 2, 1, 0, 1, 1}},
                      3);
 }
@@ -270,9 +269,8 @@ void nb_add_tests(TCase *tests)
     tcase_add_loop_test(tests, hard_inputs_stay_within_the_usual_tolerance, 0,
                         NB_COUNT(hard_inputs));
     tcase_add_test(tests, nearly_parallel_keys_and_queries_give_accurate_o_dq_dk_and_dv);
-    tcase_add_test(tests, neither_neighbours_nor_borders_of_segments_change_an_examples_bits);
-    tcase_add_loop_test(tests, neither_neighbours_nor_borders_of_segments_change_a_trees_bits, 0,
-                        NB_COUNT(rows_before_border));
+    tcase_add_test(tests, neither_neighbours_nor_borders_of_segments_change_a_trees_bits);
+    tcase_add_test(tests, a_tree_goes_on_in_a_segment_whose_first_limb_starts_no_chunk_there);
     tcase_add_test(tests, scratch_memory_hardly_grows_past_a_segment);
     tcase_add_loop_test(tests, other_head_sizes_are_refused, 0, 2);
 }
