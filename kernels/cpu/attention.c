@@ -507,13 +507,19 @@ static void backward_task(void *context, int64_t index, int thread)
         backward_band(&seq, &w, rows_before);
 }
 
-/* Each band loads the queries anew, so bands are as wide as leaves every thread a few of them. */
+/* Each band loads the queries anew, so bands are wide. But none may have more than two thirds of a
+ * thread's share of the scores, even if all rows of the largest tree see it. */
 static int64_t band_keys_for(const attention_job *job)
 {
-    enum { BANDS_PER_THREAD = 4, MOST_TILES = 8 };
-    int64_t keys = job->k.rows * job->attention->kv_head_count;
-    int64_t tiles = keys / TILE_KEYS / BANDS_PER_THREAD / job->stream->device->thread_count;
-    return NB_MIN(NB_MAX(tiles, 1), MOST_TILES) * TILE_KEYS;
+    int64_t score_count = 0, most_rows = 1, threads = job->stream->device->thread_count;
+    for (int64_t index = 0; index < job->forest->limbs.rows; index++) {
+        nb_limb limb = nb_limb_at(job->forest, index);
+        score_count += (int64_t)limb.row_count * (limb.first_position + (limb.row_count + 1) / 2);
+        most_rows = NB_MAX(most_rows, nb_subtree_end_row(job->forest, limb) - limb.first_row);
+    }
+    int64_t share = score_count * job->attention->kv_head_count / threads;
+    int64_t keys = threads == 1 ? most_rows : share * 2 / 3 / most_rows;
+    return NB_ROUND_UP(NB_MAX(keys, 1), TILE_KEYS);
 }
 
 static attention_job job_for(const nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q,
