@@ -46,9 +46,9 @@ if(NOT CMAKE_CUDA_COMPILER)
   message(NOTICE "No CUDA module: no working nvcc was found, so nibble will train on the CPU only")
   return()
 endif()
-# Code for a minor version also serves the later ones, but FP8 needs sm_89's own. Any card without
-# code gets the PTX of sm_90.
-set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
+# Code for a minor version also serves the later ones, but FP8 needs sm_89's own. sm_90a is
+# sm_90 with wgmma, which no later card has. Any card without code gets the PTX of sm_89.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 89 90a-real)
 enable_language(CUDA)
 find_package(CUDAToolkit QUIET)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)

@@ -1,5 +1,5 @@
 /* Kernels with one fault each, to show that machine_code.py finds it. None is ever run. */
-#include <cuda_bf16.h>
+#include "kernels/cuda/primitives/ptx_sm90.cuh"
 
 extern "C" {
 
@@ -12,6 +12,19 @@ __global__ void adds_floats_atomically(float *sum)
 __global__ void adds_bf16_atomically(__nv_bfloat16 *sum, __nv_bfloat16 value)
 {
     atomicAdd(sum, value);
+}
+
+__global__ void reads_a_sum_too_early(float *y, uint64_t a, uint64_t b)
+{
+    float c[16];
+    wgmma_fence();
+    wgmma<32, false>(c, a, b);
+    c[0] *= y[0];
+    wgmma<32, true>(c, b, a);
+    wgmma_commit();
+    y[1] = c[1];
+    wgmma_wait<0>();
+    y[0] = c[0];
 }
 
 __global__ void keeps_an_array_in_memory(float *y, const int *indices)

@@ -1,7 +1,7 @@
 """Checks what nvcc made of the kernels, for each architecture. It needs no GPU.
 
 Usage: machine_code.py NVCC FOLDER ARCHITECTURE...
-FOLDER holds the PTX that the module's build kept, and an architecture is as in CMake, like 89-real.
+FOLDER holds the PTX that the module's build kept, and an architecture is as in CMake, like 90a-real.
 """
 
 import re
@@ -23,6 +23,7 @@ class Kernel:
     registers: int
     stack_bytes: int
     spill_bytes: int
+    is_serialized: bool  # ptxas waits after each wgmma, as it cannot prove the code safe
 
     def has(self, pattern: str) -> bool:
         return any(re.match(pattern, instruction) for instruction in self.instructions)
@@ -34,7 +35,7 @@ class Rule:
     is_broken_by: Callable[[Kernel], bool]
     examples: tuple[str, ...]  # kernels of faulty_kernels.cu that break it
     subjects: tuple[str, ...] = ("",)  # patterns for the names that it applies to
-    first_architecture: int = 80
+    architectures: str = ".*"  # a pattern, as for the subjects
 
 
 RULES = (
@@ -56,14 +57,21 @@ RULES = (
         examples=("has_no_tensor_cores_or_wide_stores",),
         subjects=(
             "addends_kernel",
-            "attention_forward",
-            "attention_dq",
-            "attention_dk_dv",
+            "attention_forward.*warp_tiling",
+            "attention_dq.*warp_tiling",
+            "attention_dk_dv.*warp_tiling",
             "delta_(factors|scan|gradients)",
             "du_and_db_kernel",
             "grouped_(product|gradient)_kernel",
             "input_kernel",
         ),
+    ),
+    Rule(
+        "does not overlap its products with other work",
+        lambda kernel: not kernel.has(r"wgmma\.mma_async") or kernel.is_serialized,
+        examples=("has_no_tensor_cores_or_wide_stores", "reads_a_sum_too_early"),
+        architectures="90a",
+        subjects=("warpgroup_tiling",),
     ),
     Rule(
         "does not store 16 bytes at a time",
@@ -95,7 +103,7 @@ RULES = (
         "does not round to E4M3 in one instruction",
         lambda kernel: not kernel.has(r"cvt\.rn\.satfinite\.e4m3x2"),
         examples=("has_no_tensor_cores_or_wide_stores",),
-        first_architecture=89,
+        architectures="(?!80).*",
         subjects=("decode_kernel", "encode_rows_kernel", "input_kernel", "transpose_kernel"),
     ),
 )
@@ -108,8 +116,8 @@ USAGE = re.compile(
 INSTRUCTION = re.compile(r"\b[a-z][a-z0-9]*(?:\.[\w:]+)+")
 
 
-def rules_for(architecture: int) -> list[Rule]:
-    return [rule for rule in RULES if rule.first_architecture <= architecture]
+def rules_for(architecture: str) -> list[Rule]:
+    return [rule for rule in RULES if re.fullmatch(rule.architectures, architecture)]
 
 
 def run(*command: str | Path) -> str:
@@ -119,7 +127,7 @@ def run(*command: str | Path) -> str:
     return result.stdout + result.stderr
 
 
-def kernels_in(ptx: Path, architecture: int, nvcc: Path, work: Path) -> list[Kernel]:
+def kernels_in(ptx: Path, architecture: str, nvcc: Path, work: Path) -> list[Kernel]:
     text = ptx.read_text()
     if re.search(r"\.func\b", text):
         sys.exit(f"{ptx} has a function that is not inlined, which these checks would not see")
@@ -135,14 +143,15 @@ def kernels_in(ptx: Path, architecture: int, nvcc: Path, work: Path) -> list[Ker
             int(usages[name]["registers"]),
             int(usages[name]["stack"]),
             int(usages[name]["spill"]),
+            bool(re.search(f"wgmma.*serialized.*'{name}'", report)),
         )
         for name, body in bodies.items()
     ]
 
 
-def faults_missed(architecture: int, nvcc: Path, work: Path) -> list[str]:
+def faults_missed(architecture: str, nvcc: Path, work: Path) -> list[str]:
     ptx = work / "faulty.ptx"
-    run(nvcc, f"-arch=sm_{architecture}", "-ptx", HERE / "faulty_kernels.cu", "-o", ptx)
+    run(nvcc, f"-arch=compute_{architecture}", "-I", SOURCES.parents[1], "-ptx", HERE / "faulty_kernels.cu", "-o", ptx)
     faulty = {kernel.name: kernel for kernel in kernels_in(ptx, architecture, nvcc, work)}
     return [
         f"the check does not notice that {name} {rule.fault}"
@@ -152,7 +161,7 @@ def faults_missed(architecture: int, nvcc: Path, work: Path) -> list[str]:
     ]
 
 
-def faults_found(architecture: int, kernels: list[Kernel]) -> list[str]:
+def faults_found(architecture: str, kernels: list[Kernel]) -> list[str]:
     faults = []
     for rule in rules_for(architecture):
         for pattern in rule.subjects:
@@ -163,7 +172,7 @@ def faults_found(architecture: int, kernels: list[Kernel]) -> list[str]:
     return faults
 
 
-def check(architecture: int, nvcc: Path, folder: Path, work: Path) -> list[str]:
+def check(architecture: str, nvcc: Path, folder: Path, work: Path) -> list[str]:
     files = [folder / f"{cu.stem}.compute_{architecture}.ptx" for cu in SOURCES.rglob("*.cu")]
     kernels = [kernel for ptx in files for kernel in kernels_in(ptx, architecture, nvcc, work)]
     most_registers = max(kernel.registers for kernel in kernels)
@@ -174,7 +183,7 @@ def check(architecture: int, nvcc: Path, folder: Path, work: Path) -> list[str]:
 
 def main() -> None:
     nvcc, folder = map(Path, sys.argv[1:3])
-    architectures = [int(word.partition("-")[0]) for word in sys.argv[3:]]
+    architectures = [word.partition("-")[0] for word in sys.argv[3:]]
     if not architectures:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as work:

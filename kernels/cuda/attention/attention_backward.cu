@@ -41,8 +41,9 @@ template <class Tiling> struct step_dots {
 /* What dS needs to know of a query's whole row. */
 struct alignas(16) row_summary {
     float log_sum;
-    float mean_dp;    /* the mean of dP under P, which equals rowsum(dO * O) */
-    float padding[2]; /* cp_async copies whole vectors, and a limb may start at any row */
+    float mean_dp;   /* the mean of dP under P, which equals rowsum(dO * O) */
+    int32_t row;     /* tells a stage which queries it has, which spares a register */
+    int32_t padding; /* cp_async copies whole vectors, and a limb may start at any row */
 };
 static_assert(sizeof(row_summary) == NB_CUDA_ROW_SUMMARY_WORDS * sizeof(float));
 
@@ -104,8 +105,9 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
     shared.add_up_strips(mean_dps);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-        rows[half] = {0, mean_dps[half], {}};
-        if (int row = first + half_row(half); row < job.row_count) {
+        const int row = first + half_row(half);
+        rows[half] = {0, mean_dps[half], job.first_row + row, 0};
+        if (row < job.row_count) {
             rows[half].log_sum = *job.rows_of<float>(t.log_sums, head, 1)[row];
             if (lane_index() % 4 == 0 && Tiling::strip_index() == 0)
                 *t.summaries_of(job, head)[row] = rows[half];
@@ -115,8 +117,7 @@ __device__ __forceinline__ void summarize_rows(row_summary (&rows)[2], block_mem
 
 /* A block for each tile of queries and each head. */
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS, 1)
-    attention_dq(backward_tensors t, schedule plan)
+__global__ void __launch_bounds__(Tiling::THREADS) attention_dq(backward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
     auto &shared = *static_cast<block_memory<Tiling> *>(shared_memory());
@@ -179,42 +180,42 @@ for_each_query_step(block_memory<Tiling> &shared, const backward_tensors &t, lim
                          min(first + Tiling::TILE_ROWS - 1 + plan.window, limb.row_count) - 1};
     if (seeing.first > seeing.last)
         return;
-    const walk<Tiling::STEP_ROWS> queries(limb, seeing, first);
+    const walk<Tiling::STEP_ROWS> queries(limb.first_row, seeing, first);
     const span keys = {queries.tile_first + warp_row(),
                        queries.tile_first + warp_row() + BAND_ROWS - 1};
     int head_count = NB_CEIL_DIV(plan.group_size - static_cast<int>(blockIdx.x), t.part_count);
 
-    /* The loads are a step ahead, so each side counts its own steps within a head. */
-    int head = query_head_index(plan), loaded = 0, taken = 0;
+    int head = query_head_index(plan), loaded = queries.first;
+    const limb_rows rows = queries.all_to_end();
     Tiling::stream(
-        shared.stages, head_count * queries.step_count,
+        shared.stages, head_count * queries.step_count(),
         [&](auto &stage, int) {
-            int first_query = queries[loaded].first;
-            Tiling::copy(stage[0], queries.rows.template rows_of<bf16>(t.q, head, D), first_query);
-            Tiling::copy(stage[1], queries.rows.template rows_of<bf16>(t.d_o, head, D),
-                         first_query);
+            const int first_query = loaded;
+            Tiling::copy(stage[0], rows.rows_of<bf16>(t.q, head, D), first_query);
+            Tiling::copy(stage[1], rows.rows_of<bf16>(t.d_o, head, D), first_query);
             if (int row = thread_index(); row < Tiling::STEP_ROWS && Tiling::strip_index() == 0)
-                copy_vector(stage.template padding<row_summary>(row),
-                            t.summaries_of(queries.rows, head), first_query + row);
-            if (++loaded == queries.step_count) {
-                loaded = 0;
+                copy_vector(stage.template padding<row_summary>(row), t.summaries_of(rows, head),
+                            first_query + row);
+            loaded += Tiling::STEP_ROWS;
+            if (loaded >= queries.end) {
+                loaded = queries.first;
                 head += t.part_count;
             }
         },
         [&](auto &stage, int, auto meanwhile) {
+            const int first_query = stage.template padding<row_summary>(0)->row;
+            const span step = {first_query, first_query + Tiling::STEP_ROWS - 1};
             take_step<Tiling, step_dots<Tiling>>(
-                shared, sees_any(queries[taken], keys, plan.window),
+                shared, sees_any(step, keys, plan.window),
                 [&](auto &dots) { multiply(dots, stage); }, meanwhile,
-                [&](auto &dots) { use(dots, stage, queries[taken], keys); });
-            if (++taken == queries.step_count)
-                taken = 0;
+                [&](auto &dots) { use(dots, stage, step, keys); });
         });
 }
 
 /* A block for each tile of keys, each KV head and each part of that head's group. It makes S^T and
  * dP^T, not S and dP, so that P^T and dS^T are in registers as the products need them. */
 template <class Tiling, key_sums Sums>
-__global__ void __launch_bounds__(Tiling::THREADS, 1)
+__global__ void __launch_bounds__(Tiling::THREADS)
     attention_dk_dv(backward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;
@@ -261,12 +262,12 @@ __global__ void __launch_bounds__(Tiling::THREADS, 1)
         if constexpr (MAKES_DV)
             Tiling::template await<0>(dv);
     };
-    for (int index = job.limb; index < plan.limbs[job.limb].end; index++) {
-        const nb_limb &limb = plan.limbs[index];
+    for (int next = job.limb; next != NB_NO_LIMB;) {
+        const nb_limb own = plan.limbs[job.limb], limb = plan.limbs[next];
+        next = as_uniform(next + 1 < own.end ? next + 1 : NB_NO_LIMB);
         for_each_query_step<Tiling>(shared, t, {limb.first_row, limb.row_count},
-                                    first + plan.limbs[job.limb].first_position -
-                                        limb.first_position,
-                                    plan, multiply, add_step);
+                                    first + own.first_position - limb.first_position, plan,
+                                    multiply, add_step);
         job = own_job<Tiling>(plan);
         first = job.first_key<Tiling>();
     }

@@ -119,24 +119,26 @@ __device__ __forceinline__ bool sees_all(span queries, span keys, int window)
     return keys.last <= queries.first && queries.last - keys.first < window;
 }
 
-/* The steps of Rows rows that cover a span of a limb, and start at multiples of Rows. From here on
- * rows count from the first step's, which spares a register for where that is. */
+/* The steps of Rows rows that cover a span of a limb, and start at multiples of Rows within it.
+ * From here on rows are the tensors' own, so that all limbs share a thread's pointers. */
 template <int Rows> struct walk {
-    limb_rows rows;
-    int tile_first; /* the first row of the block's own tile, which may lie outside the limb */
-    int step_count;
+    int first, end;
+    int tile_first; /* where the block's own tile would start, if it were part of this limb */
 
-    __device__ __forceinline__ walk(limb_rows limb, span covered, int first_of_tile)
+    __device__ __forceinline__ walk(int limb_start, span covered, int first_of_tile)
+        : first(limb_start + covered.first / Rows * Rows), end(limb_start + covered.last + 1),
+          tile_first(limb_start + first_of_tile)
     {
-        const int start = covered.first / Rows * Rows;
-        rows = {limb.first_row + start, limb.row_count - start};
-        tile_first = first_of_tile - start;
-        step_count = (covered.last - start) / Rows + 1;
     }
 
-    __device__ __forceinline__ span operator[](int step) const
+    __device__ __forceinline__ int step_count() const
     {
-        return {step * Rows, step * Rows + Rows - 1};
+        return NB_CEIL_DIV(end - first, Rows);
+    }
+
+    __device__ __forceinline__ limb_rows all_to_end() const
+    {
+        return {0, end};
     }
 };
 
@@ -196,10 +198,10 @@ __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, 
                                                   nb_tensor v, const schedule &plan,
                                                   Multiply multiply, Use use)
 {
-    for (int index = own_job<Tiling>(plan).limb; index != NB_NO_LIMB;
-         index = plan.limbs[index].parent) {
+    for (int next = own_job<Tiling>(plan).limb; next != NB_NO_LIMB;) {
         const tile_job job = own_job<Tiling>(plan);
-        const nb_limb &limb = plan.limbs[index];
+        const nb_limb limb = plan.limbs[next];
+        next = limb.parent;
         /* Cached keys lengthen the one limb at its front. */
         const int key_count = plan.cached_count + limb.row_count;
         const int first = plan.cached_count + job.first_query<Tiling>() +
@@ -208,26 +210,28 @@ __device__ __forceinline__ void for_each_key_step(block_memory<Tiling> &shared, 
                            min(first + Tiling::TILE_ROWS, key_count) - 1};
         if (seen.first > seen.last)
             return;
-        const walk<Tiling::STEP_ROWS> all_keys({limb.first_row, key_count}, seen, first);
-        const limb_rows rows = all_keys.rows;
+        const walk<Tiling::STEP_ROWS> all_keys(limb.first_row, seen, first);
+        const limb_rows rows = all_keys.all_to_end();
         const global_rows<bf16> k_rows = rows.rows_of<bf16>(k, kv_head_index(), Tiling::HEAD_SIZE);
         const global_rows<bf16> v_rows = rows.rows_of<bf16>(v, kv_head_index(), Tiling::HEAD_SIZE);
-        const int own_first = all_keys.tile_first + warp_row<Tiling::BANDS>();
+        /* A warp past the end of the queries' limb is put before all keys, where it sees none. */
+        const bool is_idle = Tiling::SKIPS_UNSEEN_STEPS &&
+                             job.first_query<Tiling>() + warp_row<Tiling::BANDS>() >= job.row_count;
+        const int own_first =
+            is_idle ? -Tiling::TILE_ROWS : all_keys.tile_first + warp_row<Tiling::BANDS>();
         const span queries = {own_first, own_first + Tiling::BANDS * BAND_ROWS - 1};
-        const bool has_queries =
-            job.first_query<Tiling>() + warp_row<Tiling::BANDS>() < job.row_count;
         Tiling::stream(
-            shared.stages, all_keys.step_count,
+            shared.stages, all_keys.step_count(),
             [&](auto &stage, int step) {
-                Tiling::copy(stage[0], k_rows, all_keys[step].first);
-                Tiling::copy(stage[1], v_rows, all_keys[step].first);
+                Tiling::copy(stage[0], k_rows, all_keys.first + step * Tiling::STEP_ROWS);
+                Tiling::copy(stage[1], v_rows, all_keys.first + step * Tiling::STEP_ROWS);
             },
             [&](auto &stage, int step, auto meanwhile) {
                 auto k_step = Tiling::strip(stage[0]), v_step = Tiling::strip(stage[1]);
-                const span keys = {all_keys[step].first,
-                                   min(all_keys[step].last, rows.row_count - 1)};
+                const int first_key = all_keys.first + step * Tiling::STEP_ROWS;
+                const span keys = {first_key, min(first_key + Tiling::STEP_ROWS, all_keys.end) - 1};
                 take_step<Tiling, Dots>(
-                    shared, has_queries && sees_any(queries, keys, plan.window),
+                    shared, sees_any(queries, keys, plan.window),
                     [&](Dots &dots) { multiply(dots, k_step, v_step); }, meanwhile,
                     [&](Dots &dots) { use(dots, k_step, v_step, queries, keys); });
             });

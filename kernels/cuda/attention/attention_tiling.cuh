@@ -73,7 +73,7 @@ template <int D, int Bands, int Operands, int Sums>
 struct warp_tiling : tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands> {
     using shape = tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands>;
     static constexpr bool IS_COMPILED = true, SKIPS_UNSEEN_STEPS = true;
-    static constexpr int MIN_BLOCKS = 1;
+    static constexpr int MIN_BLOCKS = 0;                   /* as many as happen to fit */
     static constexpr size_t SHARED_LIMIT_BYTES = 99 << 10; /* a GeForce card's */
 
     /* Whether a thread has registers for its operands, its sums and a step's dot products, with

@@ -76,6 +76,12 @@ __device__ __forceinline__ int64_t col_step()
     return int64_t{blockDim.x} * VECTOR_VALUES;
 }
 
+/* For a value that all lanes have. The compiler then knows it, and may keep just one copy. */
+__device__ __forceinline__ int as_uniform(int value)
+{
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 /* -- Reductions. Every thread takes part, and every thread gets the result. -- */
 
 struct sum_of {

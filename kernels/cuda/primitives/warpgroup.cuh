@@ -108,8 +108,7 @@ __device__ __forceinline__ void start_dot_rows(accumulator<Rows> &c,
                                                swizzled_rows<TileRows, Cols> tile,
                                                swizzled_rows<Rows, Cols> step)
 {
-    /* The shuffle tells the compiler that a warp's lanes agree, as descriptors must. */
-    const int first = __shfl_sync(ALL_LANES, warp_row() & -WARPGROUP_ROWS, 0);
+    const int first = as_uniform(warp_row() & -WARPGROUP_ROWS);
     wgmma_fence();
     wgmma<Rows, false>(c.values, tile.describe(first, 0), step.describe(0, 0));
 #pragma unroll
