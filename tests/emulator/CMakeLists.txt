@@ -49,7 +49,8 @@ cmake_path(REPLACE_FILENAME EMULATOR_BACKTRACE include OUTPUT_VARIABLE gcc_heade
 target_compile_options(cuda_emulator
   PUBLIC ${warnings} -fno-strict-aliasing -fno-sanitize=thread
   PRIVATE -O3 -ftls-model=initial-exec -fno-sanitize=null -idirafter ${gcc_headers})
-target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED)
+# CUDA_NO_HALF keeps the toolkit from claiming the word "half".
+target_compile_definitions(cuda_emulator PUBLIC NB_EMULATED CUDA_NO_HALF)
 target_link_libraries(cuda_emulator PUBLIC ${EMULATOR_BACKTRACE} Threads::Threads)
 
 # The hooks of gpu/hooks.cpp take the place of a sanitizer's library, so it is one or the other.
@@ -71,8 +72,6 @@ emulate(${kernels})
 add_library(nibble-cuda-emulated MODULE ${kernels})
 nibble_cuda_identities(nibble-cuda-emulated "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 target_link_libraries(nibble-cuda-emulated PRIVATE cuda_emulator nibble_cuda_base)
-# CUDA_NO_HALF keeps the toolkit from claiming the word "half".
-target_compile_definitions(nibble-cuda-emulated PRIVATE CUDA_NO_HALF)
 # It must load where there is no C++ library, and stay loaded, as it handles a signal.
 target_link_options(nibble-cuda-emulated PRIVATE
   -static-libstdc++ -static-libgcc LINKER:-z,nodelete

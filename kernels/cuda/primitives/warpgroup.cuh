@@ -31,10 +31,12 @@ template <int Rows, int Cols> struct shared_rows<Rows, Cols, SWIZZLED> {
     }
 
     /* wgmma's descriptor of the part from a row and a column on, which are multiples of 8 and 16.
-     * It has the address, the distance of two runs of eight rows, and the kind of swizzle. */
+     * It has the address, the distances of two vectors and of two runs of eight rows, and the kind
+     * of swizzle. */
     __device__ __forceinline__ uint64_t describe(int row, int col) const
     {
-        constexpr uint64_t LAYOUT = uint64_t{SWIZZLE_BYTES / 16} << 32 | uint64_t{1} << 62;
+        constexpr uint64_t LAYOUT =
+            uint64_t{1} << 16 | uint64_t{SWIZZLE_BYTES / 16} << 32 | uint64_t{1} << 62;
         int offset = (col & -PANEL_COLS) * Rows + row * PANEL_COLS + col % PANEL_COLS;
         return LAYOUT | (shared_address(data) / 16 + static_cast<uint32_t>(offset) / VECTOR_VALUES);
     }

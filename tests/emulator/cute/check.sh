@@ -17,19 +17,17 @@ cmake --build "$build" --target emulator_cute
 
 work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
-for side in OURS CUTE; do
-    nvcc -std=c++17 -arch=compute_80 -ptx -DWITH_$side -I "$here/../../.." -isystem "$headers" \
-        "$here/wrappers.cu" -o "$work/$side.ptx"
-    # CuTe's cp.async also has a hint to prefetch.
-    sed -i 's/\.L2::128B//' "$work/$side.ptx"
-done
-for architecture in sm_80 sm_90; do
+for architecture in 80 90a; do
     for side in OURS CUTE; do
-        ptxas -arch=$architecture "$work/$side.ptx" -o "$work/$side.cubin"
-        for wrapper in mma ldmatrix ldmatrix_trans cp_async; do
-            readelf --hex-dump=.text.use_$wrapper "$work/$side.cubin" 2>/dev/null | grep 0x
+        nvcc -std=c++17 -arch=compute_$architecture -ptx -DWITH_$side -I "$here/../../.." \
+            -isystem "$headers" "$here/wrappers.cu" -o "$work/$side.ptx"
+        # CuTe's cp.async also has a hint to prefetch.
+        sed -i 's/\.L2::128B//' "$work/$side.ptx"
+        ptxas -arch=sm_$architecture "$work/$side.ptx" -o "$work/$side.cubin"
+        grep -oP '\.entry \Kuse_\w+' "$work/$side.ptx" | while read -r kernel; do
+            readelf --hex-dump=".text.$kernel" "$work/$side.cubin" 2>/dev/null | grep 0x
         done >"$work/$side.code"
     done
     diff "$work/OURS.code" "$work/CUTE.code"
-    echo "$architecture: ptx.cuh gives CuTe's machine code"
+    echo "sm_$architecture: the wrappers give CuTe's machine code"
 done

@@ -23,5 +23,7 @@ if(CUTE_HEADERS)
   add_executable(emulator_cute EXCLUDE_FROM_ALL ../cute/layouts.cu)
   target_include_directories(emulator_cute SYSTEM PRIVATE
     ${CUTE_HEADERS} ${EMULATOR_CUDA_HEADERS}/cccl)
+  # CuTe needs the type "half", which is also a name in our kernels.
+  target_compile_options(emulator_cute PRIVATE -UCUDA_NO_HALF -Wno-shadow)
   target_link_libraries(emulator_cute PRIVATE emulator_rig)
 endif()
