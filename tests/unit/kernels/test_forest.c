@@ -118,7 +118,7 @@ static nb_case lay_out(layout *l, const nb_case *tree)
     flat.tokens = 0;
     memset(flat.lengths, 0, sizeof flat.lengths);
     memset(flat.depths, 0, sizeof flat.depths);
-    int32_t path[NB_COUNT(l->copy_counts)], length_at_depth[NB_CASE_MAX_EXAMPLES] = {0};
+    int32_t path[NB_COUNT(l->copy_counts)] = {0}, length_at_depth[NB_CASE_MAX_EXAMPLES] = {0};
     for (int32_t i = 0, row = 0, example = 0; tree->lengths[i]; i++) {
         int32_t length = length_at_depth[tree->depths[i]];
         for (int32_t n = 0; n < tree->lengths[i]; n++)
