@@ -68,6 +68,7 @@ compare: nibble suites .venv/peer/installed
 	$(PEER) -m compare.chats
 	$(PEER) -m compare.export
 	$(PEER) -m compare.merged_text
+	$(PEER) -m compare.adapter_kinds
 
 compare-experts: nibble .venv/peer/installed
 	$(PEER) -m compare.real_experts

@@ -79,6 +79,9 @@ float *nb_cuda_take_weight_maxima(nb_cuda_arena *arena);
 /* Room for a chunk of dropout(x). */
 nb_tensor nb_cuda_take_dropped(nb_cuda_arena *arena, int64_t token_count, int64_t input_count);
 
+/* Room for a copy of a matrix, in which each row starts on a whole vector. */
+nb_tensor nb_cuda_take_aligned(nb_cuda_arena *arena, nb_dtype dtype, int64_t rows, int64_t cols);
+
 typedef struct {
     nb_tensor logits; /* fp32 [n, V rounded up to whole vectors] */
     nb_tensor dx;     /* fp32 [n, D]: the sum over the head's slabs */

@@ -34,7 +34,7 @@ typedef struct {
     int64_t feature_count;  /* I, and O summed over a linear's parts, leaving out the head's V */
     int64_t hidden_size;    /* D */
     int64_t vocab_size;     /* V */
-    int64_t loss_row_count; /* rows in one call of head_loss; 0 if it is never called */
+    int64_t loss_row_count; /* rows in one call of head_loss, or of a transposed `multiply` */
     int32_t head_count, kv_head_count, head_size;
     nb_delta_heads delta;    /* exact, or zeros if the delta rule is never called */
     nb_expert_sizes experts; /* the same, for the router and the experts */
@@ -42,6 +42,14 @@ typedef struct {
 } nb_kernel_limits;
 
 enum { NB_MAX_LINEAR_PARTS = 4 };
+
+/* DoRA gives each row of V = W + lora_scale B A a length of its own. All are fp32 [1, O]. */
+typedef struct {
+    nb_tensor magnitudes;    /* those lengths, which are trained */
+    nb_tensor scales;        /* magnitudes / |V| */
+    nb_tensor inverse_norms; /* 1 / |V|, which counts as a constant in the backward pass */
+    nb_tensor gradient;      /* of the magnitudes */
+} nb_dora;
 
 /* One module of the model: x W^T + bias + lora_scale * (dropout(x) A^T) B^T. */
 typedef struct {
@@ -51,6 +59,7 @@ typedef struct {
     /* fp32, shaped as a and b: where linear_backward stores their gradients. */
     nb_tensor a_gradient, b_gradient;
     uint32_t dropout_site; /* differs for each layer and module */
+    nb_dora dora;          /* or zeroed. Only dora.h reads it */
 } nb_linear_part;
 
 /* Modules that read the same input, such as q, k and v, with their outputs side by side. Their
@@ -64,7 +73,15 @@ typedef struct {
     /* Device memory of the sizes that nb_preparation gives. The head has neither. `decoded` is NULL
      * where memory is short, which changes no bit. */
     void *prepared, *decoded;
+    /* Only for dora.h, with dropout: room for [T, I] and for [T, O]. */
+    nb_tensor input_room, output_room;
 } nb_linear;
+
+/* A factor of a product, as it is stored or transposed. */
+typedef struct {
+    nb_tensor stored;
+    bool is_transposed;
+} nb_operand;
 
 typedef struct {
     int64_t input_count, output_count; /* I, and O summed over the parts */
@@ -263,6 +280,11 @@ typedef struct {
     void (*gather_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
     /* y[rows[i]] = x[i], for distinct int32 rows [1, x.rows]. Other rows of y stay as they are. */
     void (*scatter_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+    /* fp32 y[rows[i]] += x[i] for each i in turn, for int32 rows [1, x.rows], which may repeat. */
+    void (*add_to_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+    /* In place: exchanges column cols[i] of x with column i of y, for distinct int32 cols
+     * [1, y.cols]. Both are fp32, or neither is. */
+    void (*swap_cols)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols);
     /* In place: x[T, D] *= factor. */
     void (*scale)(nb_stream *s, nb_tensor x, float factor);
     /* In place: row t of x[T, D] *= weights[t], for fp32 weights[1, T]. */
@@ -293,9 +315,34 @@ typedef struct {
     void (*linear)(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tensor residual,
                    const nb_linear *linear, const nb_dropout *dropout);
     /* dx[T, I] = the gradient of linear's x, given dy; skipped if dx is absent. Overwrites each
-     * adapted part's a_gradient and b_gradient. */
+     * adapted part's a_gradient and b_gradient. If none is adapted, dy may have finite columns
+     * after those of the outputs, which count for nothing. */
     void (*linear_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
                             const nb_linear *linear, const nb_dropout *dropout);
+    /* y = a b, or with `adds` y += a b, at any sizes. y may be fp32. Only one with r columns,
+     * as b or as y, may have a stride that is no multiple of 16 bytes. */
+    void (*multiply)(nb_stream *s, nb_tensor y, bool adds, nb_operand a, nb_operand b);
+    /* y = residual + dropout(x), with the mask of one module's site; or for `the_rest`,
+     * residual + x - dropout(x). The residual may be absent, or y itself. */
+    void (*drop)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                 const nb_dropout *dropout, uint32_t site, bool the_rest);
+
+    /* -- DoRA. dora.h puts these together. -- */
+
+    /* Fills the part's dora.scales and dora.inverse_norms, given fp32 products[r, O] such that
+     * |V[o]|^2 = |W[o]|^2 + factor * the sum over k of b[o, k] products[k, o]. A row of zeros gets
+     * a scale of 1 and an inverse of 0. */
+    void (*dora_scales)(nb_stream *s, const nb_linear_part *part, nb_tensor products, float factor);
+    /* y = residual + the part's bias + its dora.scales * z, all [T, O]. Each but z may be absent.
+     * With `has_rest`, y comes with a part of z that is not to be scaled: z is left without that,
+     * and y keeps it. y and z are both fp32, or neither is. */
+    void (*dora)(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor residual,
+                 const nb_linear_part *part, bool has_rest);
+    /* dz = scales * dy and d_rest = (1 - scales) * dy: the gradients of the z and of the y that
+     * `dora` was given. d_rest may be absent, or dy itself. Adds to dora->gradient, given the z
+     * that `dora` left, which may be fp32, or else dz itself. */
+    void (*dora_backward)(nb_stream *s, nb_tensor dz, nb_tensor d_rest, nb_tensor dy, nb_tensor z,
+                          const nb_dora *dora);
 
     /* y[T, (H + K) d] = x, the heads of q and then k, each normed if it has a norm and then
      * rotated: the pair (a, b) at i and i + R/2 becomes (a cos - b sin, b cos + a sin), and the
@@ -364,6 +411,13 @@ typedef struct {
      * is not finite. */
     void (*head_loss)(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
                       const nb_weight *head, nb_tensor labels, float scale, float cap);
+    /* The same losses from fp32 logits[n, V], which it leaves undefined. Unless it is absent,
+     * d_logits[n, V] = the gradient of the losses' sum, with row i times scale * weights[i]. The
+     * fp32 weights[1, n] may be absent. Both matrices have further columns, up to a multiple of 8,
+     * and in d_logits those become zero. */
+    void (*cross_entropy)(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
+                          int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
+                          float cap);
 
     /* int64 sum[1, N] += round(fp32 gradient[1, N] * NB_GRADIENT_SCALE), ties to even. A value for
      * which |value| < limit is false adds nothing and sets int32 fault[1, 1] to 1. */

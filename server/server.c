@@ -6,7 +6,6 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "job/starting_point.h"
-#include "job/untrained_tokens.h"
 #include "server/access/entrance.h"
 #include "server/job/course.h"
 #include "server/job/fingerprint.h"
@@ -205,8 +204,7 @@ static bool load_base(nb_server *server, nb_error *err)
     nb_fingerprint_add_base(server->fingerprint, job->base);
     if (!job->is_resumed)
         job->identity = nb_fingerprint_id(server->fingerprint, &job->config);
-    if (!nb_check_tokens_are_learned(job->dataset, job->source, &job->config, job->base->shards,
-                                     err))
+    if (!nb_job_meet_base(job, options->thread_count, err))
         return false;
     job->is_loaded = true;
     return is_same_job(server, err);

@@ -35,7 +35,7 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
     nb_meter_note_plan(nb_session_meter(session), nb_node_placement(assignment->node),
                        nb_node_memory_use(assignment->node).size_bytes);
     assignment->computes_in_bf16 = backend->kernels->activation_dtype == NB_BF16;
-    assignment->loss_chunk_rows = backend->kernels->loss_chunk_rows;
+    assignment->loss_chunk_rows = nb_loss_chunk_rows(workload, backend->kernels);
 
     nb_outcome outcome =
         nb_fetch_shards(session, shards, nb_shard_count(&workload->config), cache, err);

@@ -51,8 +51,9 @@ static int64_t beats_of(const lease *l, const nb_micro_batch *batch)
 {
     const nb_assignment *a = l->assignment;
     int64_t pass_count = l->step.work == NB_WORK_GRADIENT ? 2 : 1;
+    int64_t head_count = batch->reference_losses && nb_trains_head(&a->workload) ? pass_count : 1;
     return pass_count * a->workload.config.layer_count +
-           NB_CEIL_DIV(nb_count_targets(batch), a->loss_chunk_rows);
+           head_count * NB_CEIL_DIV(nb_count_targets(batch), a->loss_chunk_rows);
 }
 
 static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
@@ -61,8 +62,7 @@ static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
     if (l->count > 0 && (reply->lease_id != l->id || l->count == (size_t)l->step.micro_batch_count))
         return nb_fail_as_malformed_lease(l->err);
     nb_grant grant;
-    if (!nb_grant_from_message(&grant, reply, workload->limits, workload->config.vocab_size,
-                               l->err))
+    if (!nb_grant_from_message(&grant, reply, workload->limits, nb_vocab_size(workload), l->err))
         return false;
     if (l->count == 0)
         begin_lease(l, &grant);

@@ -17,7 +17,7 @@ struct nb_sum_upload {
     nb_call *call;        /* NULL until there is something to send */
     bool is_abandoned;
 
-    int64_t *values; /* [a layer's] */
+    int64_t *values; /* [a stage's] */
     uint8_t *packed; /* a chunk */
     nb_hasher *hasher;
     uint64_t packed_bytes;
@@ -43,10 +43,10 @@ static bool send_part(nb_sum_upload *u, const Nibble__V1__ContributionPart *part
            nb_call_send(u->call, &part->base);
 }
 
-static bool send_layer(nb_sum_upload *u, nb_span layer)
+static bool send_stage(nb_sum_upload *u, nb_span stage)
 {
     double asked_seconds = nb_now_seconds();
-    u->device_failed = !nb_node_read_sum(u->node, u->values, layer, &u->error);
+    u->device_failed = !nb_node_read_sum(u->node, u->values, stage, &u->error);
     if (u->call)
         u->idle_seconds += nb_now_seconds() - asked_seconds;
 
@@ -55,9 +55,9 @@ static bool send_layer(nb_sum_upload *u, nb_span layer)
     part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_CHUNK;
     part.chunk = &chunk;
     bool ok = !u->device_failed;
-    for (int64_t at = 0; ok && at < layer.count; at += NB_GRADIENT_CHUNK_VALUES) {
-        chunk.first_value = (uint64_t)(layer.first + at);
-        chunk.value_count = (uint32_t)NB_MIN(layer.count - at, NB_GRADIENT_CHUNK_VALUES);
+    for (int64_t at = 0; ok && at < stage.count; at += NB_GRADIENT_CHUNK_VALUES) {
+        chunk.first_value = (uint64_t)(stage.first + at);
+        chunk.value_count = (uint32_t)NB_MIN(stage.count - at, NB_GRADIENT_CHUNK_VALUES);
         chunk.packed = (ProtobufCBinaryData){
             nb_gradient_pack(u->packed, u->values + at, chunk.value_count), u->packed};
         nb_hasher_add(u->hasher, chunk.packed.data, chunk.packed.len);
@@ -69,13 +69,13 @@ static bool send_layer(nb_sum_upload *u, nb_span layer)
 }
 
 /* A broken stream just ends the loop, and shows in the call's status. */
-static void *send_layers(void *argument)
+static void *send_stages(void *argument)
 {
     nb_sum_upload *u = argument;
     bool goes_on = (nb_work_kind)u->header->work == NB_WORK_GRADIENT;
-    for (int32_t layer = u->workload->config.layer_count - 1; goes_on && layer >= 0; layer--) {
-        nb_span span = nb_layer_span(u->workload, layer);
-        goes_on = span.count == 0 || send_layer(u, span);
+    for (int32_t stage = nb_head_stage(&u->workload->config); goes_on && stage >= 0; stage--) {
+        nb_span span = nb_span_of(u->workload, stage);
+        goes_on = span.count == 0 || send_stage(u, span);
     }
     return NULL;
 }
@@ -84,8 +84,8 @@ nb_sum_upload *nb_sum_upload_start(nb_session *session, nb_node *node, const nb_
                                    Nibble__V1__ContributionHeader *header)
 {
     int64_t widest = 0;
-    for (int32_t layer = 0; layer < workload->config.layer_count; layer++)
-        widest = NB_MAX(widest, nb_layer_span(workload, layer).count);
+    for (int32_t stage = 0; stage < nb_shard_count(&workload->config); stage++)
+        widest = NB_MAX(widest, nb_span_of(workload, stage).count);
     nb_sum_upload *upload = nb_alloc(1, sizeof *upload);
     *upload = (nb_sum_upload){
         .session = session,
@@ -97,7 +97,7 @@ nb_sum_upload *nb_sum_upload_start(nb_session *session, nb_node *node, const nb_
         .packed = nb_alloc(nb_gradient_packed_limit(NB_GRADIENT_CHUNK_VALUES), 1),
         .hasher = nb_hasher_new(),
     };
-    int failure = pthread_create(&upload->thread, NULL, send_layers, upload);
+    int failure = pthread_create(&upload->thread, NULL, send_stages, upload);
     NB_ASSERT(!failure);
     return upload;
 }
@@ -166,7 +166,7 @@ nb_outcome nb_sum_upload_finish(nb_sum_upload *upload, Nibble__V1__ContributionT
         upload->hasher = nb_hasher_new();
         upload->packed_bytes = 0;
         upload->idle_seconds = 0;
-        send_layers(upload);
+        send_stages(upload);
         code = conclude(upload, trailer, batches, err);
     }
     free_upload(upload);

@@ -1,4 +1,4 @@
-/* Streams a node's gradient sum on a thread of its own, each layer once backward is past it. */
+/* Streams a node's gradient sum on a thread of its own, each stage once backward is past it. */
 #pragma once
 
 #include "engine/node/node.h"

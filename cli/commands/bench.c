@@ -9,6 +9,7 @@
 #include "cli/view/json_output.h"
 #include "engine/timing/benchmark.h"
 #include "job/starting_point.h"
+#include "model/adapter/from_base.h"
 
 enum { DEFAULT_SECONDS = 10 };
 
@@ -86,13 +87,15 @@ static void print_text(const nb_benchmark_result *result, const nb_benchmark_opt
 
 static bool measure(nb_local_model *model, const nb_options *options, nb_error *err)
 {
-    model->adapter = nb_initial_adapter(&options->job, &model->config, err);
+    model->adapter = nb_initial_adapter(&model->settings, model->source, &model->config, err);
     if (!model->adapter)
         return false;
     /* Speed does not depend on the weights' values, so none are read or downloaded. */
     model->base =
         nb_packed_model_random(&model->config, options->job.quant, options->thread_count, err);
-    if (!model->base)
+    if (!model->base ||
+        !nb_adapter_start_from_base(model->adapter, &model->config, model->base->shards, INT32_MAX,
+                                    options->thread_count, err))
         return false;
     nb_benchmark_options run = plan_run(&options->job);
     nb_benchmark_result result;

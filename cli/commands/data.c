@@ -3,7 +3,7 @@
 #include "cli/commands/commands.h"
 #include "cli/view/data_view.h"
 #include "cli/view/page.h"
-#include "job/examples.h"
+#include "job/new_tokens.h"
 
 static void print_tokens(nb_example example)
 {
@@ -59,10 +59,15 @@ static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
 
 bool nb_run_data(const nb_options *options, nb_error *err)
 {
-    const nb_job_settings *job = &options->job;
+    nb_job_settings settings = options->job;
+    const nb_job_settings *job = &settings;
     nb_model_source *source = nb_model_source_open(job->model, err);
-    if (!source)
+    json_t *added = source ? nb_add_tokens(&settings, source, err) : NULL;
+    if (!added) {
+        nb_model_source_free(source);
         return false;
+    }
+    json_decref(added);
     /* The tokenizer's files are enough. A usable config adds the check of the vocabulary. */
     nb_error ignored;
     nb_model_config config;

@@ -11,7 +11,9 @@
 #include "cli/view/json_output.h"
 #include "engine/node/node.h"
 #include "job/examples.h"
+#include "job/new_tokens.h"
 #include "job/references.h"
+#include "model/adapter/from_base.h"
 #include "model/adapter/peft.h"
 
 typedef struct {
@@ -193,10 +195,7 @@ static nb_dataset *load_data(nb_local_model *model, const nb_options *options, n
 static bool check_reference(const nb_adapter *reference, const char *folder,
                             const nb_local_model *model, bool is_stated, nb_error *err)
 {
-    const nb_lora *own = &model->adapter->lora, *other = &reference->lora;
-    if (own->rank != other->rank || own->alpha != other->alpha ||
-        own->use_rslora != other->use_rslora ||
-        !nb_module_sets_equal(&own->targets, &other->targets))
+    if (!nb_loras_are_alike(&model->adapter->lora, &reference->lora))
         return nb_fail(err,
                        "the reference in %s has another rank, scale or targets than --adapter; "
                        "give the adapter that its job began with as --reference-adapter",
@@ -210,8 +209,10 @@ static bool check_reference(const nb_adapter *reference, const char *folder,
                    folder);
 }
 
-/* The adapter that the job began with. For the base alone, one of zeros. */
-static nb_adapter *open_reference(nb_local_model *model, const nb_options *options, nb_error *err)
+/* The adapter that the job began with. For the base alone it is one of zeros, which must yet start
+ * from that base. */
+static nb_adapter *open_reference(bool *is_base, nb_local_model *model, const nb_options *options,
+                                  nb_error *err)
 {
     if (!model->adapter) {
         nb_fail(err, "the data holds preference pairs, whose rewards compare an adapter with its "
@@ -231,7 +232,8 @@ static nb_adapter *open_reference(nb_local_model *model, const nb_options *optio
     const nb_dpo_settings *dpo = &model->settings.dpo;
     nb_log("evaluating pairs with --dpo-beta %g, --dpo-loss %s and --sft-weight %g", dpo->beta,
            losses[dpo->loss], dpo->sft_weight);
-    if (!folder) {
+    *is_base = !folder;
+    if (*is_base) {
         nb_log(
             "using the base as the reference%s",
             record->settings
@@ -261,9 +263,9 @@ bool nb_run_eval(const nb_options *options, nb_error *err)
     nb_dataset *dataset =
         nb_local_model_open(&model, options, err) ? load_data(&model, options, err) : NULL;
     nb_adapter *reference = NULL;
-    bool ok = dataset != NULL;
+    bool ok = dataset != NULL, is_base = false;
     if (ok && nb_objective_of(dataset) == NB_OBJECTIVE_DPO) {
-        reference = open_reference(&model, options, err);
+        reference = open_reference(&is_base, &model, options, err);
         ok = reference != NULL;
     } else if (ok && options->reference_adapter) {
         ok = nb_fail(err, "--reference-adapter is for the rewards of preference pairs, and none "
@@ -272,6 +274,9 @@ bool nb_run_eval(const nb_options *options, nb_error *err)
         ok = nb_settings_check_objective(&model.settings, NB_OBJECTIVE_SFT, err);
     }
     ok = ok && nb_local_model_pack(&model, options, err) &&
+         (!is_base || nb_adapter_start_from_base(reference, &model.config, model.base->shards,
+                                                 nb_first_added_token(model.trained.added_tokens),
+                                                 options->thread_count, err)) &&
          evaluate(&model, dataset, reference, options, err);
     nb_adapter_free(reference);
     nb_dataset_free(dataset);

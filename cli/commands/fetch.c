@@ -9,7 +9,7 @@
 #include "model/export/card.h"
 #include "rpc/messages/job_description.h"
 
-enum { MAX_METRICS_LINE_BYTES = 1024 };
+enum { MAX_METRICS_LINE_BYTES = 1024, MAX_TOKENIZER_BYTES = 256 << 20 };
 
 /* The server sends no file names: it fills these, and the files are made here. */
 typedef struct {
@@ -20,6 +20,7 @@ typedef struct {
     nb_adapter *adapter;
     size_t adapter_bytes;
     nb_buffer metrics;
+    nb_tokenizer_texts tokenizer;
 } result;
 
 static bool fail_as_malformed(nb_error *err)
@@ -51,8 +52,14 @@ static bool take_bytes(result *r, const Nibble__V1__FetchPart *part, nb_error *e
         r->adapter_bytes += part->adapter.len;
     } else if (part->part_case == NIBBLE__V1__FETCH_PART__PART_METRICS) {
         nb_buffer_append(&r->metrics, part->metrics.data, part->metrics.len);
+    } else if (part->part_case == NIBBLE__V1__FETCH_PART__PART_TOKENIZER) {
+        nb_buffer_append(&r->tokenizer.tokenizer, part->tokenizer.data, part->tokenizer.len);
+    } else if (part->part_case == NIBBLE__V1__FETCH_PART__PART_TOKENIZER_CONFIG) {
+        nb_buffer_append(&r->tokenizer.config, part->tokenizer_config.data,
+                         part->tokenizer_config.len);
     }
-    return r->metrics.size <= (size_t)r->first->header->step * MAX_METRICS_LINE_BYTES ||
+    return (r->metrics.size <= (size_t)r->first->header->step * MAX_METRICS_LINE_BYTES &&
+            r->tokenizer.tokenizer.size + r->tokenizer.config.size <= MAX_TOKENIZER_BYTES) ||
            fail_as_malformed(err);
 }
 
@@ -98,7 +105,8 @@ static bool store(const result *r, const char *folder, nb_error *err)
                     .base = header->model,
                     .commit = *header->model_commit ? header->model_commit : NULL,
                     .summary = header->summary,
-                    .record = r->record.json};
+                    .record = r->record.json,
+                    .tokenizer = r->tokenizer};
     char *metrics_path = nb_format("%s/" NB_METRICS_FILE, folder);
     bool ok = nb_make_directories(folder, err) &&
               nb_write_file(metrics_path, r->metrics.data, r->metrics.size, 0666, err) &&
@@ -189,6 +197,7 @@ bool nb_run_fetch(const nb_options *options, nb_error *err)
               check_nothing_is_lost(&r, options->output, err) && store(&r, options->output, err);
     nb_connection_close(&connection);
     nb_buffer_free(&r.metrics);
+    nb_tokenizer_texts_free(&r.tokenizer);
     nb_training_record_free(&r.record);
     nb_adapter_free(r.adapter);
     nb_message_free(r.first);

@@ -112,8 +112,10 @@ static bool prepare_prompt(encoded_prompt *prompt, const nb_local_model *model,
 {
     nb_chat *chat = nb_chat_new(&model->settings.rows.chat, err);
     prompt->tokenizer = chat ? nb_load_tokenizer_for_chat(model->source, chat, err) : NULL;
-    bool ok = prompt->tokenizer && encode(prompt, chat, &model->trained, options, err) &&
-              check_tokens(&prompt->tokens, model->config.vocab_size, err);
+    bool ok =
+        prompt->tokenizer && encode(prompt, chat, &model->trained, options, err) &&
+        check_tokens(&prompt->tokens,
+                     NB_MAX(model->config.vocab_size, model->settings.rows.grown_vocab_size), err);
     nb_chat_free(chat);
     return ok;
 }

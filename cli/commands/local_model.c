@@ -1,6 +1,7 @@
 #include "cli/commands/local_model.h"
 
 #include "job/starting_point.h"
+#include "model/adapter/from_base.h"
 #include "model/adapter/peft.h"
 
 bool nb_local_model_open(nb_local_model *model, const nb_options *options, nb_error *err)
@@ -16,6 +17,9 @@ bool nb_local_model_open(nb_local_model *model, const nb_options *options, nb_er
         return false;
     if (options->adapter)
         model->adapter = nb_peft_read(options->adapter, &model->config, err);
+    if (model->adapter)
+        model->settings.rows.grown_vocab_size =
+            nb_lora_vocab_size(&model->adapter->lora, &model->config);
     return !options->adapter || model->adapter;
 }
 
@@ -37,7 +41,9 @@ bool nb_local_model_pack(nb_local_model *model, const nb_options *options, nb_er
     const nb_shard_cache *cache = options->cache.folder ? &options->cache : NULL;
     model->base = nb_load_base(model->source, &model->config, model->settings.quant, cache,
                                options->thread_count, NULL, err);
-    return model->base != NULL;
+    return model->base &&
+           (!model->adapter || nb_lora_check_base(&model->adapter->lora, options->adapter,
+                                                  &model->config, model->base->shards, err));
 }
 
 void nb_local_model_close(nb_local_model *model)

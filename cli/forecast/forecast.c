@@ -4,6 +4,8 @@
 
 #include "cli/forecast/config_folder.h"
 #include "engine/memory/layer_window.h"
+#include "job/new_tokens.h"
+#include "job/starting_point.h"
 #include "kernels/cuda_footprint.h"
 #include "rpc/messages/gradient_codec.h"
 
@@ -23,12 +25,11 @@ static void assume_batches(nb_forecast *f, const nb_job_settings *job)
     f->mean_example_tokens = length;
 }
 
-static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_options *options,
-                         nb_error *err)
+static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_job_settings *job,
+                         int thread_count, nb_error *err)
 {
-    const nb_job_settings *job = &options->job;
-    nb_dataset *dataset = nb_load_examples(source, &f->workload.config, job->data, &job->rows,
-                                           options->thread_count, err);
+    nb_dataset *dataset =
+        nb_load_examples(source, &f->workload.config, job->data, &job->rows, thread_count, err);
     if (!dataset)
         return false;
     nb_batcher_options packing = job->batches;
@@ -51,19 +52,22 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_optio
 static bool read_job(nb_forecast *f, nb_model_source *source, const nb_options *options,
                      nb_error *err)
 {
-    const nb_job_settings *job = &options->job;
+    nb_job_settings settings = options->job;
+    const nb_job_settings *job = &settings;
     nb_workload *w = &f->workload;
     w->purpose = NB_TRAIN;
-    w->lora = (nb_lora){.rank = job->lora_rank, .dropout = job->lora_dropout};
-    if (!nb_model_source_config(source, &w->config, NULL, err) ||
-        !nb_lora_set_targets(&w->lora, &w->config, job->target_modules, err) ||
-        !nb_lora_check_dropout(&w->lora, err))
+    json_t *added = nb_model_source_config(source, &w->config, NULL, err)
+                        ? nb_add_tokens(&settings, source, err)
+                        : NULL;
+    bool ok = added && nb_lora_of_settings(&w->lora, job, source, &w->config, err);
+    json_decref(added);
+    if (!ok)
         return false;
     w->parameters = nb_parameters_new(&w->lora, &w->config);
     for (int32_t i = 0; i < nb_shard_count(&w->config); i++)
         w->base_bytes.of_shard[i] = nb_expected_shard_bytes(&w->config, job->quant, i);
     assume_batches(f, job);
-    return job->data.count == 0 || read_batches(f, source, options, err);
+    return job->data.count == 0 || read_batches(f, source, job, options->thread_count, err);
 }
 
 /* -- One placement -- */

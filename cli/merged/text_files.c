@@ -7,19 +7,12 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/merged/template_defaults.h"
+#include "job/saved_tokenizer.h"
 #include "model/export/chat_templates.h"
 #include "model/export/companions.h"
-#include "text/tokenizer/token_files.h"
 
 #define GENERATION_FILE "generation_config.json"
 #define END_TOKENS_KEY "eos_token_id"
-#define GENERIC_CLASS "PreTrainedTokenizerFast"
-#define QWEN2_PATTERN                                                                 \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}" \
-    "\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define QWEN3_5_PATTERN                                                                       \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}" \
-    "\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 /* -- Rendering -- */
 
@@ -64,85 +57,6 @@ static bool set_templates(const nb_merged_text *m, const char *folder, nb_error 
                      nb_chat_templates_write(folder, wanted, err));
     json_decref(present);
     json_decref(wanted);
-    return ok;
-}
-
-/* -- Tokenizing -- */
-
-static bool has_text(const json_t *object, const char *key, const char *expected)
-{
-    const char *text = nb_json_text(object, key);
-    return text && strcmp(text, expected) == 0;
-}
-
-static bool splits_by(const json_t *tokenizer, const char *pattern)
-{
-    const json_t *steps = nb_json_get(nb_json_get(tokenizer, "pre_tokenizer"), "pretokenizers");
-    return has_text(nb_json_get(tokenizer, "normalizer"), "type", "NFC") &&
-           json_array_size(steps) == 2 &&
-           has_text(nb_json_get(json_array_get(steps, 0), "pattern"), "Regex", pattern);
-}
-
-/* transformers 5 gives these models Qwen's pipeline, whatever their tokenizer's class. Gives its
- * pattern, or NULL for another model. */
-static const char *forced_pattern(const json_t *config_json)
-{
-    static const struct {
-        const char *model_type, *pattern;
-    } forced[] = {{"qwen2", QWEN2_PATTERN},
-                  {"qwen3_5", QWEN3_5_PATTERN},
-                  {"qwen3_5_moe", QWEN3_5_PATTERN},
-                  {"qwen3_5_moe_text", QWEN3_5_PATTERN}};
-    for (size_t i = 0; i < NB_COUNT(forced); i++)
-        if (has_text(config_json, "model_type", forced[i].model_type))
-            return forced[i].pattern;
-    return NULL;
-}
-
-/* Leaves tokenizer.json with the pattern that training used, and has transformers keep to it. An
- * auto_map stops it from forcing a pipeline, and it does not follow that map. */
-static bool keep_pattern(json_t *settings, const char *folder, const char *forced, nb_error *err)
-{
-    nb_token_files files;
-    bool ok = nb_token_files_read(&files, folder, err);
-    if (ok && (forced || files.word_pattern)) {
-        json_t *tokenizer = nb_read_settings_file(folder, NB_TOKENIZER_FILE, err);
-        ok = tokenizer && (!nb_token_files_restore_pattern(&files, tokenizer) ||
-                           nb_write_settings_file(folder, NB_TOKENIZER_FILE, tokenizer, err));
-        if (ok && forced && !splits_by(tokenizer, forced))
-            json_object_set_new(
-                settings, "auto_map",
-                json_pack("{s[ns]}", "AutoTokenizer", "transformers." GENERIC_CLASS));
-        json_decref(tokenizer);
-    }
-    nb_token_files_free(&files);
-    return ok;
-}
-
-/* A model's own class builds its own pipeline. The generic one follows tokenizer.json, as we do. */
-static bool set_tokenizer_class(const char *folder, const json_t *config_json, nb_error *err)
-{
-    json_t *settings = nb_read_settings_file(folder, NB_TOKENIZER_CONFIG_FILE, err);
-    if (!settings)
-        return false;
-    json_t *before = json_copy(settings);
-    json_object_del(settings, "auto_map");
-    /* Gemma's class pads on the left, as a batch of prompts needs, without the file saying so. */
-    if (!nb_json_get(settings, "padding_side") &&
-        (has_text(settings, "tokenizer_class", "GemmaTokenizer") ||
-         has_text(settings, "tokenizer_class", "GemmaTokenizerFast")))
-        json_object_set_new(settings, "padding_side", json_string("left"));
-    if (!has_text(settings, "tokenizer_class", GENERIC_CLASS)) {
-        json_object_set_new(settings, "tokenizer_class", json_string(GENERIC_CLASS));
-        /* In transformers 4 it would also give token_type_ids, which `generate` refuses. */
-        json_object_set_new(settings, "model_input_names",
-                            json_pack("[ss]", "input_ids", "attention_mask"));
-    }
-    bool ok = keep_pattern(settings, folder, forced_pattern(config_json), err) &&
-              (json_equal(settings, before) ||
-               nb_write_settings_file(folder, NB_TOKENIZER_CONFIG_FILE, settings, err));
-    json_decref(before);
-    json_decref(settings);
     return ok;
 }
 
@@ -220,10 +134,11 @@ static bool set_end_tokens(const nb_merged_text *m, const char *folder, json_t *
 bool nb_amend_merged_text(void *merged_text, const char *folder, json_t *config_json, nb_error *err)
 {
     const nb_merged_text *m = merged_text;
+    const nb_list added = m->settings->add_tokens;
     /* Other trainers tokenize with the model's own class, as did whoever made rows of ids. */
     bool was_ours = m->record->json && !(m->record->data && strcmp(m->record->data, "tokens") == 0);
     return set_templates(m, folder, err) &&
-           (!was_ours || !nb_has_tokenizer(folder) ||
-            set_tokenizer_class(folder, config_json, err)) &&
+           (!(was_ours || added.count > 0) || !nb_has_tokenizer(folder) ||
+            nb_rewrite_tokenizer(folder, added, config_json, err)) &&
            set_end_tokens(m, folder, config_json, err);
 }

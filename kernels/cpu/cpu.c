@@ -51,14 +51,12 @@ static double measure_peak_flops(nb_device *device)
 static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_limits *limits)
 {
     const nb_routines *routines = device->routines;
-    const nb_scratch_need needs[] = {nb_product_need(routines),
-                                     nb_rowwise_need(routines, limits),
-                                     nb_linear_need(routines, limits),
-                                     nb_attention_need(routines, limits),
-                                     nb_head_loss_need(routines, limits),
-                                     nb_delta_need(routines, limits),
-                                     nb_router_need(limits),
-                                     nb_experts_need(routines, limits)};
+    const nb_scratch_need needs[] = {
+        nb_product_need(routines),           nb_rowwise_need(routines, limits),
+        nb_linear_need(routines, limits),    nb_multiply_need(routines, limits),
+        nb_attention_need(routines, limits), nb_head_loss_need(routines, limits),
+        nb_delta_need(routines, limits),     nb_router_need(limits),
+        nb_experts_need(routines, limits)};
     nb_scratch_need most = {0};
     for (size_t i = 0; i < NB_COUNT(needs); i++) {
         most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));
@@ -98,7 +96,10 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .route_backward = nb_cpu_route_backward, .experts = nb_cpu_experts,                      \
         .experts_backward = nb_cpu_experts_backward, .add_gated = nb_cpu_add_gated,              \
         .add_gated_backward = nb_cpu_add_gated_backward,                                         \
-        .delta_rule_backward = nb_cpu_delta_rule_backward
+        .delta_rule_backward = nb_cpu_delta_rule_backward, .add_to_rows = nb_cpu_add_to_rows,    \
+        .multiply = nb_cpu_multiply, .drop = nb_cpu_drop, .dora_scales = nb_cpu_dora_scales,     \
+        .dora = nb_cpu_dora, .dora_backward = nb_cpu_dora_backward,                              \
+        .cross_entropy = nb_cpu_cross_entropy
 
 static const nb_kernels tables[NB_ISA_COUNT][2] = {
     [NB_ISA_PORTABLE] = {{CPU_KERNELS(NB_F32, open_portable)},

@@ -77,6 +77,13 @@ static void absorb_row(const void *context, int64_t row, int thread)
         nb_store_row(job->routines, nb_narrowed_view(job->routines, job->logits), row, logits);
 }
 
+/* Minus the gradient of the label's logit, times the sum of all e. */
+static float label_share(row_state state, float cap)
+{
+    float tangent = cap > 0 ? state.label_logit / cap : 0;
+    return state.others * (1 - tangent * tangent);
+}
+
 static void finish_row(const void *context, int64_t row, int thread)
 {
     (void)thread;
@@ -89,15 +96,14 @@ static void finish_row(const void *context, int64_t row, int thread)
         return;
 
     float factor = (float)(job->scale / sum), *dx = nb_row(job->sums, row);
-    float tangent = job->cap > 0 ? state.label_logit / job->cap : 0;
-    float label_share = state.others * (1 - tangent * tangent);
+    float share = label_share(state, job->cap);
     float *word = nb_row(job->logits, row); /* free by now */
     for (int64_t first = 0; first < job->dx.cols; first += SLAB_WORDS) {
         int64_t count = NB_MIN(job->dx.cols - first, SLAB_WORDS);
         job->routines->decode(word, job->head, nb_index_at(job->labels, row) * job->dx.cols + first,
                               count);
         for (int64_t i = 0; i < count; i++)
-            dx[first + i] = factor * (dx[first + i] - label_share * word[i]);
+            dx[first + i] = factor * (dx[first + i] - share * word[i]);
     }
     nb_store_row(job->routines, job->dx, row, dx);
 }
@@ -150,4 +156,48 @@ void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
         absorb_slab(s, &job, x);
     }
     nb_for_each_row(s, x.rows, x.cols, finish_row, &job);
+}
+
+/* -- From logits that are all there -- */
+
+typedef struct {
+    const nb_routines *routines;
+    nb_tensor losses, d_logits, logits, labels, weights;
+    int64_t vocab_size;
+    float scale, cap;
+} entropy_job;
+
+static void take_row(const void *context, int64_t row, int thread)
+{
+    (void)thread;
+    const entropy_job *job = context;
+    const nb_routines *routines = job->routines;
+    float *logits = nb_row(job->logits, row);
+    int64_t count = job->vocab_size, label = nb_index_at(job->labels, row);
+    if (job->cap > 0)
+        routines->soft_cap(logits, job->cap, count);
+    row_state state = {.max = routines->max(logits, -FLT_MAX, count), .label_logit = logits[label]};
+    logits[label] = -INFINITY;
+    state.others = job->cap > 0 ? routines->exponentiate_capped(logits, state.max, job->cap, count)
+                                : routines->exponentiate(logits, state.max, count);
+    double label_shifted = (double)state.label_logit - state.max;
+    double sum = state.others + exp(label_shifted);
+    nb_row(job->losses, 0)[row] = (float)(log(sum) - label_shifted);
+    if (!job->d_logits.data)
+        return;
+
+    double weight = job->weights.data ? nb_row(job->weights, 0)[row] : 1;
+    logits[label] = -label_share(state, job->cap);
+    routines->scale(logits, logits, (float)(job->scale * weight / sum), count);
+    memset(logits + count, 0, (size_t)(job->logits.cols - count) * sizeof *logits);
+    nb_store_row(routines, job->d_logits, row, logits);
+}
+
+void nb_cpu_cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
+                          int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
+                          float cap)
+{
+    const entropy_job job = {nb_routines_of(s), losses,     d_logits, logits, labels,
+                             weights,           vocab_size, scale,    cap};
+    nb_for_each_row(s, logits.rows, logits.cols, take_row, &job);
 }

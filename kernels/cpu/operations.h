@@ -31,6 +31,20 @@ void nb_cpu_linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tenso
 void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
                             const nb_linear *linear, const nb_dropout *dropout);
 
+/* multiply.c */
+nb_scratch_need nb_multiply_need(const nb_routines *routines, const nb_kernel_limits *limits);
+void nb_cpu_multiply(nb_stream *s, nb_tensor y, bool adds, nb_operand a, nb_operand b);
+
+/* pieces.c */
+void nb_cpu_add_to_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void nb_cpu_drop(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                 const nb_dropout *dropout, uint32_t site, bool the_rest);
+void nb_cpu_dora_scales(nb_stream *s, const nb_linear_part *part, nb_tensor products, float factor);
+void nb_cpu_dora(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor residual,
+                 const nb_linear_part *part, bool has_rest);
+void nb_cpu_dora_backward(nb_stream *s, nb_tensor dz, nb_tensor d_rest, nb_tensor dy, nb_tensor z,
+                          const nb_dora *dora);
+
 /* attention.c */
 nb_scratch_need nb_attention_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
@@ -43,3 +57,6 @@ void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tens
 nb_scratch_need nb_head_loss_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
                       const nb_weight *head, nb_tensor labels, float scale, float cap);
+void nb_cpu_cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
+                          int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
+                          float cap);

@@ -33,7 +33,8 @@ struct row_arguments {
 nb_scratch_need nb_rowwise_need(const nb_routines *routines, const nb_kernel_limits *limits)
 {
     int64_t heads = (int64_t)(limits->head_count + limits->kv_head_count) * limits->head_size;
-    int64_t widest = NB_MAX(NB_MAX(limits->hidden_size, limits->feature_count), heads);
+    int64_t widest =
+        NB_MAX(NB_MAX(limits->hidden_size, limits->feature_count), NB_MAX(heads, limits->rank));
     /* In bf16, a row of each tensor. In fp32, only a row of heads that change places. */
     return (nb_scratch_need){
         .per_thread = routines->dtype == NB_F32 ? 2 * heads : 4 * nb_scratch_stride(widest),

@@ -111,6 +111,13 @@ nb_tensor nb_cuda_take_dropped(nb_cuda_arena *arena, int64_t token_count, int64_
     return nb_cuda_take(arena, NB_BF16, NB_MIN(token_count, DROPOUT_CHUNK_TOKENS), input_count);
 }
 
+nb_tensor nb_cuda_take_aligned(nb_cuda_arena *arena, nb_dtype dtype, int64_t rows, int64_t cols)
+{
+    nb_tensor t = nb_cuda_take(arena, dtype, rows, in_whole_vectors(cols));
+    t.cols = cols;
+    return t;
+}
+
 nb_cuda_loss_scratch nb_cuda_take_loss_scratch(nb_cuda_arena *arena, int64_t rows,
                                                int64_t vocab_size, int64_t hidden_size)
 {
@@ -155,6 +162,16 @@ static size_t linear_bytes(const nb_kernel_limits *limits, bool multiplies_in_fp
     return arena.used_bytes;
 }
 
+/* A product has a B or its gradient, never both. */
+static size_t multiply_bytes(const nb_kernel_limits *limits)
+{
+    nb_cuda_arena arena = counter;
+    if (limits->rank % NB_CUDA_VECTOR_VALUES != 0)
+        nb_cuda_take_aligned(&arena, NB_F32, NB_MAX(limits->vocab_size, limits->feature_count),
+                             limits->rank);
+    return arena.used_bytes;
+}
+
 static size_t attention_bytes(const nb_kernel_limits *limits)
 {
     int64_t rows = limits->token_count * limits->head_count;
@@ -178,7 +195,7 @@ static size_t attention_bytes(const nb_kernel_limits *limits)
 /* The loss takes the slabs' rooms too, so with a large vocabulary they cost nothing. */
 static size_t stream_bytes(const nb_kernel_limits *limits, bool multiplies_in_fp8)
 {
-    size_t linear = linear_bytes(limits, multiplies_in_fp8);
+    size_t linear = NB_MAX(linear_bytes(limits, multiplies_in_fp8), multiply_bytes(limits));
     size_t attention = attention_bytes(limits), delta = nb_cuda_delta_bytes(limits);
     size_t experts = nb_cuda_experts_bytes(limits);
     size_t layer = NB_MAX(NB_MAX(linear, experts), NB_MAX(attention, delta)) +

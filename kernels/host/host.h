@@ -52,6 +52,7 @@ void nb_host_zero(nb_stream *s, nb_tensor t);
 void nb_host_copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void nb_host_gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 void nb_host_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void nb_host_swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols);
 
 /* The entries above, for a table's initializer, but for the copy, which converts no type. */
 #define NB_HOST_KERNELS                                                                           \
@@ -64,7 +65,7 @@ void nb_host_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows
     .connect = nb_host_connect, .copy_stream_open = nb_host_copy_stream_open,                     \
     .event_open = nb_host_event_open, .event_close = nb_host_event_close,                         \
     .record = nb_host_event_pass, .wait = nb_host_event_pass, .wait_on_host = nb_host_event_pass, \
-    .has_passed = nb_host_has_passed, .fetch = nb_host_fetch
+    .has_passed = nb_host_has_passed, .fetch = nb_host_fetch, .swap_cols = nb_host_swap_cols
 
 /* A row of an fp32 tensor. */
 static inline float *nb_row(nb_tensor t, int64_t row)

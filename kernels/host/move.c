@@ -64,3 +64,19 @@ void nb_host_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows
 {
     move(s, (move_job){.to = y, .to_rows = rows, .from = x, .row_count = x.rows});
 }
+
+void nb_host_swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols)
+{
+    (void)s;
+    size_t value_bytes = nb_dtype_size(y.dtype);
+    for (int64_t row = 0; row < y.rows; row++) {
+        for (int64_t i = 0; i < y.cols; i++) {
+            void *of_y = nb_tensor_at(y, row, i),
+                 *of_x = nb_tensor_at(x, row, nb_index_at(cols, i));
+            float held;
+            memcpy(&held, of_y, value_bytes);
+            memcpy(of_y, of_x, value_bytes);
+            memcpy(of_x, &held, value_bytes);
+        }
+    }
+}

@@ -160,6 +160,10 @@ static void linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tenso
 static void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x, nb_tensor u,
                             const nb_linear *l, const nb_dropout *dropout)
 {
+    if (!l->prepared) {
+        inner->linear_backward(s, dx, dy, x, u, l, dropout);
+        return;
+    }
     uint16_t *zeros = nb_alloc(prepared_bytes(nb_sizes_of_linear(l)), 1);
     nb_linear base = base_of(l), rest = with_weights(*l, zeros);
     inner->linear_backward(s, dx, dy, x, u, &rest, dropout);

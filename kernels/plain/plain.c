@@ -7,6 +7,7 @@
 #include "kernels/dropout.h"
 #include "kernels/host/host.h"
 #include "kernels/plain/delta.h"
+#include "kernels/plain/dora.h"
 #include "kernels/plain/experts.h"
 #include "kernels/plain/scalars.h"
 #include "tensor/fixed_point.h"
@@ -58,6 +59,13 @@ static void add(nb_stream *s, nb_tensor y, nb_tensor x)
     (void)s;
     for (int64_t t = 0; t < y.rows; t++)
         add_scaled(nb_row(y, t), 1, nb_row(x, t), y.cols);
+}
+
+static void add_to_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows)
+{
+    (void)s;
+    for (int64_t i = 0; i < x.rows; i++)
+        add_scaled(nb_row(y, nb_index_at(rows, i)), 1, nb_row(x, i), y.cols);
 }
 
 /* The column to which unzip_heads takes column i. */
@@ -141,12 +149,12 @@ static void rms_norm_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tenso
 /* -- Linear -- */
 
 /* What dropout multiplies x[t, i] by. */
-static double mask(const nb_dropout *dropout, const nb_linear_part *part, int64_t t, int64_t i)
+static double mask(const nb_dropout *dropout, uint32_t site, int64_t t, int64_t i)
 {
     if (dropout->probability == 0)
         return 1;
     const int64_t *token_keys = dropout->token_keys.data;
-    bool kept = nb_dropout_keeps(nb_dropout_row_key(token_keys[t], part->dropout_site), (uint32_t)i,
+    bool kept = nb_dropout_keeps(nb_dropout_row_key(token_keys[t], site), (uint32_t)i,
                                  nb_dropout_threshold(dropout->probability));
     return kept / (1 - (double)dropout->probability);
 }
@@ -178,7 +186,8 @@ static void linear(nb_stream *s, nb_tensor y, nb_tensor u, nb_tensor x, nb_tenso
             for (int64_t j = 0; part_u && j < rank_of(part); j++) {
                 double sum = 0;
                 for (int64_t i = 0; i < x.cols; i++)
-                    sum += mask(dropout, part, t, i) * at(x, t, i) * at(part->a, j, i);
+                    sum +=
+                        mask(dropout, part->dropout_site, t, i) * at(x, t, i) * at(part->a, j, i);
                 part_u[j] = (float)sum;
             }
             for (int64_t o = 0; o < part->weight.rows; o++, col++)
@@ -217,7 +226,7 @@ static void lora_gradients(const nb_linear_part *part, float scale, nb_tensor dy
         for (int64_t i = 0; i < x.cols; i++) {
             double sum = 0;
             for (int64_t t = 0; t < x.rows; t++)
-                sum += du[t * r + j] * mask(dropout, part, t, i) * at(x, t, i);
+                sum += du[t * r + j] * mask(dropout, part->dropout_site, t, i) * at(x, t, i);
             nb_row(part->a_gradient, j)[i] = (float)sum;
         }
     }
@@ -234,7 +243,7 @@ static void add_input_gradient(nb_tensor dx, nb_tensor dy, const double *du,
             for (int64_t o = 0; o < dy.cols; o++)
                 sum += at(dy, t, o) * weight_at(&part->weight, o, i);
             for (int64_t j = 0; j < r; j++)
-                sum += mask(dropout, part, t, i) * du[t * r + j] * at(part->a, j, i);
+                sum += mask(dropout, part->dropout_site, t, i) * du[t * r + j] * at(part->a, j, i);
             nb_row(dx, t)[i] = (float)sum;
         }
     }
@@ -258,6 +267,38 @@ static void linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor 
         }
         if (dx.data)
             add_input_gradient(dx, part_dy, du, part, dropout);
+    }
+}
+
+static double operand_at(nb_operand f, int64_t i, int64_t j)
+{
+    return f.is_transposed ? at(f.stored, j, i) : at(f.stored, i, j);
+}
+
+static void multiply(nb_stream *s, nb_tensor y, bool adds, nb_operand a, nb_operand b)
+{
+    (void)s;
+    int64_t depth = a.is_transposed ? a.stored.rows : a.stored.cols;
+    for (int64_t i = 0; i < y.rows; i++) {
+        for (int64_t j = 0; j < y.cols; j++) {
+            double sum = adds ? at(y, i, j) : 0;
+            for (int64_t k = 0; k < depth; k++)
+                sum += operand_at(a, i, k) * operand_at(b, k, j);
+            nb_row(y, i)[j] = (float)sum;
+        }
+    }
+}
+
+static void drop(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,
+                 const nb_dropout *dropout, uint32_t site, bool the_rest)
+{
+    (void)s;
+    for (int64_t t = 0; t < x.rows; t++) {
+        for (int64_t i = 0; i < x.cols; i++) {
+            double share = the_rest ? 1 - mask(dropout, site, t, i) : mask(dropout, site, t, i);
+            nb_row(y, t)[i] =
+                (float)((residual.data ? at(residual, t, i) : 0) + share * at(x, t, i));
+        }
     }
 }
 
@@ -429,31 +470,50 @@ static void glu_backward(nb_stream *s, nb_tensor d_gate, nb_tensor d_up, nb_tens
     }
 }
 
+/* Returns one token's loss, and turns its logits into their gradient times `scale`. */
+static double loss_of(double *logits, int64_t count, int64_t label, double scale, float cap)
+{
+    for (int64_t n = 0; cap > 0 && n < count; n++)
+        logits[n] = cap * tanh(logits[n] / cap);
+    double log_sum = log_sum_exp(logits, count), loss = log_sum - logits[label];
+    for (int64_t n = 0; n < count; n++) {
+        double slope = cap > 0 ? 1 - (logits[n] / cap) * (logits[n] / cap) : 1;
+        logits[n] = scale * slope * (exp(logits[n] - log_sum) - (n == label));
+    }
+    return loss;
+}
+
 static void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
                       const nb_weight *head, nb_tensor labels, float scale, float cap)
 {
     const nb_linear_part part = {.weight = *head};
-    double *logits = s->scratch;
+    double *logits = s->scratch, *d_logits = logits;
     for (int64_t t = 0; t < x.rows; t++) {
-        int64_t label = nb_index_at(labels, t);
-        for (int64_t n = 0; n < head->rows; n++) {
-            double logit = part_output(&part, 0, nb_row(x, t), NULL, n);
-            logits[n] = cap > 0 ? cap * tanh(logit / cap) : logit;
-        }
-        double log_sum = log_sum_exp(logits, head->rows);
-        nb_row(losses, 0)[t] = (float)(log_sum - logits[label]);
-
-        double *d_logits = logits;
-        for (int64_t n = 0; n < head->rows; n++) {
-            double slope = cap > 0 ? 1 - (logits[n] / cap) * (logits[n] / cap) : 1;
-            d_logits[n] = scale * slope * (exp(logits[n] - log_sum) - (n == label));
-        }
+        for (int64_t n = 0; n < head->rows; n++)
+            logits[n] = part_output(&part, 0, nb_row(x, t), NULL, n);
+        nb_row(losses, 0)[t] =
+            (float)loss_of(logits, head->rows, nb_index_at(labels, t), scale, cap);
         for (int64_t i = 0; dx.data && i < x.cols; i++) {
             double sum = 0;
             for (int64_t n = 0; n < head->rows; n++)
                 sum += d_logits[n] * weight_at(head, n, i);
             nb_row(dx, t)[i] = (float)sum;
         }
+    }
+}
+
+static void cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
+                          int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
+                          float cap)
+{
+    double *row = s->scratch;
+    for (int64_t t = 0; t < logits.rows; t++) {
+        for (int64_t n = 0; n < vocab_size; n++)
+            row[n] = at(logits, t, n);
+        double weight = scale * (weights.data ? at(weights, 0, t) : 1);
+        nb_row(losses, 0)[t] = (float)loss_of(row, vocab_size, nb_index_at(labels, t), weight, cap);
+        for (int64_t n = 0; d_logits.data && n < d_logits.cols; n++)
+            nb_row(d_logits, t)[n] = n < vocab_size ? (float)row[n] : 0;
     }
 }
 
@@ -524,12 +584,18 @@ const nb_kernels *nb_plain_kernels(void)
         .scale = scale_all,
         .scale_rows = scale_rows,
         .add = add,
+        .add_to_rows = add_to_rows,
         .unzip_heads = unzip_heads,
         .zip_heads = zip_heads,
         .rms_norm = rms_norm,
         .rms_norm_backward = rms_norm_backward,
         .linear = linear,
         .linear_backward = linear_backward,
+        .multiply = multiply,
+        .drop = drop,
+        .dora_scales = nb_plain_dora_scales,
+        .dora = nb_plain_dora,
+        .dora_backward = nb_plain_dora_backward,
         .rope = rope,
         .rope_backward = rope_backward,
         .attention = attention,
@@ -547,6 +613,7 @@ const nb_kernels *nb_plain_kernels(void)
         .add_gated = nb_plain_add_gated,
         .add_gated_backward = nb_plain_add_gated_backward,
         .head_loss = head_loss,
+        .cross_entropy = cross_entropy,
         .accumulate = accumulate,
     };
     return &table;

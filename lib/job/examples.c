@@ -16,7 +16,8 @@ nb_tokenizer *nb_load_tokenizer(nb_model_source *source, nb_error *err)
 {
     if (!nb_model_source_fetch_tokenizer(source, err))
         return NULL;
-    return nb_tokenizer_load(nb_model_source_tokenizer_folder(source), err);
+    return nb_tokenizer_load_with(nb_model_source_tokenizer_folder(source),
+                                  nb_model_source_added_tokens(source), err);
 }
 
 nb_tokenizer *nb_load_tokenizer_for_chat(nb_model_source *source, nb_chat *chat, nb_error *err)
@@ -76,7 +77,7 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
         .paths = paths,
         .tokenizer = provide_tokenizer,
         .tokenizer_context = &lazy,
-        .vocab_size = config ? config->vocab_size : 0,
+        .vocab_size = config ? NB_MAX(config->vocab_size, settings->grown_vocab_size) : 0,
         .max_length = settings->max_length,
         .columns = settings->columns,
         .skip_bad_rows = settings->skip_bad_rows,

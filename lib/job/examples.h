@@ -13,9 +13,10 @@ typedef struct {
     bool train_on_is_inherited; /* as in nb_labeller */
     nb_objective objective;     /* as the user asks for it */
     nb_chat_settings chat;
+    int32_t grown_vocab_size; /* bounds the ids where new tokens take it beyond the config's */
 } nb_data_settings;
 
-/* Fetches the tokenizer's files if need be, and reads them. */
+/* Fetches the tokenizer's files if need be, and reads them, with any tokens that the job adds. */
 nb_tokenizer *nb_load_tokenizer(nb_model_source *source, nb_error *err);
 
 /* The same, and binds `chat` to it and to the model's templates. */

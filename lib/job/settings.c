@@ -34,6 +34,8 @@ bool nb_settings_complete(nb_job_settings *settings, const bool *is_stated, nb_e
     }
     settings->is_quant_stated = is_stated[nb_setting_find("quant") - nb_setting_table];
     settings->is_rate_stated = is_stated[nb_setting_find("learning-rate") - nb_setting_table];
+    settings->is_dora_stated = is_stated[nb_setting_find("dora") - nb_setting_table];
+    settings->are_tokens_stated = settings->add_tokens.count + settings->train_tokens.count > 0;
     settings->batches.shuffle = !settings->no_shuffle;
 
     double warmup = settings->schedule.warmup;
@@ -101,6 +103,7 @@ static json_t *list_settings(const nb_job_settings *settings, nb_objective objec
     in_effect.epochs = settings->max_steps ? 0 : settings->epochs;
     in_effect.lora_rank = lora->rank;
     in_effect.lora_alpha = lora->alpha;
+    in_effect.use_dora = lora->use_dora;
     char *targets = nb_lora_target_names(lora, config);
     in_effect.target_modules = NB_LIST(targets);
 
@@ -151,6 +154,8 @@ json_t *nb_settings_for_record(const nb_job_settings *settings, nb_objective obj
     json_t *object = list_settings(settings, objective, lora, config, is_recorded);
     if (objective == NB_OBJECTIVE_SFT && settings->rows.objective == NB_OBJECTIVE_AUTO)
         json_object_del(object, "--objective");
+    if (!lora->use_dora)
+        json_object_del(object, "--dora");
     if (nb_is_quantized(config->stored.linear_format))
         json_object_del(object, "--quant");
     return object;

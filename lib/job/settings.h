@@ -33,13 +33,16 @@ typedef struct {
     bool extend;
     nb_list skip_lines; /* each FILE:LINE */
 
-    /* An init_adapter brings its own rank, alpha and targets. With one, those three are 0 or empty
-     * unless the user stated them, and then they must agree with it. */
+    /* An init_adapter brings its own rank, alpha, targets, kind and tokens. With one, those are 0
+     * or empty unless the user stated them, and then they must agree with it. */
     const char *init_adapter;
     int32_t lora_rank;
     double lora_alpha;
     double lora_dropout;
     nb_list target_modules;
+    bool use_dora, is_dora_stated;
+    nb_list add_tokens, train_tokens;
+    bool are_tokens_stated; /* and not just taken over from an adapter */
 
     nb_eval_settings eval;
     nb_dpo_settings dpo;

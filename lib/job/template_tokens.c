@@ -13,19 +13,20 @@ static bool mentions(nb_list variables, const char *name)
     return false;
 }
 
-json_t *nb_template_tokens(const char *folder, const nb_model_config *config, const char *template,
+json_t *nb_template_tokens(const char *folder, nb_list more, const char *template,
                            nb_list variables, nb_error *err)
 {
     json_t *named = json_object(), *tokens = NULL, *text;
-    nb_tokenizer *tokenizer =
-        nb_variables_add_special_tokens(named, folder, err) ? nb_tokenizer_load(folder, err) : NULL;
+    nb_tokenizer *tokenizer = nb_variables_add_special_tokens(named, folder, err)
+                                  ? nb_tokenizer_load_with(folder, more, err)
+                                  : NULL;
     if (tokenizer) {
         tokens = json_object();
         const char *name;
         json_object_foreach (named, name, text)
             if (strstr(template, name) && !mentions(variables, name))
                 json_object_set(tokens, name, text);
-        for (int32_t id = 0; id < config->vocab_size; id++) {
+        for (int32_t id = 0; id < nb_tokenizer_id_count(tokenizer); id++) {
             const char *added = nb_tokenizer_added_text(tokenizer, id);
             if (added && !nb_tokenizer_is_blank(tokenizer, id) && strstr(template, added))
                 json_object_set_new(tokens, added, json_integer(id));
@@ -36,12 +37,12 @@ json_t *nb_template_tokens(const char *folder, const nb_model_config *config, co
     return tokens;
 }
 
-bool nb_check_template_tokens(json_t *expected, const char *folder, const nb_model_config *config,
+bool nb_check_template_tokens(json_t *expected, const char *folder, nb_list more,
                               const char *template, nb_error *err)
 {
     if (json_object_size(expected) == 0)
         return true;
-    json_t *found = nb_template_tokens(folder, config, template, (nb_list){0}, err), *value;
+    json_t *found = nb_template_tokens(folder, more, template, (nb_list){0}, err), *value;
     bool ok = found != NULL;
     const char *name;
     json_object_foreach (expected, name, value)

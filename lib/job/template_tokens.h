@@ -4,14 +4,13 @@
 
 #include "base/json.h"
 #include "base/list.h"
-#include "model/config/config.h"
 
 /* An object, which the caller releases. It has the id of each added token that the template writes,
  * and the text of each variable like eos_token that it reads and `variables` leaves
- * alone. */
-json_t *nb_template_tokens(const char *folder, const nb_model_config *config, const char *template,
+ * alone. The tokenizer is the folder's, with `more` tokens. */
+json_t *nb_template_tokens(const char *folder, nb_list more, const char *template,
                            nb_list variables, nb_error *err);
 
 /* Refuses a model's folder whose tokenizer does not give the `expected` ones. */
-bool nb_check_template_tokens(json_t *expected, const char *folder, const nb_model_config *config,
+bool nb_check_template_tokens(json_t *expected, const char *folder, nb_list more,
                               const char *template, nb_error *err);

@@ -7,6 +7,8 @@
 #include "base/choice.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/wording.h"
+#include "job/new_tokens.h"
 #include "job/template_tokens.h"
 #include "model/adapter/peft.h"
 #include "model/export/chat_templates.h"
@@ -220,7 +222,7 @@ static bool take_recorded_template(nb_trained *t, nb_chat_settings *chat, nb_mod
 }
 
 /* Other trainers save their tokenizer beside the adapter. A job that starts from it takes only the
- * template, which its own record can hold. */
+ * template and any new tokens, which its own record can hold. */
 static bool take_saved_tokenizer(nb_trained *t, nb_job_settings *settings, nb_model_source *source,
                                  const char *adapter, nb_error *err)
 {
@@ -249,22 +251,57 @@ static bool take_saved_tokenizer(nb_trained *t, nb_job_settings *settings, nb_mo
     return ok;
 }
 
+/* Those that the adapter's job added, unless the user names any. */
+static bool take_tokens(nb_trained *t, nb_job_settings *settings, nb_model_source *source,
+                        const char *adapter, nb_error *err)
+{
+    const char *text;
+    json_t *id;
+    json_object_foreach (t->record.added_tokens, text, id)
+        nb_list_add(&t->token_texts, text, strlen(text));
+    bool has_own = !t->record.json && settings->init_adapter && nb_has_tokenizer(adapter) &&
+                   nb_json_get(t->peft_config, "trainable_token_indices");
+    if (has_own && !nb_list_tokens_beyond(&t->token_texts, adapter, source, err))
+        return false;
+    bool is_stated = settings->add_tokens.count > 0;
+    if (!is_stated && t->token_texts.count > 0) {
+        nb_log("using the %zu token%s that the adapter adds", t->token_texts.count,
+               nb_plural((long)t->token_texts.count));
+        settings->add_tokens = t->token_texts;
+    }
+    t->added_tokens = nb_add_tokens(settings, source, err);
+    if (!t->added_tokens && (is_stated || t->token_texts.count == 0))
+        return false;
+    if (t->added_tokens &&
+        (!t->record.added_tokens || json_equal(t->added_tokens, t->record.added_tokens)))
+        return true;
+    if (is_stated)
+        return nb_fail(err,
+                       "--add-tokens disagrees with the adapter in %s, which brings its own; leave "
+                       "the option out",
+                       adapter);
+    return nb_fail(err,
+                   "the tokenizer of %s cannot give the adapter's new tokens their ids; give the "
+                   "model that the adapter "
+                   "was trained on as --model, with the tokenizer that it had",
+                   settings->model);
+}
+
 /* For an adapter whose own template will meet the model's tokenizer. */
 static bool check_tokenizer(const nb_trained *t, const nb_job_settings *settings,
-                            nb_model_source *source, const char *adapter,
-                            const nb_model_config *config, nb_error *err)
+                            nb_model_source *source, const char *adapter, nb_error *err)
 {
     const char *template = t->record.json ? t->record.chat_template : t->chat_template.data;
     bool has_left_own = !t->record.json && settings->init_adapter && nb_has_tokenizer(adapter);
     if (!template || settings->rows.chat.template_file || settings->allows_other_base ||
         !(has_left_own || t->record.template_tokens))
         return true;
-    json_t *expected = has_left_own ? nb_template_tokens(adapter, config, template,
+    json_t *expected = has_left_own ? nb_template_tokens(adapter, (nb_list){0}, template,
                                                          settings->rows.chat.variables, err)
                                     : json_incref(t->record.template_tokens);
-    bool ok =
-        expected && nb_model_source_fetch_tokenizer(source, err) &&
-        nb_check_template_tokens(expected, nb_model_source_folder(source), config, template, err);
+    bool ok = expected && nb_model_source_fetch_tokenizer(source, err) &&
+              nb_check_template_tokens(expected, nb_model_source_folder(source),
+                                       nb_model_source_added_tokens(source), template, err);
     json_decref(expected);
     return ok;
 }
@@ -300,7 +337,8 @@ nb_model_source *nb_trained_open(nb_trained *trained, nb_job_settings *settings,
         nb_model_source_open_at(settings->model, commit ? commit : recorded, err);
     if (source && nb_model_source_config(source, config, config_json, err) &&
         take_settings(trained, settings, source, adapter, config, err) &&
-        check_tokenizer(trained, settings, source, adapter, config, err))
+        take_tokens(trained, settings, source, adapter, err) &&
+        check_tokenizer(trained, settings, source, adapter, err))
         return source;
     nb_model_source_free(source);
     return NULL;
@@ -312,4 +350,6 @@ void nb_trained_free(nb_trained *trained)
     json_decref(trained->peft_config);
     nb_buffer_free(&trained->chat_template);
     nb_list_free(&trained->variables);
+    nb_list_free(&trained->token_texts);
+    json_decref(trained->added_tokens);
 }

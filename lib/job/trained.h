@@ -1,5 +1,6 @@
-/* An adapter answers as it learned to only with the base, the format, the chat template and the
- * variables of its job. They fill in what the user leaves out, for every command that takes one. */
+/* An adapter answers as it learned to only with the base, the format, the tokens, the chat template
+ * and the variables of its job. They fill in what the user leaves out, for every command that takes
+ * one. */
 #pragma once
 
 #include "job/settings.h"
@@ -9,11 +10,12 @@
 typedef struct {
     nb_training_record record; /* zeroed unless the adapter has one */
     bool is_raw;               /* it learned to continue plain text */
+    json_t *added_tokens;      /* as nb_add_tokens gives them */
 
     /* What the settings borrow. */
     json_t *peft_config;
     nb_buffer chat_template;
-    nb_list variables;
+    nb_list variables, token_texts;
 } nb_trained;
 
 /* Opens the model as nb_model_source_open_at and nb_model_source_config do, and completes the

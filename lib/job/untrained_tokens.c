@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "base/wording.h"
@@ -98,13 +99,16 @@ static uint8_t *find_uses(const nb_dataset *dataset, int32_t vocab_size)
     return uses;
 }
 
-/* Adds the untrained ones of the added tokens that have all of `needed` among their uses. */
+/* Adds the untrained ones of the added tokens that have all of `needed` among their uses, but for
+ * those whose rows are `replaced`. */
 static void find_untrained(nb_tokens *found, const nb_weight *weight, const uint8_t *uses,
-                           uint8_t needed, const nb_tokenizer *tokenizer)
+                           uint8_t needed, const nb_trained_tokens *replaced,
+                           const nb_tokenizer *tokenizer)
 {
     matrix m = {0};
     for (int32_t id = 0; id < weight->rows; id++) {
-        if ((uses[id] & needed) != needed || !nb_tokenizer_added_text(tokenizer, id))
+        if ((uses[id] & needed) != needed || !nb_tokenizer_added_text(tokenizer, id) ||
+            nb_find_trained_token(replaced, id) >= 0)
             continue;
         if (!m.weight)
             m = measure(weight);
@@ -114,7 +118,49 @@ static void find_untrained(nb_tokens *found, const nb_weight *weight, const uint
     matrix_free(&m);
 }
 
-bool nb_check_tokens_are_learned(const nb_dataset *dataset, nb_model_source *source,
+/* For a shell, and with the tokens that the user has given. An id stands for what a list or quotes
+ * cannot hold. The caller frees it. */
+static char *spell_option(const nb_tokens *tokens, const nb_job_settings *settings,
+                          const nb_tokenizer *tokenizer)
+{
+    enum { MOST_TEXTS = 16 };
+    nb_buffer list = {0};
+    for (size_t i = 0; i < settings->train_tokens.count; i++)
+        nb_buffer_printf(&list, "%s,", settings->train_tokens.items[i]);
+    for (size_t i = 0; i < tokens->count; i++) {
+        const char *text = nb_tokenizer_added_text(tokenizer, tokens->ids[i]);
+        if (tokens->count > MOST_TEXTS || strpbrk(text, ",' \t\r\n") ||
+            strspn(text, "0123456789") == strlen(text))
+            nb_buffer_printf(&list, "%d,", tokens->ids[i]);
+        else
+            nb_buffer_printf(&list, "%s,", text);
+    }
+    char *option = nb_format("--train-tokens '%.*s'", (int)list.size - 1, list.data);
+    nb_buffer_free(&list);
+    return option;
+}
+
+/* `found` has the targets first, and then those that are only ever inputs. */
+static bool refuse(const nb_tokens *found, size_t target_count, const nb_job_settings *settings,
+                   const nb_tokenizer *tokenizer, nb_error *err)
+{
+    char *option = spell_option(found, settings, tokenizer);
+    nb_fail(
+        err,
+        "the data trains %zu token%s that the base never learned, first id %d, %.60s: its "
+        "embedding cannot be told apart from others, and LoRA does not change it; %s %s, or use "
+        "the model's instruct version, or a --chat-template and data without it",
+        target_count, nb_plural((long)target_count), found->ids[0],
+        nb_tokenizer_added_text(tokenizer, found->ids[0]),
+        settings->init_adapter ? "merge the --init-adapter and train on the result with"
+                               : "train with",
+        option);
+    free(option);
+    return false;
+}
+
+bool nb_check_tokens_are_learned(const nb_dataset *dataset, const nb_job_settings *settings,
+                                 const nb_lora *lora, nb_model_source *source,
                                  const nb_model_config *config, const nb_shard *shards,
                                  nb_error *err)
 {
@@ -125,23 +171,26 @@ bool nb_check_tokens_are_learned(const nb_dataset *dataset, nb_model_source *sou
         return true;
     int32_t last = nb_shard_count(config) - 1;
     nb_model_weights *weights = nb_alloc(1, sizeof *weights);
-    uint8_t *uses = find_uses(dataset, config->vocab_size);
+    uint8_t *uses = find_uses(dataset, nb_lora_vocab_size(lora, config));
     nb_tokens found = {0};
     bool ok = nb_shard_view(weights, config, 0, &shards[0], shards[0].data, err) &&
               nb_shard_view(weights, config, last, &shards[last], shards[last].data, err);
-    if (ok)
-        find_untrained(&found, &weights->head, uses, IS_TARGET, tokenizer);
+    /* A LoRA on the head has a row of B for every token. */
+    bool checks_head = ok && !nb_lora_adapts_head(lora);
+    if (checks_head)
+        find_untrained(&found, &weights->head, uses, IS_TARGET,
+                       nb_lora_tokens_in_head(lora, config), tokenizer);
     nb_shard_let_go(&shards[last], 0, shards[last].size_bytes);
-    if (ok && weights->embedding.values != weights->head.values)
-        find_untrained(&found, &weights->embedding, uses, IS_TARGET | IS_INPUT, tokenizer);
+    if (ok && !(checks_head && weights->embedding.values == weights->head.values))
+        find_untrained(&found, &weights->embedding, uses, IS_TARGET | IS_INPUT,
+                       &lora->embedding_tokens, tokenizer);
+    size_t target_count = found.count;
+    if (target_count > 0) {
+        find_untrained(&found, &weights->embedding, uses, IS_INPUT, &lora->embedding_tokens,
+                       tokenizer);
+        ok = refuse(&found, target_count, settings, tokenizer, err);
+    }
     nb_shard_let_go(&shards[0], 0, shards[0].size_bytes);
-    if (found.count > 0)
-        ok = nb_fail(err,
-                     "the data trains %zu token%s that the base never learned, first id %d, %.60s: "
-                     "its embedding cannot be told apart from others, and LoRA does not change it; "
-                     "use the model's instruct version, or a --chat-template and data without it",
-                     found.count, nb_plural((long)found.count), found.ids[0],
-                     nb_tokenizer_added_text(tokenizer, found.ids[0]));
     nb_tokens_free(&found);
     free(uses);
     free(weights);

@@ -1,12 +1,14 @@
-/* Added tokens that a base never learned. LoRA changes neither the embedding nor the head, so
- * training cannot teach them: an answer that should end in one never ends. */
+/* Added tokens that a base never learned. Unless the adapter changes their rows, training cannot
+ * teach them: an answer that should end in one never ends. */
 #pragma once
 
-#include "model/hub/source.h"
+#include "job/settings.h"
 #include "model/shards/shard.h"
 #include "text/batching/dataset.h"
 
-/* Refuses data that trains such a token. `shards` are all of the base's. */
-bool nb_check_tokens_are_learned(const nb_dataset *dataset, nb_model_source *source,
+/* Refuses data that trains such a token, and names the option that would. `shards` are all of the
+ * base's. */
+bool nb_check_tokens_are_learned(const nb_dataset *dataset, const nb_job_settings *settings,
+                                 const nb_lora *lora, nb_model_source *source,
                                  const nb_model_config *config, const nb_shard *shards,
                                  nb_error *err);

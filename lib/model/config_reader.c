@@ -184,6 +184,16 @@ bool nb_add_end_tokens(nb_model_config *config, const json_t *root, nb_error *er
     return true;
 }
 
+/* As torch's Embedding takes it: a negative one counts from the end. */
+static int32_t find_padding_token(const nb_model_config *c, const json_t *root)
+{
+    const json_t *member = nb_json_get(root, "pad_token_id");
+    json_int_t token = json_integer_value(member);
+    if (!json_is_integer(member) || token >= c->vocab_size || token < -c->vocab_size)
+        return -1;
+    return (int32_t)(token < 0 ? token + c->vocab_size : token);
+}
+
 static bool parse_text_model(nb_model_config *c, const nb_family *family, json_t *root,
                              nb_error *err)
 {
@@ -191,8 +201,10 @@ static bool parse_text_model(nb_model_config *c, const nb_family *family, json_t
     c->activation = family->activation;
     c->embedding_scale = c->head_input_scale = 1;
     add_defaults(root, family);
-    return check_options(root, family, err) && parse_sizes(c, &layer, family, root, err) &&
-           family->describe_layers(c, layer, root, err) && nb_add_end_tokens(c, root, err) &&
+    if (!check_options(root, family, err) || !parse_sizes(c, &layer, family, root, err))
+        return false;
+    c->padding_token = find_padding_token(c, root);
+    return family->describe_layers(c, layer, root, err) && nb_add_end_tokens(c, root, err) &&
            nb_field_flag(&c->tied_embeddings, root, "tie_word_embeddings", err) &&
            nb_stored_formats_parse(c, root, err);
 }

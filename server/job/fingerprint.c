@@ -64,7 +64,7 @@ static void add_targets(nb_hasher *hasher, const nb_parameters *table, int32_t l
     for (int32_t i = 0; i < table->count; i++) {
         const nb_parameter *p = &table->items[i];
         if (p->module <= NB_DOWN_PROJ)
-            bytes[nb_stage_layer(p->stage)] |= (uint8_t)(1U << p->module);
+            bytes[p->layer] |= (uint8_t)(1U << p->module);
         else
             nb_hasher_add(hasher, p->name.text, strlen(p->name.text) + 1);
     }
@@ -76,6 +76,10 @@ static json_t *hash_adapter(const nb_adapter *adapter, int32_t layer_count)
     nb_hasher *hasher = nb_hasher_new();
     nb_hasher_add(hasher, &adapter->lora.use_rslora, sizeof adapter->lora.use_rslora);
     add_targets(hasher, &adapter->parameters, layer_count);
+    const nb_trained_tokens *lists[] = {&adapter->lora.embedding_tokens,
+                                        &adapter->lora.head_tokens};
+    for (size_t i = 0; i < NB_COUNT(lists); i++)
+        nb_hasher_add(hasher, lists[i]->ids, (size_t)lists[i]->count * sizeof(int32_t));
     nb_hasher_add(hasher, adapter->values, (size_t)adapter->value_count * sizeof(float));
     return finish_hash(hasher);
 }

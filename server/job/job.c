@@ -10,9 +10,26 @@
 #include "base/random.h"
 #include "base/wording.h"
 #include "job/examples.h"
+#include "job/new_tokens.h"
+#include "job/saved_tokenizer.h"
 #include "job/starting_point.h"
+#include "job/untrained_tokens.h"
+#include "model/adapter/from_base.h"
 #include "model/adapter/peft.h"
 #include "rpc/messages/protocol.h"
+
+static bool keep_tokenizer(nb_job *job, nb_error *err)
+{
+    if (job->settings.add_tokens.count == 0)
+        return true;
+    const nb_buffer *template = job->settings.rows.chat.template_source;
+    json_t *config =
+        nb_json_parse(job->config_json.data, job->config_json.size, 0, "config.json", err);
+    bool ok = config && nb_save_tokenizer(&job->tokenizer, job->source,
+                                          template ? template->data : NULL, config, err);
+    json_decref(config);
+    return ok;
+}
 
 static bool open_model(nb_job *job, const char *checkpoint, const char *commit, nb_error *err)
 {
@@ -31,9 +48,12 @@ static bool open_model(nb_job *job, const char *checkpoint, const char *commit, 
                        "the config.json of %s is larger than %s; remove what the model does "
                        "not need from it",
                        job->settings.model, nb_bytes_text(NB_MAX_MODEL_CONFIG_BYTES).text);
-    job->adapter = nb_initial_adapter(&job->settings, &job->config, err);
-    if (!job->adapter || !nb_job_is_evaluated(&job->settings.eval))
-        return job->adapter != NULL;
+    job->adapter = nb_initial_adapter(&job->settings, job->source, &job->config, err);
+    if (!job->adapter || !keep_tokenizer(job, err))
+        return false;
+    job->settings.rows.grown_vocab_size = nb_lora_vocab_size(&job->adapter->lora, &job->config);
+    if (!nb_job_is_evaluated(&job->settings.eval))
+        return true;
     job->best_values =
         nb_try_alloc((size_t)job->adapter->value_count, sizeof(float), "the best adapter", err);
     return job->best_values != NULL;
@@ -128,6 +148,46 @@ bool nb_job_prepare_references(nb_job *job, nb_error *err)
     return values && nb_job_keep_reference(job, err);
 }
 
+bool nb_job_meet_base(nb_job *job, int thread_count, nb_error *err)
+{
+    const nb_model_config *config = &job->config;
+    const nb_lora *lora = &job->adapter->lora;
+    const nb_shard *shards = job->base->shards;
+    const char *origin = job->settings.init_adapter;
+    if (!nb_lora_check_base(lora, origin, config, shards, err) ||
+        !nb_check_tokens_are_learned(job->dataset, &job->settings, lora, job->source, config,
+                                     shards, err))
+        return false;
+    int32_t first_new = nb_first_added_token(job->trained->added_tokens);
+    return origin ||
+           ((job->is_resumed || nb_adapter_start_from_base(job->adapter, config, shards, first_new,
+                                                           thread_count, err)) &&
+            (!job->reference || nb_adapter_start_from_base(job->reference, config, shards,
+                                                           first_new, thread_count, err)));
+}
+
+bool nb_job_has_adapter(const nb_job *job)
+{
+    return job->is_loaded || job->is_resumed || job->settings.init_adapter ||
+           !nb_lora_starts_from_base(&job->adapter->lora);
+}
+
+static void log_adapter(const nb_job *job)
+{
+    const nb_lora *lora = &job->adapter->lora;
+    int32_t token_count = NB_MAX(lora->embedding_tokens.count, lora->head_tokens.count);
+    char *targets = nb_lora_target_names(lora, &job->config);
+    char *tokens = nb_format(" and %d token%s", token_count, nb_plural(token_count));
+    nb_log("adapter: %srank %d, alpha %g, %" PRId64 " values, on %s%s",
+           lora->use_dora ? "DoRA, " : "", lora->rank, lora->alpha, job->adapter->value_count,
+           targets, token_count > 0 ? tokens : "");
+    free(tokens);
+    free(targets);
+    int32_t vocab_size = nb_lora_vocab_size(lora, &job->config);
+    if (vocab_size > job->config.vocab_size)
+        nb_log("the vocabulary grows from %d to %d tokens", job->config.vocab_size, vocab_size);
+}
+
 nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, const char *commit,
                     int thread_count, nb_error *err)
 {
@@ -146,11 +206,7 @@ nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, con
         nb_job_free(job);
         return NULL;
     }
-    const nb_lora *lora = &job->adapter->lora;
-    char *targets = nb_lora_target_names(lora, &job->config);
-    nb_log("adapter: rank %d, alpha %g, %" PRId64 " values, on %s", lora->rank, lora->alpha,
-           job->adapter->value_count, targets);
-    free(targets);
+    log_adapter(job);
     return job;
 }
 
@@ -172,6 +228,7 @@ void nb_job_free(nb_job *job)
     nb_batcher_free(job->batcher);
     nb_dataset_free(job->dataset);
     nb_buffer_free(&job->config_json);
+    nb_tokenizer_texts_free(&job->tokenizer);
     nb_training_record_free(&job->findings);
     nb_training_record_free(&job->saved_record);
     nb_trained_free(job->trained);

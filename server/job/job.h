@@ -9,6 +9,7 @@
 #include "job/trained.h"
 #include "model/adapter/adapter.h"
 #include "model/adapter/training_record.h"
+#include "model/export/companions.h"
 #include "model/hub/source.h"
 #include "model/shards/cache/shard_cache.h"
 #include "server/job/optimizer.h"
@@ -32,6 +33,7 @@ typedef struct {
     nb_model_config config;
     nb_buffer config_json;
     nb_trained *trained;
+    nb_tokenizer_texts tokenizer;    /* if the job adds tokens */
     nb_training_record saved_record; /* the checkpoint's, or zeroed */
     nb_hash_text identity;           /* see nb_job_id */
     bool is_resumed;
@@ -79,6 +81,11 @@ bool nb_job_keep_reference(nb_job *job, nb_error *err);
 /* Once the data is loaded and known to be the job's: makes room for the reference losses, unless a
  * checkpoint has brought them. */
 bool nb_job_prepare_references(nb_job *job, nb_error *err);
+
+/* Once the base is packed: checks it against the adapter, and completes one that is new. */
+bool nb_job_meet_base(nb_job *job, int thread_count, nb_error *err);
+/* For any thread: whether the adapter's values are all there. */
+bool nb_job_has_adapter(const nb_job *job);
 
 /* Sets the limits, from what the batchers now hold. */
 void nb_job_measure_batches(nb_job *job);

@@ -1,4 +1,5 @@
-/* Sends the adapter and the metrics of the last finished step, or of the best. */
+/* Sends the adapter with any tokenizer, and the metrics, of the last finished step, or of the best.
+ */
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -11,8 +12,7 @@ static nb_rpc_code send_bytes(nb_call *call, Nibble__V1__FetchPart__PartCase kin
 {
     Nibble__V1__FetchPart part = NIBBLE__V1__FETCH_PART__INIT;
     part.part_case = kind;
-    ProtobufCBinaryData *field =
-        kind == NIBBLE__V1__FETCH_PART__PART_ADAPTER ? &part.adapter : &part.metrics;
+    ProtobufCBinaryData *field = &part.adapter; /* the kinds are one union of byte strings */
     nb_rpc_code code = NB_RPC_OK;
     for (size_t at = 0; code == NB_RPC_OK && at < size_bytes; at += NB_CHUNK_BYTES) {
         *field =
@@ -67,6 +67,13 @@ static nb_rpc_code send_result(nb_call *call, const nb_service *service,
     if (code == NB_RPC_OK)
         code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_METRICS, metrics->data, metrics->size,
                           err);
+    const nb_tokenizer_texts *texts = &service->live.job->tokenizer;
+    if (code == NB_RPC_OK)
+        code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_TOKENIZER, texts->tokenizer.data,
+                          texts->tokenizer.size, err);
+    if (code == NB_RPC_OK)
+        code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_TOKENIZER_CONFIG, texts->config.data,
+                          texts->config.size, err);
     return code;
 }
 
@@ -81,6 +88,10 @@ nb_rpc_code nb_handle_fetch(void *context, nb_call *call, const void *message, n
     /* Each holds a copy of the adapter. */
     if (++service->fetch_count > NB_MAX_FETCHES)
         code = nb_refuse(err, NB_RPC_RESOURCE_EXHAUSTED, "others are fetching; try again later");
+    else if (!nb_job_has_adapter(service->live.job))
+        code = nb_refuse(err, NB_RPC_FAILED_PRECONDITION,
+                         "this adapter starts from the base's weights, which are still loading; "
+                         "try again later");
     else if (!nb_job_take_snapshot(service->live.job, &snapshot, kind, err))
         code = NB_RPC_INTERNAL;
     else if (request->best && snapshot.step == 0)

@@ -287,6 +287,7 @@ static bool load_adapter(nb_adapter *adapter, const char *folder, const nb_model
     if (!saved)
         return false;
     bool fits = saved->lora.rank == adapter->lora.rank &&
+                saved->value_count == adapter->value_count &&
                 nb_module_sets_equal(&saved->lora.targets, &adapter->lora.targets);
     if (fits)
         memcpy(adapter->values, saved->values, (size_t)adapter->value_count * sizeof(float));

@@ -13,8 +13,9 @@
 #include "model/formats/tensor_files.h"
 #include "server/storage/job_card.h"
 
-static const char *const file_names[] = {NB_TRAINING_RECORD_FILE, NB_CARD_FILE, NB_PEFT_CONFIG_FILE,
-                                         NB_PEFT_WEIGHTS_FILE};
+static const char *const file_names[] = {NB_TRAINING_RECORD_FILE, NB_CARD_FILE,
+                                         NB_TOKENIZER_FILE,       NB_TOKENIZER_CONFIG_FILE,
+                                         NB_PEFT_CONFIG_FILE,     NB_PEFT_WEIGHTS_FILE};
 
 /* One of the two adapters that a job leaves. */
 typedef struct {
@@ -84,8 +85,7 @@ static origin read_origin(const char *folder, const nb_adapter *adapter, const n
 static bool is_equal(const nb_adapter *found, const nb_job *job, result wanted)
 {
     const nb_adapter *own = job->adapter;
-    return wanted.step > 0 && found->value_count == own->value_count &&
-           found->lora.alpha == own->lora.alpha && found->lora.use_rslora == own->lora.use_rslora &&
+    return wanted.step > 0 && nb_loras_are_alike(&found->lora, &own->lora) &&
            memcmp(found->values, wanted.values, (size_t)own->value_count * sizeof(float)) == 0;
 }
 
@@ -174,6 +174,7 @@ bool nb_final_adapters_is_whole(const nb_job *job, nb_output_folder *output, con
 {
     char *folder = nb_output_folder_path(output, NULL);
     bool whole = nb_hash_equal(hash_weights(folder), hash_weights(checkpoint)) &&
+                 (job->tokenizer.tokenizer.size == 0 || nb_has_tokenizer(folder)) &&
                  inspect(job, output, last_of(job)) == SAME &&
                  (job->best.step == 0 || inspect(job, output, best_of(job)) == SAME);
     free(folder);

@@ -53,8 +53,8 @@ static bool keep_findings(nb_job *job, json_t *digest, nb_error *err)
         .end_tokens = list_end_tokens(job)};
     bool ok = templates != NULL;
     if (ok && counts.chat_count > 0 && findings.chat_template) {
-        findings.template_tokens =
-            nb_template_tokens(folder, &job->config, findings.chat_template, chat->variables, err);
+        findings.template_tokens = nb_template_tokens(folder, job->settings.add_tokens,
+                                                      findings.chat_template, chat->variables, err);
         ok = findings.template_tokens != NULL;
     }
     json_t *json = nb_training_record_format(&findings);
@@ -107,10 +107,14 @@ static char *summary_of(const nb_job *job)
     char *format = job->is_loaded
                        ? nb_format(" (%s)", nb_packed_model_describe(job->base, &job->config).text)
                        : NULL;
+    int32_t vocab_size = nb_lora_vocab_size(&job->adapter->lora, &job->config);
+    char *resized = nb_format("after the base's `resize_token_embeddings(%d)`", vocab_size);
     char *summary =
-        nb_format("Trained by nibble%s against a frozen base%s. PEFT loads it as it is, "
+        nb_format("Trained by nibble%s against a frozen base%s. PEFT loads it %s, "
                   "and `nibble merge` turns it into a complete model.",
-                  job->objective == NB_OBJECTIVE_DPO ? " with DPO," : "", format ? format : "");
+                  job->objective == NB_OBJECTIVE_DPO ? " with DPO," : "", format ? format : "",
+                  vocab_size > job->config.vocab_size ? resized : "as it is");
+    free(resized);
     free(format);
     return summary;
 }
@@ -143,6 +147,7 @@ static json_t *record_of(const nb_job *job, nb_output_folder *output, const nb_a
         .replaces_template = template != NULL,
         .variables = variables,
         .template_tokens = known->template_tokens,
+        .added_tokens = settings->add_tokens.count > 0 ? job->trained->added_tokens : NULL,
         .end_tokens = known->end_tokens,
         .settings =
             nb_settings_for_record(settings, job->objective, &job->adapter->lora, &job->config),
@@ -167,6 +172,7 @@ nb_card nb_job_card(const nb_job *job, nb_output_folder *output, const nb_adapte
         .commit = nb_model_source_commit(job->source),
         .summary = summary_of(job),
         .record = record_of(job, output, adapter, step),
+        .tokenizer = job->tokenizer,
     };
 }
 

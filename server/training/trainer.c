@@ -76,8 +76,9 @@ static void publish(trainer *t, const nb_adapter *adapter)
     if (t->published == adapter)
         return;
     double start_seconds = nb_now_seconds();
-    nb_outgoing_adapter_encode(&t->outgoing, adapter, nb_exchange_wants_bf16(t->exchange),
-                               t->thread_count);
+    /* A step moves one of DoRA's magnitudes by far less than bf16 can tell. */
+    bool with_bf16 = nb_exchange_wants_bf16(t->exchange) && !adapter->lora.use_dora;
+    nb_outgoing_adapter_encode(&t->outgoing, adapter, with_bf16, t->thread_count);
     t->published = adapter;
     nb_trace_span("server", "publish the adapter", start_seconds);
 }

@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 
@@ -281,6 +282,9 @@ def test_a_token_that_the_base_never_learned_is_refused(nibble, job, tmp_path, t
     assert f"never learned, first id {TURN_END_TOKEN}, {chats.TURN_END}" in refusal
     assert "instruct" in refusal
     assert not list(tmp_path.glob("out/**/*.safetensors"))
+    (tokens,) = re.findall(r"--train-tokens '(.*?)'", refusal)
+    assert chats.TURN_END in tokens.split(",")
+    assert nibble.train(**job, **ON_CPU, train_tokens=tokens).column("grad_norm")[0] > 0
 
 
 def test_rows_that_are_only_short_or_never_trained_are_no_obstacle(nibble, job, tmp_path):

@@ -162,7 +162,7 @@ static void *read_layers(void *argument)
     streamed_run *r = argument;
     for (int32_t layer = r->workload.config.layer_count - 1; layer >= 0; layer--) {
         nb_error err;
-        nb_span span = nb_layer_span(&r->workload, layer);
+        nb_span span = nb_span_of(&r->workload, nb_layer_stage(layer));
         ASSERT_OK(nb_node_read_sum(r->node, r->sum + span.first, span, &err), err);
         sem_post(&layer_read);
     }

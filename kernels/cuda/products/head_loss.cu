@@ -1,5 +1,6 @@
 /* The head and its cross-entropy: a product for the fp32 logits, one kernel for the losses and the
- * logits' bf16 gradient, and a product back. */
+ * logits' bf16 gradient, and a product back. A head that is trained takes those steps one by one.
+ */
 #include <float.h>
 
 #include "kernels/cuda/primitives/threads.cuh"
@@ -85,9 +86,10 @@ __device__ __forceinline__ softmax softmax_of(const logit_row &row)
     return {row_max, block_reduce(sum_of(), sum * __expf(max - row_max))};
 }
 
-/* gradient = softmax - one_hot(label). A round writes only over what it and earlier ones read. */
-__device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const logit_row &row,
-                                                        softmax p, int label)
+/* gradient = weight (softmax - one_hot(label)). It may lie over the logits: a round writes only
+ * over what it and earlier ones read. */
+__device__ __forceinline__ void write_gradient(bf16 *gradient, const logit_row &row, softmax p,
+                                               int label, float weight)
 {
     float inverse_sum = 1 / p.sum;
     for (int64_t start = 0; start < row.vocab_size; start += col_step()) {
@@ -96,7 +98,8 @@ __device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const lo
         float8 x;
 #pragma unroll
         for (int i = 0; i < VECTOR_VALUES; i++)
-            x[i] = __expf(logits[i] - p.max) * inverse_sum - (col + i == label ? 1.0F : 0.0F);
+            x[i] = weight *
+                   (__expf(logits[i] - p.max) * inverse_sum - (col + i == label ? 1.0F : 0.0F));
         if (row.cap > 0) {
 #pragma unroll
             for (int i = 0; i < VECTOR_VALUES; i++)
@@ -108,10 +111,10 @@ __device__ __forceinline__ void overwrite_with_gradient(bf16 *gradient, const lo
     }
 }
 
-/* A block for each row. The gradient may be absent. */
+/* A block for each row. The gradient and the weights may be absent. */
 __global__ void __launch_bounds__(LOSS_MAX_THREADS)
     cross_entropy_kernel(float *losses, nb_tensor gradient, nb_tensor logits, const int32_t *labels,
-                         int64_t vocab_size, float cap)
+                         int64_t vocab_size, const float *weights, float scale, float cap)
 {
     const logit_row row = {at<float>(logits, blockIdx.x, 0), vocab_size, cap};
     int label = labels[blockIdx.x];
@@ -119,10 +122,22 @@ __global__ void __launch_bounds__(LOSS_MAX_THREADS)
     if (threadIdx.x == 0)
         losses[blockIdx.x] = (p.max - capped(row.values[label], cap)) + logf(p.sum);
     if (gradient.data)
-        overwrite_with_gradient(at<bf16>(gradient, blockIdx.x, 0), row, p, label);
+        write_gradient(at<bf16>(gradient, blockIdx.x, 0), row, p, label,
+                       weights ? scale * weights[blockIdx.x] : scale);
 }
 
 } // namespace
+
+void cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
+                   int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale, float cap)
+{
+    if (require_vectors(s, "cross_entropy", {logits, d_logits}))
+        enqueue(s, "cross_entropy", cross_entropy_kernel,
+                block_per_row(logits.rows, logits.cols, LOSS_MAX_THREADS),
+                static_cast<float *>(losses.data), d_logits, logits,
+                static_cast<const int32_t *>(labels.data), vocab_size,
+                static_cast<const float *>(weights.data), scale, cap);
+}
 
 void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const nb_weight *head,
                nb_tensor labels, float scale, float cap)
@@ -144,10 +159,7 @@ void head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x, const 
         multiply(s, nb_tensor_cols(t.logits, first, w.rows), {}, {x}, transposed(w));
     }
     nb_tensor d_logits = dx.data ? gradient_within(t.logits) : nb_tensor{};
-    enqueue(s, "head_loss", cross_entropy_kernel,
-            block_per_row(x.rows, t.logits.cols, LOSS_MAX_THREADS),
-            static_cast<float *>(losses.data), d_logits, t.logits,
-            static_cast<const int32_t *>(labels.data), head->rows, cap);
+    cross_entropy(s, losses, d_logits, t.logits, head->rows, labels, {}, 1, cap);
 
     if (dx.data) {
         for (int64_t first = 0; first < stack.rows; first += w.rows) {

@@ -17,6 +17,18 @@ void scale(nb_stream *s, nb_tensor x, float factor);
 void scale_rows(nb_stream *s, nb_tensor x, nb_tensor weights);
 void add(nb_stream *s, nb_tensor y, nb_tensor x);
 
+/* indexed.cu */
+void add_to_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols);
+
+/* dora.cu */
+void drop(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual, const nb_dropout *dropout,
+          uint32_t site, bool the_rest);
+void dora(nb_stream *s, nb_tensor y, nb_tensor z, nb_tensor residual, const nb_linear_part *part,
+          bool has_rest);
+void dora_backward(nb_stream *s, nb_tensor dz, nb_tensor d_rest, nb_tensor dy, nb_tensor z,
+                   const nb_dora *dora);
+
 /* zip.cu */
 void unzip_heads(nb_stream *s, nb_tensor x, int32_t head_size);
 void zip_heads(nb_stream *s, nb_tensor x, int32_t head_size);

@@ -12,7 +12,7 @@ nb_adapter *nb_adapter_zeroed(const nb_lora *lora, const nb_model_config *config
         nb_fail(err, "the adapter's rank is %d, but must be from 1 to %d", lora->rank, NB_MAX_RANK);
         return NULL;
     }
-    if (!nb_lora_check_dropout(lora, err))
+    if (!nb_lora_check(lora, config, err))
         return NULL;
     nb_adapter *adapter = nb_alloc(1, sizeof *adapter);
     adapter->lora = *lora;
@@ -29,8 +29,7 @@ nb_adapter *nb_adapter_zeroed(const nb_lora *lora, const nb_model_config *config
 static void draw_a(float *values, const nb_parameter *a, uint64_t seed)
 {
     float bound = (float)(1 / sqrt((double)a->cols));
-    nb_random random = nb_random_start(seed, NB_RANDOM_ADAPTER,
-                                       nb_module_key(nb_stage_layer(a->stage), a->module));
+    nb_random random = nb_random_start(seed, NB_RANDOM_ADAPTER, nb_module_key(a->layer, a->module));
     for (int64_t i = 0; i < a->rows * a->cols; i++)
         values[a->offset + i] = (2 * nb_random_unit(&random) - 1) * bound;
 }

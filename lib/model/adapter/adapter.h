@@ -12,7 +12,8 @@ typedef struct {
 
 /* For values that are about to be read from elsewhere. */
 nb_adapter *nb_adapter_zeroed(const nb_lora *lora, const nb_model_config *config, nb_error *err);
-/* As PEFT starts one: A uniform within 1 / sqrt(in), from the seed alone, and B zero. */
+/* As PEFT starts one: A uniform within 1 / sqrt(in), from the seed alone, and B zero. What
+ * follows from the base is left to from_base.h. */
 nb_adapter *nb_adapter_new(const nb_lora *lora, const nb_model_config *config, uint64_t seed,
                            nb_error *err);
 void nb_adapter_free(nb_adapter *adapter); /* accepts NULL */

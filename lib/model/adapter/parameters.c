@@ -14,6 +14,17 @@ static nb_tensor_name wrapper_path(nb_tensor_name stack_path, bool is_inner)
     return nb_spell_name("%s%s", stack_path.text, is_inner ? ".base_layer" : "");
 }
 
+const char *nb_role_suffix(nb_parameter_role role)
+{
+    static const char *const suffixes[NB_PARAMETER_ROLE_COUNT] = {
+        [NB_LORA_A] = ".lora_A.weight",
+        [NB_LORA_B] = ".lora_B.weight",
+        [NB_DORA_MAGNITUDES] = ".lora_magnitude_vector",
+        [NB_TOKEN_ROWS] = ".token_adapter.trainable_tokens_delta",
+    };
+    return suffixes[role];
+}
+
 nb_tensor_name nb_parameter_name(const char *prefix, const nb_model_config *config,
                                  const nb_module_set *targets, int32_t layer, nb_module_id module,
                                  nb_parameter_role role)
@@ -23,46 +34,72 @@ nb_tensor_name nb_parameter_name(const char *prefix, const nb_model_config *conf
     if (nb_is_stack(module))
         path = wrapper_path(path,
                             module == NB_EXPERTS_GATE_UP && targets->has[layer][NB_EXPERTS_DOWN]);
-    return nb_spell_name(NB_PEFT_PREFIX "%s.lora_%c.weight", path.text,
-                         role == NB_LORA_A ? 'A' : 'B');
+    return nb_spell_name(NB_PEFT_PREFIX "%s%s", path.text, nb_role_suffix(role));
 }
 
-static void append(nb_parameters *table, const nb_lora *lora, const nb_model_config *config,
-                   int32_t layer, nb_module_id id, nb_parameter_role role)
+typedef struct {
+    nb_parameters table;
+    const nb_lora *lora;
+    const nb_model_config *config;
+} listing;
+
+/* `p` comes with its module and the module's place. */
+static void append(listing *list, nb_parameter p, nb_parameter_role role, int64_t rows,
+                   int64_t cols)
 {
-    const nb_layer_kind *kind = nb_kind_of(config, layer);
-    const nb_module *module = nb_find_module(kind, id);
-    NB_ASSERT(module);
-    int32_t expert_count = nb_is_stack(id) ? kind->experts.sizes.count : 1;
-    nb_parameter *p = &table->items[table->count++];
-    *p = (nb_parameter){
-        .name = nb_parameter_name(nb_module_prefix(&config->layout), config, &lora->targets, layer,
-                                  id, role),
-        .stage = nb_layer_stage(layer),
-        .module = id,
-        .role = role,
-        .offset = table->value_count,
-        .rows = (int64_t)expert_count * (role == NB_LORA_A ? lora->rank : module->outputs),
-        .cols = role == NB_LORA_A ? module->inputs : lora->rank,
-        .expert_count = expert_count,
-        .is_interleaved = id == NB_EXPERTS_GATE_UP && kind->experts.naming->is_transposed,
-    };
-    table->value_count += p->rows * p->cols;
+    p.name = nb_parameter_name(nb_module_prefix(&list->config->layout), list->config,
+                               &list->lora->targets, p.layer, p.module, role);
+    p.role = role;
+    p.offset = list->table.value_count;
+    p.rows = rows * p.expert_count;
+    p.cols = cols;
+    list->table.items[list->table.count++] = p;
+    list->table.value_count += p.rows * p.cols;
+}
+
+static void append_lora(listing *list, nb_parameter p, int32_t inputs, int32_t outputs)
+{
+    append(list, p, NB_LORA_A, list->lora->rank, inputs);
+    append(list, p, NB_LORA_B, outputs, list->lora->rank);
+    if (list->lora->use_dora)
+        append(list, p, NB_DORA_MAGNITUDES, 1, outputs);
+}
+
+static void append_layer(listing *list, int32_t layer)
+{
+    const nb_layer_kind *kind = nb_kind_of(list->config, layer);
+    for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++) {
+        const nb_module *module = nb_find_module(kind, id);
+        if (!module || !list->lora->targets.has[layer][id])
+            continue;
+        const nb_parameter p = {
+            .stage = nb_layer_stage(layer),
+            .layer = layer,
+            .module = id,
+            .expert_count = nb_is_stack(id) ? kind->experts.sizes.count : 1,
+            .is_interleaved = id == NB_EXPERTS_GATE_UP && kind->experts.naming->is_transposed,
+        };
+        append_lora(list, p, module->inputs, module->outputs);
+    }
 }
 
 nb_parameters nb_parameters_new(const nb_lora *lora, const nb_model_config *config)
 {
     size_t most_count = (size_t)config->layer_count * NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT;
-    nb_parameters table = {.items = nb_alloc(most_count, sizeof *table.items)};
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++) {
-            if (!lora->targets.has[layer][id])
-                continue;
-            append(&table, lora, config, layer, id, NB_LORA_A);
-            append(&table, lora, config, layer, id, NB_LORA_B);
-        }
-    }
-    return table;
+    listing list = {{.items = nb_alloc(most_count, sizeof(nb_parameter))}, lora, config};
+    const nb_parameter embedding = {
+        .stage = NB_EMBEDDING_STAGE, .module = NB_EMBED_TOKENS, .expert_count = 1};
+    const nb_parameter head = {
+        .stage = nb_head_stage(config), .module = NB_LM_HEAD, .expert_count = 1};
+    if (lora->embedding_tokens.count > 0)
+        append(&list, embedding, NB_TOKEN_ROWS, lora->embedding_tokens.count, config->hidden_size);
+    for (int32_t layer = 0; layer < config->layer_count; layer++)
+        append_layer(&list, layer);
+    if (nb_lora_adapts_head(lora))
+        append_lora(&list, head, config->hidden_size, nb_lora_vocab_size(lora, config));
+    if (lora->head_tokens.count > 0)
+        append(&list, head, NB_TOKEN_ROWS, lora->head_tokens.count, config->hidden_size);
+    return list.table;
 }
 
 void nb_parameters_free(nb_parameters *table)
@@ -84,6 +121,8 @@ int64_t nb_active_value_count(const nb_parameters *table, const nb_model_config 
 
 nb_shape nb_peft_shape(const nb_parameter *p)
 {
+    if (p->role == NB_DORA_MAGNITUDES)
+        return nb_vector_shape(p->cols);
     return p->role == NB_LORA_B
                ? nb_matrix_shape(p->rows / p->expert_count, p->cols * p->expert_count)
                : nb_matrix_shape(p->rows, p->cols);
@@ -154,6 +193,13 @@ nb_span nb_stage_span(const nb_parameters *table, int32_t stage)
 {
     int64_t first = values_before(table, stage);
     return (nb_span){.first = first, .count = values_before(table, stage + 1) - first};
+}
+
+nb_parameters nb_stage_parameters(const nb_parameters *table, int32_t stage)
+{
+    int32_t first = first_from(table, stage), count = first_from(table, stage + 1) - first;
+    return (nb_parameters){count > 0 ? table->items + first : NULL, count,
+                           nb_stage_span(table, stage).count};
 }
 
 nb_hash nb_parameters_hash(const nb_parameters *table)

@@ -10,6 +10,11 @@
 /* Takes the tensors that PEFT would. Refuses, by name, an option that nibble would not honour and a
  * tensor that is stray, missing, not finite or shaped for another model. */
 nb_adapter *nb_peft_read(const char *folder, const nb_model_config *config, nb_error *err);
+/* PEFT may save a copy of the frozen embedding or head with an adapter, and loads it over the
+ * base's. nibble keeps the base's `weight`, so this refuses a copy that differs in a row that is
+ * used. */
+bool nb_peft_check_copy(const char *folder, const nb_lora *lora, const nb_model_config *config,
+                        nb_module_id module, const nb_weight *weight, nb_error *err);
 /* adapter_config.json, which the caller releases. */
 json_t *nb_peft_read_config(const char *folder, nb_error *err);
 /* As nb_adapter_hash, of all the matrices in the folder. It needs no model. */

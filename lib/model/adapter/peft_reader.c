@@ -1,5 +1,6 @@
 #include "model/adapter/peft.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -50,14 +51,13 @@ static bool check_rank_of_experts(const json_t *root, const nb_model_config *con
 
 static bool check_variants_unused(const json_t *root, nb_error *err)
 {
-    static const char *const variants[] = {"use_dora",
-                                           "rank_pattern",
+    static const char *const variants[] = {"rank_pattern",
                                            "alpha_pattern",
                                            "modules_to_save",
                                            "lora_bias",
                                            "fan_in_fan_out",
                                            "layer_replication",
-                                           "trainable_token_indices",
+
                                            "alora_invocation_tokens",
                                            "use_qalora",
                                            "arrow_config",
@@ -98,7 +98,9 @@ static bool parse_options(nb_lora *lora, const json_t *root, const nb_model_conf
            nb_field_integer(&lora->rank, root, "r", 1, NB_MAX_RANK, err) &&
            nb_field_number(&lora->alpha, root, "lora_alpha", 0, MAX_ALPHA, err) &&
            nb_field_number(&lora->dropout, root, "lora_dropout", 0, 1, err) &&
-           nb_field_flag(&lora->use_rslora, root, "use_rslora", err);
+           nb_field_flag(&lora->use_rslora, root, "use_rslora", err) &&
+           nb_field_flag(&lora->use_dora, root, "use_dora", err) &&
+           nb_peft_tokens(lora, root, config, err);
 }
 
 json_t *nb_peft_read_config(const char *folder, nb_error *err)
@@ -125,8 +127,9 @@ typedef struct {
     const char *prefix; /* of the text model, in the class that the adapter was made on */
 } weights_file;
 
-/* Whatever the result, the file must be closed. */
-static bool open_file(weights_file *file, const char *folder, nb_error *err)
+/* Whatever the result, the file must be closed. The config may be NULL. */
+static bool open_file(weights_file *file, const char *folder, const nb_model_config *config,
+                      nb_error *err)
 {
     file->path = nb_format("%s/" NB_PEFT_WEIGHTS_FILE, folder);
     if (!nb_path_exists(file->path) && nb_folder_holds(folder, "adapter_model.bin"))
@@ -137,7 +140,9 @@ static bool open_file(weights_file *file, const char *folder, nb_error *err)
     file->tensors = nb_tensor_files_open_file(file->path, err);
     if (!file->tensors)
         return false;
-    file->prefix = nb_find_text_prefix(file->tensors, NB_PEFT_PREFIX, nb_text_prefixes[0]);
+    file->prefix =
+        nb_find_text_prefix(file->tensors, NB_PEFT_PREFIX,
+                            config ? nb_module_prefix(&config->layout) : nb_text_prefixes[0]);
     return true;
 }
 
@@ -152,6 +157,21 @@ static nb_tensor_name name_in(const weights_file *file, const nb_model_config *c
                               nb_parameter_role role)
 {
     return nb_parameter_name(file->prefix, config, &lora->targets, layer, id, role);
+}
+
+/* The copy of a frozen table that PEFT has saved from within its wrapper, or NULL. */
+static const nb_stored_tensor *take_copy(const weights_file *file, const nb_model_config *config,
+                                         nb_module_id id)
+{
+    static const char *const wrappers[] = {"base_layer", "token_adapter.base_layer",
+                                           "base_layer.token_adapter.base_layer"};
+    nb_tensor_name path = nb_prefixed_name(file->prefix, nb_module_path(0, config->kinds, id).text);
+    const nb_stored_tensor *copy = NULL;
+    for (size_t i = 0; !copy && i < NB_COUNT(wrappers); i++)
+        copy = nb_tensor_files_take(
+            file->tensors,
+            nb_spell_name(NB_PEFT_PREFIX "%s.%s.weight", path.text, wrappers[i]).text);
+    return copy;
 }
 
 static bool check_untrained(const nb_stored_tensor *b, nb_error *err)
@@ -188,7 +208,9 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
     const nb_stored_tensor *tensor;
     while ((tensor = nb_tensor_files_take_leftover(file->tensors))) {
         const char *name = tensor->name;
-        bool is_a = strstr(name, ".lora_A.weight"), is_b = strstr(name, ".lora_B.weight");
+        bool is_b = strstr(name, nb_role_suffix(NB_LORA_B));
+        bool is_of_lora = is_b || strstr(name, nb_role_suffix(NB_LORA_A)) ||
+                          strstr(name, nb_role_suffix(NB_DORA_MAGNITUDES));
         if (nb_find_experts(config) && is_of_router_or_expert(name)) {
             nb_error_set(err,
                          "%s holds %.200s, but routers and gates of shared experts, which PEFT's "
@@ -197,7 +219,7 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
                          file->path, name);
             return fail_with_plain_targets(config, err);
         }
-        if (!(is_a || is_b) || strncmp(name, NB_PEFT_PREFIX, start) != 0 ||
+        if (!is_of_lora || strncmp(name, NB_PEFT_PREFIX, start) != 0 ||
             !nb_is_passed_over(config, file->prefix, name + start))
             return nb_fail(
                 err,
@@ -213,6 +235,35 @@ static bool check_leftovers(const weights_file *file, const nb_model_config *con
     return true;
 }
 
+/* Whether the file has any of a module's tensors. */
+static bool take_lora(const weights_file *file, const nb_model_config *config, const nb_lora *lora,
+                      int32_t layer, nb_module_id id)
+{
+    bool is_stored = false;
+    for (nb_parameter_role role = 0; role <= (lora->use_dora ? NB_DORA_MAGNITUDES : NB_LORA_B);
+         role++)
+        if (nb_tensor_files_take(file->tensors, name_in(file, config, lora, layer, id, role).text))
+            is_stored = true;
+    return is_stored;
+}
+
+/* What the embedding and the head have in the file besides a LoRA. */
+static void take_tables(const weights_file *file, const nb_model_config *config,
+                        const nb_lora *lora)
+{
+    if (lora->embedding_tokens.count > 0) {
+        nb_tensor_files_take(file->tensors,
+                             name_in(file, config, lora, 0, NB_EMBED_TOKENS, NB_TOKEN_ROWS).text);
+        take_copy(file, config, NB_EMBED_TOKENS);
+    }
+    /* Beside such a copy of a tied head, PEFT saves the embedding's rows once more. */
+    if (nb_lora_tokens_in_head(lora, config)->count > 0)
+        nb_tensor_files_take(file->tensors,
+                             name_in(file, config, lora, 0, NB_LM_HEAD, NB_TOKEN_ROWS).text);
+    if (nb_lora_changes_head(lora, config))
+        take_copy(file, config, NB_LM_HEAD);
+}
+
 /* Leaves the targets that have tensors. PEFT starts the others at zero, and ignores a tensor that
  * has no target. Only the targets tell which stack a tensor is for, so for experts the two must
  * agree. */
@@ -221,22 +272,19 @@ static bool find_targets(nb_lora *lora, const nb_model_config *config, const wei
 {
     int taken_count = 0, ignored_count = 0;
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
-        const nb_layer_kind *kind = nb_kind_of(config, layer);
-        for (int i = 0; i < kind->module_count; i++) {
-            nb_module_id id = kind->modules[i].id;
-            bool is_stored = false, is_target = lora->targets.has[layer][id];
-            if (nb_is_stack(id) && !is_target)
+        for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++) {
+            bool exists =
+                nb_find_module(nb_kind_of(config, layer), id) || (id == NB_LM_HEAD && layer == 0);
+            bool is_target = lora->targets.has[layer][id];
+            if (!exists || (nb_is_stack(id) && !is_target))
                 continue;
-            for (nb_parameter_role role = 0; role < NB_PARAMETER_ROLE_COUNT; role++)
-                if (nb_tensor_files_take(file->tensors,
-                                         name_in(file, config, lora, layer, id, role).text))
-                    is_stored = true;
-            is_stored |= nb_is_stack(id);
+            bool is_stored = take_lora(file, config, lora, layer, id) || nb_is_stack(id);
             lora->targets.has[layer][id] = is_stored && is_target;
             taken_count += is_stored && is_target;
             ignored_count += is_stored && !is_target;
         }
     }
+    take_tables(file, config, lora);
     if (!check_leftovers(file, config, err))
         return false;
     if (taken_count == 0)
@@ -253,8 +301,8 @@ static bool read_matrix(nb_adapter *adapter, const nb_parameter *matrix,
                         const nb_model_config *config, const weights_file *file, nb_error *err)
 {
     const char *path = file->path;
-    nb_tensor_name name = name_in(file, config, &adapter->lora, nb_stage_layer(matrix->stage),
-                                  matrix->module, matrix->role);
+    nb_tensor_name name =
+        name_in(file, config, &adapter->lora, matrix->layer, matrix->module, matrix->role);
     const nb_stored_tensor *tensor = nb_tensor_files_take(file->tensors, name.text);
     nb_weight_format format;
     if (!tensor)
@@ -308,7 +356,7 @@ nb_adapter *nb_peft_read(const char *folder, const nb_model_config *config, nb_e
     json_t *options = nb_peft_read_config(folder, err);
     bool ok = options &&
               (parse_options(&lora, options, config, err) || fail_in_options(folder, err)) &&
-              open_file(&file, folder, err) &&
+              open_file(&file, folder, config, err) &&
               (nb_peft_targets(&lora.targets, options, config, file.prefix, err) ||
                fail_in_options(folder, err)) &&
               find_targets(&lora, config, &file, err);
@@ -316,6 +364,52 @@ nb_adapter *nb_peft_read(const char *folder, const nb_model_config *config, nb_e
     close_file(&file);
     json_decref(options);
     return adapter;
+}
+
+/* Either may have been rounded to 16 bits. */
+static bool rows_agree(const float *a, const float *b, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        if (fabsf(a[i] - b[i]) > fabsf(b[i]) / 128 + 1e-7F)
+            return false;
+    return true;
+}
+
+static bool check_copy(const nb_stored_tensor *copy, const nb_weight *weight, int32_t vocab_size,
+                       const nb_trained_tokens *replaced, nb_error *err)
+{
+    nb_weight_format format;
+    if (!nb_float_format_of(&format, copy, err))
+        return false;
+    const nb_shape shape = nb_matrix_shape(vocab_size, weight->cols);
+    float *saved = nb_alloc(2 * (size_t)weight->cols, sizeof *saved), *own = saved + weight->cols;
+    bool ok = true, agrees = nb_shape_equal(&copy->shape, &shape);
+    for (int32_t row = 0; ok && agrees && row < weight->rows; row++) {
+        nb_weight_decode(own, weight, row * weight->cols, weight->cols);
+        ok = nb_read_finite(saved, copy, format, row * weight->cols, weight->cols, err);
+        agrees = rows_agree(saved, own, weight->cols) || nb_find_trained_token(replaced, row) >= 0;
+    }
+    free(saved);
+    return ok && (agrees ||
+                  nb_fail(err,
+                          "%s holds %.200s, which differs from this model's; give the model "
+                          "that the adapter was trained on as --model, saved after any resizing",
+                          copy->file->path, copy->name));
+}
+
+bool nb_peft_check_copy(const char *folder, const nb_lora *lora, const nb_model_config *config,
+                        nb_module_id module, const nb_weight *weight, nb_error *err)
+{
+    weights_file file = {0};
+    bool ok = open_file(&file, folder, config, err);
+    const nb_stored_tensor *copy = ok ? take_copy(&file, config, module) : NULL;
+    if (copy)
+        ok = check_copy(copy, weight, nb_lora_vocab_size(lora, config),
+                        module == NB_LM_HEAD ? nb_lora_tokens_in_head(lora, config)
+                                             : &lora->embedding_tokens,
+                        err);
+    close_file(&file);
+    return ok;
 }
 
 static bool add_values(nb_hasher *hasher, const nb_stored_tensor *tensor, nb_error *err)
@@ -340,26 +434,37 @@ static bool ends_with(const char *text, const char *end)
     return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
-enum { LAYER_PLACES = NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT };
+enum { STAGE_PLACES = NB_MODULE_COUNT * NB_PARAMETER_ROLE_COUNT };
 
-/* Where a tensor comes in the flat array, among all that any model could have; or -1. A stack that
- * is adapted alone counts as the second, which leaves the order as it is. */
-static int find_place(const weights_file *file, const char *name)
+/* The stage of a module's tensor, with the head after all the layers that any model could have; or
+ * -1 if the name does not start as it should. */
+static int find_stage(const weights_file *file, const char *name, nb_module_id id)
 {
+    if (id == NB_LM_HEAD || id == NB_EMBED_TOKENS)
+        return id == NB_LM_HEAD ? NB_MAX_STAGES - 1 : NB_EMBEDDING_STAGE;
     nb_tensor_name start = nb_spell_name(NB_PEFT_PREFIX "%s", file->prefix);
     if (strncmp(name, start.text, strlen(start.text)) != 0)
         return -1;
     const char *rest = name + strlen(start.text);
     bool is_in_layer = strncmp(rest, "layers.", strlen("layers.")) == 0;
     long layer = is_in_layer ? strtol(rest + strlen("layers."), NULL, 10) : 0;
-    for (nb_module_id id = 0; layer >= 0 && layer < NB_MAX_LAYERS && id < NB_MODULE_COUNT; id++) {
+    bool fits =
+        layer >= 0 && layer < NB_MAX_LAYERS && is_in_layer != (id == NB_PER_LAYER_MODEL_PROJECTION);
+    return fits ? nb_layer_stage((int32_t)layer) : -1;
+}
+
+/* Where a tensor comes in the flat array, among all that any model could have; or -1. A stack that
+ * is adapted alone counts as the second, which leaves the order as it is. */
+static int find_place(const weights_file *file, const char *name)
+{
+    for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++) {
         const char *stack = id == NB_EXPERTS_GATE_UP ? "experts.base_layer" : "experts";
-        for (nb_parameter_role role = 0; role < NB_PARAMETER_ROLE_COUNT; role++) {
-            nb_tensor_name end =
-                nb_spell_name(".%s.lora_%c.weight", nb_is_stack(id) ? stack : nb_module_name(id),
-                              role == NB_LORA_A ? 'A' : 'B');
-            if (is_in_layer != (id == NB_PER_LAYER_MODEL_PROJECTION) && ends_with(name, end.text))
-                return (int)layer * LAYER_PLACES + (int)(id * NB_PARAMETER_ROLE_COUNT + role);
+        int stage = find_stage(file, name, id);
+        for (nb_parameter_role role = 0; stage >= 0 && role < NB_PARAMETER_ROLE_COUNT; role++) {
+            nb_tensor_name end = nb_spell_name(
+                ".%s%s", nb_is_stack(id) ? stack : nb_module_name(id), nb_role_suffix(role));
+            if (ends_with(name, end.text))
+                return stage * STAGE_PLACES + (int)(id * NB_PARAMETER_ROLE_COUNT + role);
         }
     }
     return -1;
@@ -367,10 +472,10 @@ static int find_place(const weights_file *file, const char *name)
 
 bool nb_peft_hash(nb_hash *hash, const char *folder, nb_error *err)
 {
-    enum { PLACE_COUNT = NB_MAX_LAYERS * LAYER_PLACES };
+    enum { PLACE_COUNT = NB_MAX_STAGES * STAGE_PLACES };
     weights_file file = {0};
     nb_hasher *hasher = nb_hasher_new();
-    bool ok = open_file(&file, folder, err);
+    bool ok = open_file(&file, folder, NULL, err);
     const nb_stored_tensor *tensor, **ordered = nb_alloc(PLACE_COUNT, sizeof(nb_stored_tensor *));
     for (size_t i = 0; ok && (tensor = nb_tensor_files_tensor_at(file.tensors, i)); i++) {
         int place = find_place(&file, tensor->name);

@@ -125,11 +125,57 @@ bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_mod
                 found == NAMED_IN_FULL || (found == NAMED_BY_END && transforms(layers, layer, id));
         }
     }
+    const char *text = json_string_value(named);
+    targets->has[0][NB_LM_HEAD] = ok && !(text && strcasecmp(text, "all-linear") == 0) &&
+                                  find_module(&wanted, config, prefix, 0, NB_LM_HEAD) &&
+                                  !find_module(&excluded, config, prefix, 0, NB_LM_HEAD);
     pcre2_code_free(wanted.pattern);
     pcre2_code_free(excluded.pattern);
     json_decref(usual);
     return ok &&
            add_parameters(targets, nb_json_get(options, "target_parameters"), config, prefix, err);
+}
+
+static bool read_tokens(nb_trained_tokens *tokens, const json_t *list,
+                        const nb_model_config *config, nb_error *err)
+{
+    bool ok = json_is_array(list) && json_array_size(list) <= NB_MAX_TRAINED_TOKENS;
+    tokens->count = 0;
+    for (size_t i = 0; ok && i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        json_int_t id = json_integer_value(item);
+        ok = json_is_integer(item) && id >= 0 && id < config->vocab_size + NB_MAX_TRAINED_TOKENS &&
+             nb_find_trained_token(tokens, (int32_t)id) < 0 &&
+             nb_add_trained_token(tokens, (int32_t)id);
+    }
+    return ok || nb_fail(err,
+                         "trainable_token_indices must list up to %d distinct ids of this "
+                         "model's tokens; check that the adapter was trained on it",
+                         NB_MAX_TRAINED_TOKENS);
+}
+
+bool nb_peft_tokens(nb_lora *lora, const json_t *options, const nb_model_config *config,
+                    nb_error *err)
+{
+    json_t *indices = nb_json_get(options, "trainable_token_indices"), *list;
+    if (indices && !json_is_object(indices))
+        return read_tokens(&lora->embedding_tokens, indices, config, err);
+    const char *path;
+    json_object_foreach (indices, path, list) {
+        const char *name = strrchr(path, '.') ? strrchr(path, '.') + 1 : path;
+        bool is_head = strcmp(name, nb_module_name(NB_LM_HEAD)) == 0;
+        if (!is_head && strcmp(name, nb_module_name(NB_EMBED_TOKENS)) != 0)
+            return nb_fail(err,
+                           "trainable_token_indices has %.64s, but is supported only for "
+                           "embed_tokens and lm_head; use an adapter without it",
+                           path);
+        if (!read_tokens(is_head ? &lora->head_tokens : &lora->embedding_tokens, list, config, err))
+            return false;
+    }
+    if (config->tied_embeddings &&
+        nb_trained_tokens_equal(&lora->head_tokens, &lora->embedding_tokens))
+        lora->head_tokens.count = 0;
+    return true;
 }
 
 /* -- Writing -- */
@@ -142,7 +188,7 @@ static const char *skip_prefix(const char *entry)
 
 /* A plain name would match a tower's q_proj too, so a multimodal model gets a pattern. It also
  * matches in the text-only class, whose paths lack language_model. */
-static json_t *format_pattern(const json_t *list)
+static json_t *format_pattern(const json_t *list, bool with_head)
 {
     nb_buffer text = {0};
     nb_buffer_append_text(&text, "model\\.(language_model\\.)?(layers\\.\\d+\\.(\\w+\\.)?)?(");
@@ -151,7 +197,7 @@ static json_t *format_pattern(const json_t *list)
         for (const char *c = skip_prefix(json_string_value(json_array_get(list, i))); *c; c++)
             nb_buffer_append_text(&text, *c == '.' ? "\\." : (char[]){*c, '\0'});
     }
-    nb_buffer_append_text(&text, ")");
+    nb_buffer_append_text(&text, with_head ? ")|lm_head" : ")");
     json_t *pattern = json_string(text.data);
     nb_buffer_free(&text);
     return pattern;
@@ -181,7 +227,8 @@ void nb_peft_format_targets(json_t *options, const nb_lora *lora, const nb_model
             json_array_append_new(modules, format_module(entry, nb_find_experts(config)));
     }
     if (config->layout.is_multimodal && json_array_size(modules) > 0)
-        json_object_set_new(options, "target_modules", format_pattern(modules));
+        json_object_set_new(options, "target_modules",
+                            format_pattern(modules, nb_lora_adapts_head(lora)));
     else
         json_object_set(options, "target_modules", modules);
     if (json_array_size(parameters) > 0)
@@ -189,4 +236,23 @@ void nb_peft_format_targets(json_t *options, const nb_lora *lora, const nb_model
     json_decref(parameters);
     json_decref(modules);
     json_decref(list);
+}
+
+static json_t *format_tokens(const nb_trained_tokens *tokens)
+{
+    json_t *list = tokens->count > 0 ? json_array() : NULL;
+    for (int32_t i = 0; i < tokens->count; i++)
+        json_array_append_new(list, json_integer(tokens->ids[i]));
+    return list;
+}
+
+/* A plain list is for the embedding, and for a head that is tied to it. */
+void nb_peft_format_tokens(json_t *options, const nb_lora *lora)
+{
+    json_t *indices = format_tokens(&lora->embedding_tokens);
+    if (lora->head_tokens.count > 0)
+        indices = json_pack("{so* so}", nb_module_name(NB_EMBED_TOKENS), indices,
+                            nb_module_name(NB_LM_HEAD), format_tokens(&lora->head_tokens));
+    if (indices)
+        json_object_set_new(options, "trainable_token_indices", indices);
 }

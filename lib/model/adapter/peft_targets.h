@@ -1,4 +1,4 @@
-/* Which modules PEFT adapts, given an adapter_config.json. */
+/* Which modules PEFT adapts and which tokens it trains, given an adapter_config.json. */
 #pragma once
 
 #include "base/json.h"
@@ -14,3 +14,8 @@ bool nb_peft_targets(nb_module_set *targets, const json_t *options, const nb_mod
 /* Sets the target_modules, and for experts the target_parameters, that choose these targets and no
  * others. */
 void nb_peft_format_targets(json_t *options, const nb_lora *lora, const nb_model_config *config);
+
+/* Sets the trained tokens as trainable_token_indices says, and the reverse. */
+bool nb_peft_tokens(nb_lora *lora, const json_t *options, const nb_model_config *config,
+                    nb_error *err);
+void nb_peft_format_tokens(json_t *options, const nb_lora *lora);

@@ -49,7 +49,10 @@ static bool write_options(const char *folder, const nb_lora *lora, const nb_mode
     json_object_set_new(root, "lora_alpha", format_alpha(lora->alpha));
     json_object_set_new(root, "use_rslora", json_boolean(lora->use_rslora));
     json_object_set_new(root, "lora_dropout", json_real(lora->dropout));
+    if (lora->use_dora)
+        json_object_set_new(root, "use_dora", json_true());
     nb_peft_format_targets(root, lora, config);
+    nb_peft_format_tokens(root, lora);
 
     char *path = nb_format("%s/" NB_PEFT_CONFIG_FILE, folder);
     bool ok = write_members(path, root, err);

@@ -25,12 +25,12 @@ json_t *nb_training_record_format(const nb_training_record *r)
     json_t *chat = json_pack("{so* sb so* sO*}", "template", json_string(r->chat_template),
                              "replaces_template", r->replaces_template, "variables",
                              json_string(r->variables), "tokens", r->template_tokens);
-    return json_pack("{si ss* ss* ss* ss* si so ss* ss* so sO* sO* sO* sO*}", "version", VERSION,
-                     "merged_onto", r->merged_onto, "adapter_xxh128", r->adapter_hash,
+    return json_pack("{si ss* ss* ss* ss* si so ss* ss* so sO* sO* sO* sO* sO*}", "version",
+                     VERSION, "merged_onto", r->merged_onto, "adapter_xxh128", r->adapter_hash,
                      "reference_xxh128", r->reference_hash, "job", r->job, "step", r->step, "base",
-                     base, "quant", r->quant, "data", r->data, "chat", chat, "end_tokens",
-                     r->end_tokens, "settings", r->settings, "course", r->course, "results",
-                     r->results);
+                     base, "quant", r->quant, "data", r->data, "chat", chat, "added_tokens",
+                     r->added_tokens, "end_tokens", r->end_tokens, "settings", r->settings,
+                     "course", r->course, "results", r->results);
 }
 
 static bool is_list_of_ids(const json_t *list)
@@ -53,17 +53,20 @@ bool nb_training_record_parse(nb_training_record *r, json_t *json, nb_error *err
     if (json_unpack_ex(
             json, &problem, 0,
             "{sI s?s s?s s?s s?s s?i s?{s?s s?s s?s s?b s?o} s?s s?s s?{s?s s?b s?s s?o} s?o s?o "
-            "s?o s?o}",
+            "s?o s?o s?o}",
             "version", &version, "merged_onto", &r->merged_onto, "adapter_xxh128", &r->adapter_hash,
             "reference_xxh128", &r->reference_hash, "job", &r->job, "step", &r->step, "base",
             "model", &r->model, "folder", &r->model_folder, "commit", &r->commit, "prequantized",
             &was_prequantized, "digest", &r->digest, "quant", &r->quant, "data", &r->data, "chat",
             "template", &r->chat_template, "replaces_template", &replaces_template, "variables",
             &r->variables, "tokens", &r->template_tokens, "end_tokens", &r->end_tokens, "settings",
-            &r->settings, "course", &r->course, "results", &r->results) != 0)
+            &r->settings, "course", &r->course, "results", &r->results, "added_tokens",
+            &r->added_tokens) != 0)
         return nb_fail(err, "it is damaged (%s)" REMEDY, problem.text);
     r->was_prequantized = was_prequantized;
     r->replaces_template = replaces_template;
+    if (r->added_tokens && !json_is_object(r->added_tokens))
+        return nb_fail(err, "added_tokens is no object" REMEDY);
     return !r->end_tokens || is_list_of_ids(r->end_tokens) ||
            nb_fail(err, "end_tokens is no list of ids" REMEDY);
 }

@@ -30,6 +30,7 @@ typedef struct {
     bool replaces_template; /* it is not the model's own */
     const char *variables;
     json_t *template_tokens; /* what the template needs of a tokenizer */
+    json_t *added_tokens;    /* the id of each token that the base's tokenizer lacks, by its text */
     json_t *end_tokens;      /* ids */
 
     json_t *settings; /* by option */

@@ -83,6 +83,8 @@ typedef struct {
 
     int32_t end_tokens[NB_MAX_END_TOKENS]; /* eos_token_id */
     int32_t end_token_count;
+    /* pad_token_id, or -1. As an input, it gives its row of the embedding no gradient. */
+    int32_t padding_token;
     nb_stored_formats stored;
 } nb_model_config;
 

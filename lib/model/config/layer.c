@@ -26,6 +26,8 @@ static const struct {
     [NB_PER_LAYER_MODEL_PROJECTION] = {"", "per_layer_model_projection"},
     [NB_EXPERTS_GATE_UP] = {"", "experts.gate_up_proj"},
     [NB_EXPERTS_DOWN] = {"", "experts.down_proj"},
+    [NB_LM_HEAD] = {"", "lm_head"},
+    [NB_EMBED_TOKENS] = {"", "embed_tokens"},
 };
 
 static nb_constant constant_if(bool is_present, const char *name, int32_t rows, int32_t cols)
@@ -117,7 +119,9 @@ nb_tensor_name nb_layer_path(int32_t layer)
 nb_tensor_name nb_module_path(int32_t layer, const nb_layer_kind *kind, nb_module_id id)
 {
     const char *name = nb_module_name(id), *parent = module_names[id].parent;
-    if (id == NB_PER_LAYER_MODEL_PROJECTION)
+    if (id == NB_LM_HEAD)
+        return nb_spell_name("%s", name);
+    if (id == NB_PER_LAYER_MODEL_PROJECTION || id == NB_EMBED_TOKENS)
         return nb_spell_name("model.%s", name);
     if (nb_is_stack(id))
         parent = kind->experts.naming->block;

@@ -41,6 +41,9 @@ typedef enum {
     /* Each holds all of a layer's experts, one below the other, as nb_experts has them. */
     NB_EXPERTS_GATE_UP,
     NB_EXPERTS_DOWN,
+    /* In no layer. Where one is asked for, as in an nb_module_set, it is layer 0. */
+    NB_LM_HEAD,
+    NB_EMBED_TOKENS,
     NB_MODULE_COUNT
 } nb_module_id;
 

@@ -149,7 +149,8 @@ static bool write_card(const char *path, const nb_card *card, nb_error *err)
 bool nb_card_write(const char *folder, const nb_card *card, nb_error *err)
 {
     char *path = nb_format("%s/" NB_CARD_FILE, folder);
-    bool ok = !card->record || nb_training_record_write(folder, card->record, err);
+    bool ok = (!card->record || nb_training_record_write(folder, card->record, err)) &&
+              nb_tokenizer_texts_write(folder, &card->tokenizer, err);
     if (!may_replace(path))
         nb_log(NB_CARD_FILE " is somebody's own text, so no model card takes its place");
     else if (ok)

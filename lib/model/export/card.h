@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "model/adapter/adapter.h"
+#include "model/export/companions.h"
 
 #define NB_CARD_FILE "README.md"
 
@@ -16,8 +17,9 @@ typedef struct {
     const char *commit;   /* of a hub model, else NULL */
     const char *summary;  /* a paragraph of Markdown on what the weights are */
     const json_t *record; /* from nb_training_record_format, or NULL */
+    nb_tokenizer_texts tokenizer;
 } nb_card;
 
-/* Writes the card and any record. Equal cards give equal bytes. A README.md that is not an unedited
- * card of ours is left as it is, with a line in the log. */
+/* Writes the card, and any record and tokenizer. Equal cards give equal bytes. A README.md that is
+ * not an unedited card of ours is left as it is, with a line in the log. */
 bool nb_card_write(const char *folder, const nb_card *card, nb_error *err);

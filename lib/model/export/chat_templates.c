@@ -122,13 +122,18 @@ static json_t *config_value(json_t *templates)
     return list;
 }
 
+void nb_chat_templates_set(json_t *settings, json_t *templates)
+{
+    json_object_set_new(settings, CONFIG_KEY, config_value(templates));
+}
+
 /* transformers prefers the files, and llama.cpp the tokenizer's config. */
 bool nb_chat_templates_write(const char *folder, json_t *templates, nb_error *err)
 {
     json_t *config = nb_read_settings_file(folder, NB_TOKENIZER_CONFIG_FILE, err);
     if (!config)
         return false;
-    json_object_set_new(config, CONFIG_KEY, config_value(templates));
+    nb_chat_templates_set(config, templates);
     bool ok = write_files(folder, templates, err) &&
               nb_write_settings_file(folder, NB_TOKENIZER_CONFIG_FILE, config, err);
     json_decref(config);

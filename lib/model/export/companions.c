@@ -64,6 +64,27 @@ static bool copy_files(const char *from_folder, const char *to_folder, const cha
     return true;
 }
 
+static bool write_text(const char *folder, const char *name, const nb_buffer *text, nb_error *err)
+{
+    char *path = nb_format("%s/%s", folder, name);
+    bool ok = nb_write_file(path, text->data, text->size, 0666, err);
+    free(path);
+    return ok;
+}
+
+bool nb_tokenizer_texts_write(const char *folder, const nb_tokenizer_texts *texts, nb_error *err)
+{
+    return texts->tokenizer.size == 0 ||
+           (write_text(folder, NB_TOKENIZER_CONFIG_FILE, &texts->config, err) &&
+            write_text(folder, NB_TOKENIZER_FILE, &texts->tokenizer, err));
+}
+
+void nb_tokenizer_texts_free(nb_tokenizer_texts *texts)
+{
+    nb_buffer_free(&texts->tokenizer);
+    nb_buffer_free(&texts->config);
+}
+
 bool nb_has_tokenizer(const char *folder)
 {
     char *path = nb_format("%s/" NB_TOKENIZER_FILE, folder);

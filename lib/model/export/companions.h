@@ -7,6 +7,15 @@
 #define NB_TOKENIZER_FILE "tokenizer.json"
 #define NB_TOKENIZER_CONFIG_FILE "tokenizer_config.json"
 
+/* The content of those two files, for an adapter that adds tokens. A zeroed struct is none. */
+typedef struct {
+    nb_buffer tokenizer, config;
+} nb_tokenizer_texts;
+
+/* Does nothing if there is none. */
+bool nb_tokenizer_texts_write(const char *folder, const nb_tokenizer_texts *texts, nb_error *err);
+void nb_tokenizer_texts_free(nb_tokenizer_texts *texts);
+
 bool nb_has_tokenizer(const char *folder);
 
 /* Fetches the tokenizer's files, the chat templates, generation_config.json, the licence and a

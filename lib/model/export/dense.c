@@ -20,7 +20,7 @@ enum {
 /* A run of whole rows, which threads share. */
 typedef struct {
     const nb_weight *weight;
-    const nb_low_rank *update;
+    const nb_weight_update *update;
     nb_weight_format format;
     int64_t matrix_rows; /* of one expert, or of a weight that is no stack */
     int64_t first_row, end_row;
@@ -75,7 +75,7 @@ static bool narrow(void *out, nb_weight_format format, const float *values, int6
 static void compute_changes(float *changes, const band *job, int64_t row, int64_t first_col,
                             int64_t count)
 {
-    const nb_low_rank *update = job->update;
+    const nb_weight_update *update = job->update;
     int64_t first_a_row = row / job->matrix_rows * update->rank;
     float sums[TILE_COLS] = {0};
     for (int32_t k = 0; k < update->rank; k++) {
@@ -110,19 +110,50 @@ static void measure_survival(nb_survival *survival, nb_weight_format format, con
     }
 }
 
+static void read_values(float *values, const band *job, int64_t row, int64_t col, int64_t count)
+{
+    const float *replaced = job->update && job->update->rows ? job->update->rows[row] : NULL;
+    if (replaced)
+        memcpy(values, replaced + col, (size_t)count * sizeof *values);
+    else
+        nb_weight_decode(values, job->weight, row * job->weight->cols + col, count);
+}
+
+/* What gives a row of W + scale B A its magnitude. As in training, a row of zeros is left alone. */
+static float find_dora_scale(const band *job, int64_t row)
+{
+    double squares = 0;
+    for (int64_t col = 0; col < job->weight->cols; col += TILE_COLS) {
+        float values[TILE_COLS], changes[TILE_COLS];
+        int64_t count = NB_MIN(TILE_COLS, job->weight->cols - col);
+        read_values(values, job, row, col, count);
+        compute_changes(changes, job, row, col, count);
+        for (int64_t i = 0; i < count; i++)
+            squares += (double)(values[i] + changes[i]) * (values[i] + changes[i]);
+    }
+    return squares == 0 ? 1 : (float)(job->update->magnitudes[row] / sqrt(squares));
+}
+
 static void fill_rows(void *context, int64_t task, int thread)
 {
     (void)thread;
     band *job = context;
     int64_t cols = job->weight->cols, first_row = job->first_row + task * TASK_ROWS;
+    int64_t end_row = NB_MIN(first_row + TASK_ROWS, job->end_row);
+    bool has_dora = job->update && job->update->magnitudes;
+    float scales[TASK_ROWS] = {0};
+    for (int64_t row = first_row; has_dora && row < end_row; row++)
+        scales[row - first_row] = find_dora_scale(job, row);
     for (int64_t col = 0; col < cols; col += TILE_COLS) {
-        for (int64_t row = first_row; row < NB_MIN(first_row + TASK_ROWS, job->end_row); row++) {
+        for (int64_t row = first_row; row < end_row; row++) {
             float values[TILE_COLS];
             int64_t count = NB_MIN(TILE_COLS, cols - col);
-            nb_weight_decode(values, job->weight, row * cols + col, count);
-            if (job->update) {
+            read_values(values, job, row, col, count);
+            if (job->update && job->update->a) {
                 float changes[TILE_COLS];
                 compute_changes(changes, job, row, col, count);
+                for (int64_t i = 0; has_dora && i < count; i++)
+                    changes[i] = scales[row - first_row] * (values[i] + changes[i]) - values[i];
                 if (row == first_row) /* a sample is enough */
                     measure_survival(&job->survivals[task], job->format, values, changes, count);
                 for (int64_t i = 0; i < count; i++)
@@ -166,16 +197,17 @@ static bool write_transposed(nb_weight_files *files, const nb_slot *slot, const 
 }
 
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
-                    const nb_weight *weight, const nb_low_rank *update, int thread_count,
+                    const nb_weight *weight, const nb_weight_update *update, int thread_count,
                     nb_error *err)
 {
     bool is_stack = nb_slot_is_stack(slot);
+    const int64_t rows = update && update->rows ? slot->rows : weight->rows;
     band job = {.weight = weight,
                 .update = update,
                 .format = format,
-                .matrix_rows = is_stack ? nb_expert_outputs(slot) : weight->rows};
+                .matrix_rows = is_stack ? nb_expert_outputs(slot) : rows};
     /* No band spans two runs, which may be tensors in different files. */
-    int64_t run_rows = is_stack ? weight->rows / nb_separate_count(slot) : weight->rows;
+    int64_t run_rows = is_stack ? rows / nb_separate_count(slot) : rows;
     int64_t band_rows = NB_MIN(NB_CEIL_DIV(BAND_VALUES, weight->cols), run_rows);
     if (slot->is_transposed)
         band_rows = run_rows = job.matrix_rows;
@@ -184,7 +216,7 @@ bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_forma
     size_t task_count = (size_t)NB_CEIL_DIV(band_rows, TASK_ROWS);
     job.survivals = nb_alloc(task_count, sizeof *job.survivals);
     bool ok = job.out != NULL;
-    for (; ok && job.first_row < weight->rows; job.first_row = job.end_row) {
+    for (; ok && job.first_row < rows; job.first_row = job.end_row) {
         int64_t row_count = NB_MIN(band_rows, run_rows - job.first_row % run_rows);
         job.end_row = job.first_row + row_count;
         nb_parallel_for(thread_count, NB_CEIL_DIV(row_count, TASK_ROWS), fill_rows, &job);

@@ -11,13 +11,19 @@ typedef struct {
     double kept;   /* the sum of change * (the change after rounding) */
 } nb_survival;
 
-/* scale * B A. Borrows A [rank, cols] and B [rows, rank]; a stack has an A for each expert. */
+/* What an adapter does to a weight, in this order. It borrows its arrays, and each may be NULL. */
 typedef struct {
+    /* For each row of the slot, which may have more than the weight: the one to take its place, or
+     * NULL. */
+    const float *const *rows;
+    /* scale * B A is added, for A [rank, cols] and B [rows, rank]. A stack has an A for each
+     * expert. */
     const float *a, *b;
     int32_t rank;
     float scale;
-    nb_survival *survival; /* is added to */
-} nb_low_rank;
+    const float *magnitudes; /* the lengths that the rows then get */
+    nb_survival *survival;   /* is added to */
+} nb_weight_update;
 
 const char *nb_torch_dtype(nb_weight_format format); /* "bfloat16" */
 
@@ -26,7 +32,7 @@ void nb_dense_declare(nb_weight_files *files, const nb_slot *slot, nb_weight_for
  * nearest even. Refuses a value that the format cannot hold. A stack gets the order of its slot,
  * and may have been declared as one tensor or as its separate ones. */
 bool nb_dense_write(nb_weight_files *files, const nb_slot *slot, nb_weight_format format,
-                    const nb_weight *weight, const nb_low_rank *update, int thread_count,
+                    const nb_weight *weight, const nb_weight_update *update, int thread_count,
                     nb_error *err);
 /* Writes a tensor of F32, BF16 or F16 in `format`, a piece at a time. */
 bool nb_dense_copy(nb_weight_files *files, const nb_stored_tensor *tensor, nb_weight_format format,

@@ -99,8 +99,9 @@ static nb_weight_format float_format_of(const nb_exporter *exporter, const nb_we
     return !writer->float_format || (is_small && stored != usual) ? stored : writer->float_format;
 }
 
-static bool stores_head(const nb_model_plan *base)
+bool nb_exporter_stores_head(const nb_exporter *exporter)
 {
+    const nb_model_plan *base = exporter->base;
     const nb_shard_plan *last = &base->shards[base->shard_count - 1];
     const nb_weight_plan *head = &last->weights[last->weight_count - 1];
     return head->slot.role == NB_ROLE_HEAD && head->tensor != base->shards[0].weights[0].tensor;
@@ -114,6 +115,26 @@ static output copy_of(const nb_stored_tensor *tensor, const char *stem, const ch
     return copy;
 }
 
+static bool is_module(const nb_slot *slot, const nb_weight_writer *writer)
+{
+    if (slot->role == NB_ROLE_EMBEDDING)
+        return writer->changes_embedding;
+    return slot->role == NB_ROLE_HEAD ? writer->changes_head : slot->role == NB_ROLE_LINEAR;
+}
+
+/* The embedding's values in the head's slot. */
+static output untied_head(const nb_exporter *exporter, const nb_weight_writer *writer)
+{
+    nb_slot slots[NB_MAX_SHARD_WEIGHTS];
+    nb_weight_plan plan = exporter->base->shards[NB_EMBEDDING_STAGE].weights[0];
+    plan.slot =
+        slots[nb_shard_slots(slots, &exporter->config, nb_head_stage(&exporter->config)) - 1];
+    nb_tensor_name name = nb_prefixed_name(output_prefix(exporter), plan.slot.name);
+    memcpy(plan.slot.name, name.text, strlen(name.text) + 1);
+    return (output){writer->changes_head ? AS_MODULE : AS_FLOATS,
+                    float_format_of(exporter, writer, &plan), plan};
+}
+
 /* Returns how many it has listed. */
 static size_t list_text_weights(output *outputs, const nb_exporter *exporter,
                                 const nb_weight_writer *writer)
@@ -124,7 +145,7 @@ static size_t list_text_weights(output *outputs, const nb_exporter *exporter,
          shard++) {
         for (int i = 0; i < shard->weight_count; i++) {
             nb_weight_plan plan = shard->weights[i];
-            if (plan.slot.role == NB_ROLE_HEAD && !stores_head(base))
+            if (plan.slot.role == NB_ROLE_HEAD && !nb_exporter_stores_head(exporter))
                 continue;
             nb_tensor_name name = nb_prefixed_name(output_prefix(exporter), plan.slot.name);
             memcpy(plan.slot.name, name.text, strlen(name.text) + 1);
@@ -134,11 +155,13 @@ static size_t list_text_weights(output *outputs, const nb_exporter *exporter,
                 outputs[count++] = copy_of(plan.scales.blocks, name.text, NB_MXFP4_SCALES);
                 continue;
             }
-            bool is_module = plan.slot.role == NB_ROLE_LINEAR && !is_left;
-            outputs[count++] = (output){is_module ? AS_MODULE : AS_FLOATS,
-                                        float_format_of(exporter, writer, &plan), plan};
+            outputs[count++] =
+                (output){is_module(&plan.slot, writer) && !is_left ? AS_MODULE : AS_FLOATS,
+                         float_format_of(exporter, writer, &plan), plan};
         }
     }
+    if (writer->unties && !nb_exporter_stores_head(exporter))
+        outputs[count++] = untied_head(exporter, writer);
     return count;
 }
 
@@ -185,7 +208,7 @@ static void declare(nb_exporter *exporter, const nb_weight_writer *writer, const
     if (nb_slot_is_stack(slot)) {
         declare_stack(exporter, out);
     } else if (out->treatment == AS_MODULE) {
-        writer->declare(exporter, slot);
+        writer->declare(exporter, slot, writer->context);
     } else if (out->treatment == AS_FLOATS) {
         nb_dense_declare(exporter->files, slot, out->format);
     } else {
@@ -288,7 +311,7 @@ static void complete_config(nb_exporter *exporter, nb_weight_format float_format
     nb_exporter_set_option(exporter, "torch_dtype", json_string(nb_torch_dtype(float_format)));
     /* A base that claims a tie but stores another head was trained with that head. */
     bool claims_tie = exporter->config.tied_embeddings || exporter->config.stored.may_lack_head;
-    if (claims_tie && stores_head(exporter->base))
+    if (claims_tie && nb_exporter_stores_head(exporter))
         nb_exporter_set_option(exporter, "tie_word_embeddings", json_false());
     /* The Python files that Phi's map names are not carried along. */
     json_t *code = nb_json_get(config, "auto_map");

@@ -27,7 +27,11 @@ typedef struct {
     /* Stacks of experts are then copied, which takes floats or MXFP4. Otherwise they go to `write`,
      * and have been declared in `float_format`. */
     bool leaves_experts;
-    void (*declare)(nb_exporter *exporter, const nb_slot *slot); /* never of a stack */
+    /* These then count as modules too. */
+    bool changes_embedding, changes_head;
+    bool unties; /* the head is written even if the base stores none */
+    void (*declare)(nb_exporter *exporter, const nb_slot *slot,
+                    const void *context); /* never of a stack */
     /* `weight` is packed as training would pack it. */
     bool (*write)(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
                   const void *context, nb_error *err);
@@ -43,6 +47,8 @@ bool nb_exporter_open_base(nb_exporter *exporter, nb_quant quant, size_t output_
                            nb_error *err);
 /* The type that the model was made in: F32, BF16 or F16. */
 nb_weight_format nb_exporter_float_format(const nb_exporter *exporter);
+/* Whether the base has a head apart from its embedding. */
+bool nb_exporter_stores_head(const nb_exporter *exporter);
 /* Declares all weights, and then reads and writes one at a time. What training passes over follows
  * byte for byte, or dequantized if it is quantized. */
 bool nb_exporter_write_weights(nb_exporter *exporter, const nb_weight_writer *writer,

@@ -1,10 +1,12 @@
-/* W + scale * B A for each adapted weight, and every other weight as it is. */
+/* W + scale * B A for each adapted weight, with DoRA's lengths and the trained tokens' rows, and
+ * every other weight as it is. */
 #include <stdlib.h>
 
 #include "base/choice.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/wording.h"
+#include "model/adapter/from_base.h"
 #include "model/adapter/peft.h"
 #include "model/export/dense.h"
 #include "model/export/exporter.h"
@@ -32,6 +34,13 @@ static bool keeps_mxfp4(const nb_model_config *config, const nb_adapter *adapter
     return config->stored.has_mxfp4_experts && !nb_lora_adapts_experts(&adapter->lora);
 }
 
+/* Trained rows that the two share leave them equal, and nothing else does. */
+static bool unties(const nb_model_config *config, const nb_lora *lora)
+{
+    bool changes_tables = lora->embedding_tokens.count > 0 || nb_lora_changes_head(lora, config);
+    return changes_tables && (nb_lora_adapts_head(lora) || !nb_lora_shares_rows(lora, config));
+}
+
 static size_t expected_bytes(const nb_model_config *config, const nb_adapter *adapter)
 {
     size_t size_bytes = 0;
@@ -41,7 +50,8 @@ static size_t expected_bytes(const nb_model_config *config, const nb_adapter *ad
             size_t value_count = (size_t)slots[i].rows * slots[i].cols;
             if (nb_slot_is_stack(&slots[i]) && keeps_mxfp4(config, adapter))
                 size_bytes += value_count / 2 + value_count / NB_MXFP4_BLOCK_VALUES;
-            else if (slots[i].role != NB_ROLE_HEAD || !config->tied_embeddings)
+            else if (slots[i].role != NB_ROLE_HEAD || !config->tied_embeddings ||
+                     unties(config, &adapter->lora))
                 size_bytes += value_count * sizeof(uint16_t);
         }
     }
@@ -55,32 +65,82 @@ static nb_weight_format merged_format(const nb_exporter *exporter)
 
 typedef struct {
     const nb_adapter *adapter;
+    const char *folder;
     nb_survival *survival;
 } merging;
 
-static void declare_weight(nb_exporter *exporter, const nb_slot *slot)
+static bool is_table(const nb_slot *slot)
 {
-    nb_dense_declare(exporter->files, slot, merged_format(exporter));
+    return slot->role == NB_ROLE_EMBEDDING || slot->role == NB_ROLE_HEAD;
 }
 
-static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
+/* With the rows by which the adapter makes the vocabulary grow. */
+static nb_slot merged_slot(const nb_exporter *exporter, const nb_slot *slot, const merging *job)
+{
+    nb_slot merged = *slot;
+    if (is_table(slot)) {
+        merged.rows = (uint32_t)nb_lora_vocab_size(&job->adapter->lora, &exporter->config);
+        merged.shape = nb_matrix_shape(merged.rows, merged.cols);
+        merged.module = slot->role == NB_ROLE_HEAD ? NB_LM_HEAD : NB_EMBED_TOKENS;
+    }
+    return merged;
+}
+
+static void declare_weight(nb_exporter *exporter, const nb_slot *slot, const void *context)
+{
+    const nb_slot merged = merged_slot(exporter, slot, context);
+    nb_dense_declare(exporter->files, &merged, merged_format(exporter));
+}
+
+/* NULL if the adapter has no such tensor. */
+static const float *find_values(const nb_adapter *adapter, int32_t stage, nb_module_id module,
+                                nb_parameter_role role)
+{
+    const nb_parameter *p = nb_find_parameter(&adapter->parameters, stage, module, role);
+    return p ? adapter->values + p->offset : NULL;
+}
+
+/* The `rows` of a table's update. The caller frees the array. */
+static const float **list_trained_rows(const nb_adapter *adapter, const nb_model_config *config,
+                                       const nb_slot *slot)
+{
+    const nb_lora *lora = &adapter->lora;
+    bool is_own_head = slot->module == NB_LM_HEAD && !nb_lora_shares_rows(lora, config);
+    const nb_trained_tokens *tokens = is_own_head ? &lora->head_tokens : &lora->embedding_tokens;
+    const float *values =
+        is_own_head ? find_values(adapter, slot->stage, NB_LM_HEAD, NB_TOKEN_ROWS)
+                    : find_values(adapter, NB_EMBEDDING_STAGE, NB_EMBED_TOKENS, NB_TOKEN_ROWS);
+    const float **rows = nb_alloc(slot->rows, sizeof *rows);
+    for (int32_t i = 0; i < tokens->count; i++)
+        rows[tokens->ids[i]] = values + (size_t)i * slot->cols;
+    return rows;
+}
+
+static bool write_weight(nb_exporter *exporter, const nb_slot *of_base, const nb_weight *weight,
                          const void *context, nb_error *err)
 {
     const merging *job = context;
     const nb_adapter *adapter = job->adapter;
-    const nb_lora *lora = &adapter->lora;
-    nb_low_rank update = {
-        .rank = lora->rank, .scale = nb_lora_scale(lora), .survival = job->survival};
-    const nb_parameter *a =
-        nb_find_parameter(&adapter->parameters, slot->stage, slot->module, NB_LORA_A);
-    if (a) {
-        const nb_parameter *b =
-            nb_find_parameter(&adapter->parameters, slot->stage, slot->module, NB_LORA_B);
-        update.a = adapter->values + a->offset;
-        update.b = adapter->values + b->offset;
-    }
-    return nb_dense_write(exporter->files, slot, merged_format(exporter), weight,
-                          update.a ? &update : NULL, exporter->options.thread_count, err);
+    const nb_slot slot = merged_slot(exporter, of_base, job);
+    if (is_table(&slot) && !nb_peft_check_copy(job->folder, &adapter->lora, &exporter->config,
+                                               slot.module, weight, err))
+        return false;
+    const float **rows =
+        is_table(&slot) ? list_trained_rows(adapter, &exporter->config, &slot) : NULL;
+    const nb_weight_update update = {
+        .rows = rows,
+        .a = find_values(adapter, slot.stage, slot.module, NB_LORA_A),
+        .b = find_values(adapter, slot.stage, slot.module, NB_LORA_B),
+        .rank = adapter->lora.rank,
+        .scale = nb_lora_scale(&adapter->lora),
+        .magnitudes = find_values(adapter, slot.stage, slot.module, NB_DORA_MAGNITUDES),
+        .survival = job->survival,
+    };
+    bool ok =
+        nb_dense_write(exporter->files, &slot, merged_format(exporter), weight,
+                       update.a || rows ? &update : NULL, exporter->options.thread_count, err);
+    free(rows);
+    return ok;
 }
 
 static void warn_of_rounding(nb_survival survival, nb_weight_format format)
@@ -92,19 +152,46 @@ static void warn_of_rounding(nb_survival survival, nb_weight_format format)
                 100 * survival.kept / survival.wanted, nb_torch_dtype(format));
 }
 
+/* In the text model's part of config.json, and at its top too if that has the key. */
+static void set_text_option(nb_exporter *exporter, const char *key, json_t *value)
+{
+    json_t *text = nb_json_get(exporter->config_json, "text_config");
+    json_object_set(text, key, value);
+    if (!text || json_object_get(exporter->config_json, key))
+        json_object_set(exporter->config_json, key, value);
+    json_decref(value);
+}
+
+static void describe_tables(nb_exporter *exporter, const nb_lora *lora)
+{
+    const nb_model_config *config = &exporter->config;
+    if (nb_lora_vocab_size(lora, config) > config->vocab_size)
+        set_text_option(exporter, "vocab_size", json_integer(nb_lora_vocab_size(lora, config)));
+    if (!unties(config, lora) || !(config->tied_embeddings || config->stored.may_lack_head))
+        return;
+    nb_log(
+        "the adapter changes the head and the embedding differently, so they are no longer tied");
+    set_text_option(exporter, "tie_word_embeddings", json_false());
+    nb_exporter_set_option(exporter, "tie_word_embeddings", json_false());
+}
+
 static bool write_model(nb_exporter *exporter, const nb_adapter *adapter,
                         const nb_merge_options *merge, nb_error *err)
 {
     nb_quant quant = nb_quant_in_effect(&exporter->config, merge->quant);
     const char *base = describe_base(&exporter->config, quant);
     nb_log("adding the adapter to %s", base);
+    const nb_lora *lora = &adapter->lora;
     nb_survival survival = {0};
     nb_weight_format format = merged_format(exporter);
     nb_weight_writer writer = {.float_format = format,
                                .leaves_experts = keeps_mxfp4(&exporter->config, adapter),
+                               .changes_embedding = lora->embedding_tokens.count > 0,
+                               .changes_head = nb_lora_changes_head(lora, &exporter->config),
+                               .unties = unties(&exporter->config, lora),
                                .declare = declare_weight,
                                .write = write_weight,
-                               .context = &(merging){adapter, &survival}};
+                               .context = &(merging){adapter, merge->adapter, &survival}};
     if (exporter->config.stored.has_mxfp4_experts && !writer.leaves_experts)
         nb_log("MXFP4 cannot hold the adapted experts, so they are written in %s",
                nb_torch_dtype(format));
@@ -112,12 +199,14 @@ static bool write_model(nb_exporter *exporter, const nb_adapter *adapter,
         return false;
 
     warn_of_rounding(survival, format);
+    describe_tables(exporter, lora);
     if (!writer.leaves_experts)
         nb_exporter_set_option(exporter, "quantization_config", NULL);
     nb_exporter_set_option(exporter, "compression_config", NULL);
-    char *summary = nb_format("A LoRA adapter of rank %d, added by `nibble merge` to %s. The sums "
-                              "are rounded to %s.",
-                              adapter->lora.rank, base, nb_torch_dtype(format));
+    char *summary =
+        nb_format("A %s adapter of rank %d, added by `nibble merge` to %s. The sums "
+                  "are rounded to %s.",
+                  lora->use_dora ? "DoRA" : "LoRA", lora->rank, base, nb_torch_dtype(format));
     nb_short_text quant_name = nb_choice_name(NB_QUANT_NAMES, (int)quant);
     nb_training_record record = merge->record;
     record.merged_onto = quant_name.text;
@@ -164,7 +253,10 @@ bool nb_export_merged(const nb_export_options *options, const nb_merge_options *
                                              exporter.config_json, err)) &&
               nb_exporter_open_base(&exporter, merge->quant,
                                     expected_bytes(&exporter.config, adapter), err) &&
-              check_base(&exporter, merge, err) && write_model(&exporter, adapter, merge, err);
+              check_base(&exporter, merge, err) &&
+              nb_lora_check_tie(&adapter->lora, &exporter.config,
+                                !nb_exporter_stores_head(&exporter), err) &&
+              write_model(&exporter, adapter, merge, err);
     nb_adapter_free(adapter);
     nb_exporter_close(&exporter);
     return ok;

@@ -61,8 +61,9 @@ static void list_parts(nf4_parts *parts, const nb_slot *slot, const nb_weight *w
     format_state(parts->state, w, float_format);
 }
 
-static void declare_weight(nb_exporter *exporter, const nb_slot *slot)
+static void declare_weight(nb_exporter *exporter, const nb_slot *slot, const void *context)
 {
+    (void)context;
     nf4_parts parts;
     list_parts(&parts, slot, &(nb_weight){.rows = slot->rows, .cols = slot->cols},
                nb_exporter_float_format(exporter));

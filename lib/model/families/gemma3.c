@@ -69,6 +69,7 @@ const nb_family nb_gemma3_text = {
         "rope_theta" : 1e6,
         "rope_local_base_freq" : 1e4,
         "eos_token_id" : 1,
+        "pad_token_id" : 0,
         "tie_word_embeddings" : true
     }),
     .activation = NB_GELU_TANH,

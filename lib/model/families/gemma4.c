@@ -221,6 +221,7 @@ const nb_family nb_gemma4_text = {
         "hidden_size_per_layer_input" : 256,
         "vocab_size_per_layer_input" : 262144,
         "eos_token_id" : 1,
+        "pad_token_id" : 0,
         "tie_word_embeddings" : true,
         "rope_parameters" : {
             "sliding_attention" : {"rope_theta" : 1e4},
@@ -248,6 +249,7 @@ const nb_family nb_gemma4_unified_text = {
         "max_position_embeddings" : 262144,
         "sliding_window" : 1024,
         "eos_token_id" : 1,
+        "pad_token_id" : 0,
         "tie_word_embeddings" : true,
         "rope_parameters" : {
             "sliding_attention" : {"rope_theta" : 1e4},

@@ -58,6 +58,7 @@ const nb_family nb_ministral3 = {
         "max_position_embeddings" : 262144,
         "rms_norm_eps" : 1e-5,
         "eos_token_id" : 2,
+        "pad_token_id" : 11,
         "rope_parameters" : {
             "rope_type" : "yarn",
             "rope_theta" : 1e6,

@@ -40,6 +40,7 @@ const nb_family nb_phi3 = {
         "max_position_embeddings" : 4096,
         "original_max_position_embeddings" : 4096,
         "rms_norm_eps" : 1e-5,
+        "pad_token_id" : 32000,
         "eos_token_id" : 32000
     }),
     .ignores_auto_map = true,

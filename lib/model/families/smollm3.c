@@ -58,6 +58,7 @@ const nb_family nb_smollm3 = {
         "max_position_embeddings" : 32768,
         "rope_theta" : 2e6,
         "eos_token_id" : 128001,
+        "pad_token_id" : 128004,
         "tie_word_embeddings" : true
     }),
     .describe_layers = describe_layers,

@@ -12,6 +12,7 @@ struct nb_model_source {
     char *name;             /* as the user gave it */
     nb_hub_model *hub;      /* NULL for a folder */
     char *tokenizer_folder; /* NULL for the model's own */
+    nb_list added_tokens;
 };
 
 static bool open_hub(nb_model_source *source, const char *commit, nb_error *err)
@@ -49,6 +50,7 @@ void nb_model_source_free(nb_model_source *source)
         return;
     nb_hub_model_free(source->hub);
     free(source->tokenizer_folder);
+    nb_list_free(&source->added_tokens);
     free(source->name);
     free(source);
 }
@@ -72,6 +74,16 @@ void nb_model_source_set_tokenizer_folder(nb_model_source *source, const char *f
 const char *nb_model_source_tokenizer_folder(const nb_model_source *source)
 {
     return source->tokenizer_folder ? source->tokenizer_folder : nb_model_source_folder(source);
+}
+
+nb_list nb_model_source_added_tokens(const nb_model_source *source)
+{
+    return source->added_tokens;
+}
+
+void nb_model_source_add_tokens(nb_model_source *source, nb_list tokens)
+{
+    nb_list_add_all(&source->added_tokens, tokens);
 }
 
 static char *path_of(const nb_model_source *source, const char *file)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/list.h"
 #include "model/config/config.h"
 
 #define NB_TEMPLATE_FILE "chat_template.jinja"
@@ -26,6 +27,9 @@ const char *nb_model_source_folder(const nb_model_source *source);
  */
 const char *nb_model_source_tokenizer_folder(const nb_model_source *source);
 void nb_model_source_set_tokenizer_folder(nb_model_source *source, const char *folder);
+/* The special tokens that a job adds to that tokenizer. It keeps copies, which the list borrows. */
+nb_list nb_model_source_added_tokens(const nb_model_source *source);
+void nb_model_source_add_tokens(nb_model_source *source, nb_list tokens);
 
 /* Reads and parses config.json. `json`, unless NULL, receives its text. The end tokens include
  * those of generation_config.json. */

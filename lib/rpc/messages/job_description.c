@@ -15,6 +15,24 @@ static bool fail_as_impossible(nb_error *err)
 
 /* -- The adapter -- */
 
+static uint32_t *copy_tokens(size_t *count, const nb_trained_tokens *tokens)
+{
+    *count = (size_t)tokens->count;
+    return *count
+               ? memcpy(nb_alloc(*count, sizeof(uint32_t)), tokens->ids, *count * sizeof(uint32_t))
+               : NULL;
+}
+
+static bool read_tokens(nb_trained_tokens *tokens, const uint32_t *ids, size_t count,
+                        const nb_model_config *config)
+{
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] >= (uint32_t)config->vocab_size + NB_MAX_TRAINED_TOKENS ||
+            !nb_add_trained_token(tokens, (int32_t)ids[i]))
+            return false;
+    return (size_t)tokens->count == count;
+}
+
 Nibble__V1__Lora *nb_lora_message(const nb_adapter *adapter, const nb_model_config *config)
 {
     const nb_lora *lora = &adapter->lora;
@@ -24,6 +42,9 @@ Nibble__V1__Lora *nb_lora_message(const nb_adapter *adapter, const nb_model_conf
     message->alpha = lora->alpha;
     message->use_rslora = lora->use_rslora;
     message->dropout = lora->dropout;
+    message->use_dora = lora->use_dora;
+    message->embedding_tokens = copy_tokens(&message->n_embedding_tokens, &lora->embedding_tokens);
+    message->head_tokens = copy_tokens(&message->n_head_tokens, &lora->head_tokens);
 
     json_t *targets = nb_lora_list_targets(lora, config);
     message->n_modules = json_array_size(targets);
@@ -48,12 +69,15 @@ static bool read_lora(nb_lora *lora, const Nibble__V1__Lora *message, const nb_m
         .rank = (int32_t)message->rank,
         .alpha = message->alpha,
         .use_rslora = message->use_rslora,
+        .use_dora = message->use_dora,
         .dropout = message->dropout,
     };
     for (size_t i = 0; i < message->n_modules; i++)
         if (!nb_lora_add_target(lora, config, message->modules[i]))
             return false;
-    return true;
+    return read_tokens(&lora->embedding_tokens, message->embedding_tokens,
+                       message->n_embedding_tokens, config) &&
+           read_tokens(&lora->head_tokens, message->head_tokens, message->n_head_tokens, config);
 }
 
 nb_adapter *nb_adapter_from_message(nb_model_config *config, ProtobufCBinaryData config_json,

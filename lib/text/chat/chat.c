@@ -165,10 +165,16 @@ bool nb_chat_check_for_training(const nb_chat *chat, const nb_conversation *conv
 {
     if (!nb_chat_check(chat, conversation, err))
         return false;
-    return train_on == NB_TRAIN_ON_ALL || nb_chat_template_for(chat, conversation)->end_of_turn ||
-           nb_fail(err, "the chat template ends an answer with none of the tokenizer's special "
-                        "tokens, so the model would not learn to stop; give a --chat-template that "
-                        "writes {{ eos_token }} there");
+    const nb_template *template = nb_chat_template_for(chat, conversation);
+    if (train_on == NB_TRAIN_ON_ALL || template->end_of_turn)
+        return true;
+    const char *markers = template->unknown_markers;
+    return nb_fail(
+        err,
+        "the chat template ends an answer with none of the tokenizer's special tokens, so "
+        "the model would not learn to stop; %s%s%sgive a --chat-template that writes {{ eos_token "
+        "}} there",
+        *markers ? "add --add-tokens '" : "", markers, *markers ? "', or " : "");
 }
 
 void nb_chat_remark(const nb_chat *chat, nb_remark remark)

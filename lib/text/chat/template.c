@@ -1,8 +1,10 @@
 #include "text/chat/template.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/json.h"
+#include "base/memory.h"
 #include "text/chat/answer.h"
 
 #define SYSTEM "Be brief"
@@ -136,6 +138,40 @@ static int32_t find_end_of_turn(const nb_renderer *renderer, const nb_tokenizer 
                         : nb_tokenizer_end_token(tokenizer);
     nb_buffer_free(&text);
     return id;
+}
+
+/* The length of what looks like a special token at the start of the text, or 0. */
+static size_t marker_size(const char *text)
+{
+    if (*text != '<' && *text != '[')
+        return 0;
+    size_t inside = strcspn(text + 1, "<>[] \t\r\n,'");
+    return inside > 0 && text[1 + inside] == (*text == '<' ? '>' : ']') ? inside + 2 : 0;
+}
+
+/* Leaves none unless one of them comes after the answer, and so would end it. */
+static void find_unknown_markers(nb_template *template, const nb_renderer *renderer,
+                                 const nb_tokenizer *tokenizer)
+{
+    nb_buffer text = {0}, found = {0};
+    bool rendered = render_exchange(renderer, &text, SYSTEM, QUESTION, ANSWER) ||
+                    render_exchange(renderer, &text, NULL, QUESTION, ANSWER);
+    const char *answer = rendered ? strstr(text.data, ANSWER) : NULL;
+    bool ends_answer = false;
+    nb_buffer_append_text(&found, "");
+    for (const char *at = text.data; answer && *at; at++) {
+        char *marker = nb_format("%.*s", (int)marker_size(at), at);
+        if (*marker && nb_tokenizer_find(tokenizer, marker) < 0) {
+            ends_answer |= at > answer;
+            if (!strstr(found.data, marker))
+                nb_buffer_printf(&found, "%s%s", found.size ? "," : "", marker);
+        }
+        free(marker);
+    }
+    if (ends_answer && found.size < sizeof template->unknown_markers)
+        memcpy(template->unknown_markers, found.data, found.size);
+    nb_buffer_free(&found);
+    nb_buffer_free(&text);
 }
 
 static int32_t find_start(const nb_renderer *renderer, const nb_tokenizer *tokenizer)
@@ -304,6 +340,8 @@ void nb_template_probe(nb_template *template, json_t *variables, const nb_tokeni
         json_object_set_new(renderer.variables, "tools", sample_tools());
     template->end_of_turn_id = find_end_of_turn(&renderer, tokenizer);
     template->end_of_turn = nb_tokenizer_added_text(tokenizer, template->end_of_turn_id);
+    if (!template->end_of_turn)
+        find_unknown_markers(template, &renderer, tokenizer);
     template->end_of_call_id = nb_template_find_end_of_call(template, &renderer, tokenizer);
     template->start_id = find_start(&renderer, tokenizer);
     probe_reasoning(template, renderer);

@@ -60,25 +60,27 @@ static bool read_tokenizer_json(nb_tokenizer *tokenizer, const char *folder,
 /* `content` may be NULL. */
 static bool set_end_token(nb_tokenizer *tokenizer, const char *content, nb_error *err)
 {
-    tokenizer->end_token = NB_NO_TOKEN;
-    if (!content)
-        return true;
-    const nb_added_token *added = nb_added_token_with_content(&tokenizer->added, content);
-    tokenizer->end_token =
-        added ? added->id
-              : nb_vocabulary_find(&tokenizer->bpe.vocabulary, content, strlen(content));
-    return tokenizer->end_token != NB_NO_TOKEN ||
+    tokenizer->end_token = content ? nb_tokenizer_find(tokenizer, content) : NB_NO_TOKEN;
+    return !content || tokenizer->end_token != NB_NO_TOKEN ||
            nb_fail(err, "the eos_token \"%.40s\" is not in tokenizer.json; name a token that is",
                    content);
 }
 
 nb_tokenizer *nb_tokenizer_load(const char *folder, nb_error *err)
 {
+    return nb_tokenizer_load_with(folder, (nb_list){0}, err);
+}
+
+nb_tokenizer *nb_tokenizer_load_with(const char *folder, nb_list more, nb_error *err)
+{
     nb_tokenizer *tokenizer = nb_alloc(1, sizeof *tokenizer);
     nb_token_files files;
-    bool ok = nb_token_files_read(&files, folder, err) &&
-              read_tokenizer_json(tokenizer, folder, &files, err) &&
-              set_end_token(tokenizer, nb_json_text(files.names, "eos_token"), err);
+    bool ok = nb_token_files_read(&files, folder, err);
+    for (size_t i = 0; i < more.count; i++)
+        json_array_append_new(files.further,
+                              json_pack("{ss sb}", "content", more.items[i], "special", true));
+    ok = ok && read_tokenizer_json(tokenizer, folder, &files, err) &&
+         set_end_token(tokenizer, nb_json_text(files.names, "eos_token"), err);
     nb_token_files_free(&files);
     if (ok)
         return tokenizer;
@@ -95,6 +97,32 @@ void nb_tokenizer_free(nb_tokenizer *tokenizer)
     nb_bpe_free(&tokenizer->bpe);
     nb_post_processor_free(&tokenizer->post_processor);
     free(tokenizer);
+}
+
+int32_t nb_tokenizer_id_count(const nb_tokenizer *tokenizer)
+{
+    const nb_added_tokens *added = &tokenizer->added;
+    int32_t after_added = added->count > 0 ? added->tokens[added->count - 1].id + 1 : 0;
+    return NB_MAX(after_added, tokenizer->bpe.vocabulary.id_count);
+}
+
+int32_t nb_tokenizer_find(const nb_tokenizer *tokenizer, const char *text)
+{
+    const nb_added_token *added = nb_added_token_with_content(&tokenizer->added, text);
+    return added ? added->id : nb_vocabulary_find(&tokenizer->bpe.vocabulary, text, strlen(text));
+}
+
+json_t *nb_tokenizer_list_added(const nb_tokenizer *tokenizer)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < tokenizer->added.count; i++) {
+        const nb_added_token *t = &tokenizer->added.tokens[i];
+        json_array_append_new(list, json_pack("{si ss sb sb sb sb sb}", "id", t->id, "content",
+                                              t->content, "single_word", false, "lstrip", t->lstrip,
+                                              "rstrip", t->rstrip, "normalized", t->is_normalized,
+                                              "special", t->is_special));
+    }
+    return list;
 }
 
 int32_t nb_tokenizer_end_token(const nb_tokenizer *tokenizer)

@@ -5,15 +5,24 @@
 #include <stdint.h>
 
 #include "base/buffer.h"
-#include "base/error.h"
+#include "base/json.h"
+#include "base/list.h"
 #include "text/tokenizer/tokens.h"
 
 typedef struct nb_tokenizer nb_tokenizer;
 
 /* Reads tokenizer.json, and the end token and further added tokens from the files beside it. */
 nb_tokenizer *nb_tokenizer_load(const char *folder, nb_error *err);
+/* The same with more special tokens, in UTF-8, which take the ids after all of its own. */
+nb_tokenizer *nb_tokenizer_load_with(const char *folder, nb_list more, nb_error *err);
 void nb_tokenizer_free(nb_tokenizer *tokenizer); /* accepts NULL */
 
+/* One above the highest id. */
+int32_t nb_tokenizer_id_count(const nb_tokenizer *tokenizer);
+/* The id of the added token, or else of the vocabulary's, that is spelt so; or -1. */
+int32_t nb_tokenizer_find(const nb_tokenizer *tokenizer, const char *text);
+/* All the added tokens, as tokenizer.json lists them. The caller releases the array. */
+json_t *nb_tokenizer_list_added(const nb_tokenizer *tokenizer);
 /* The id of eos_token, or -1 if the tokenizer's files name none. */
 int32_t nb_tokenizer_end_token(const nb_tokenizer *tokenizer);
 /* The text of an added token, or NULL for any other id. Borrowed. */

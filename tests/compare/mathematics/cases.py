@@ -1,12 +1,19 @@
 """The jobs that both trainers run. After a change here, run record.py."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from support import draws
 from support.adapters import Adapter
-from support.checkpoints import GEMMA_EXPERTS, Checkpoint, Config, linear_shapes, tiny_config
+from support.checkpoints import (
+    GEMMA_EXPERTS,
+    TINY_VOCAB_SIZE,
+    Checkpoint,
+    Config,
+    linear_shapes,
+    tiny_config,
+)
 from support.data import rows_of_lengths, write_rows
 from support.experts import STACKS
 from support.layers import QWEN_3_5, family_of, head_size
@@ -31,6 +38,11 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class WithDropout(Settings):
+    lora_dropout: float = 0.2
+
+
+@dataclass(frozen=True)
 class Job:
     """All that a trainer is given."""
 
@@ -40,6 +52,11 @@ class Job:
     settings: Settings
     prompt: str
     new_token_count: int
+
+    def without_new_tokens(self) -> "Job":
+        """For the base alone, which lacks those by which the adapter makes it grow."""
+        known = self.data.with_name("known.jsonl")
+        return replace(self, data=known) if known.exists() else self
 
 
 @dataclass(frozen=True)
@@ -54,7 +71,15 @@ class Case:
     longest_masked: int | None = None
 
     def write(self, folder: Path) -> Job:
-        rows = rows_of_lengths(self.row_lengths, longest_prompt=self.longest_masked)
+        vocab_size = (
+            self.adapter.vocab_size(self.checkpoint.config)
+            if self.adapter.tokens
+            else TINY_VOCAB_SIZE
+        )
+        rows = rows_of_lengths(self.row_lengths, vocab_size, self.longest_masked)
+        if vocab_size > TINY_VOCAB_SIZE:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_rows(folder / "known.jsonl", rows_of_lengths(self.row_lengths))
         return Job(
             model=self.checkpoint.write(folder / "model"),
             adapter=self.adapter.write(folder / "adapter", self.checkpoint.config),
@@ -834,7 +859,104 @@ EXPERT_CASES = (
         _ON_Q_AND_V,
     ),
 )
-CASES = (*DENSE_CASES, *EXPERT_CASES)
+
+# Out of order, and many enough for the rows to have some as inputs and as targets.
+_TOKENS = tuple(range(TINY_VOCAB_SIZE - 2, 0, -9))
+_GROWN = (*_TOKENS, *range(TINY_VOCAB_SIZE, TINY_VOCAB_SIZE + 21))
+_LONG_DROPOUT = WithDropout(batch_size=3, micro_batch_tokens=96)
+_GEMMA_4_CAPPED = tiny_config("gemma4", **_FOR_CUDA, **_SOFT_CAP, global_head_dim=128)
+_FIRST_INPUT = rows_of_lengths([2], max(_GROWN) + 1)[0]["input_ids"][0]
+
+# DoRA, a LoRA on the head, and trained tokens.
+KIND_CASES = (
+    _long_case(
+        "dora",
+        Checkpoint(tiny_config("llama", **_FOR_CUDA, attention_bias=True, mlp_bias=True)),
+        Adapter(
+            rank=3,
+            alpha=4,
+            rslora=True,
+            dora=True,
+            targets=("q_proj", "v_proj", "o_proj", "up_proj", "down_proj"),
+        ),
+    ),
+    Case(
+        "dora-dropout",
+        Checkpoint(tiny_config("qwen3", **_FOR_CUDA)),
+        Adapter(
+            rank=2,
+            dora=True,
+            head=True,
+            targets=("q_proj", "v_proj", "o_proj", "gate_proj", "down_proj"),
+        ),
+        WithDropout(quant="fp8", batch_size=3, micro_batch_tokens=96),
+        _ROWS,
+        longest_masked=4,
+    ),
+    Case(
+        "dora-phi3",
+        Checkpoint(tiny_config("phi3"), quantization=Nf4()),
+        Adapter(rank=2, dora=True),
+        prompt=_SHORT_PROMPT.format("king"),
+    ),
+    _long_case(
+        "dora-qwen3_5_moe",
+        Checkpoint(tiny_config("qwen3_5_moe")),
+        # Not on the modules that write to the residual stream, whose magnitudes would bring the
+        # generated routers to ties.
+        Adapter(
+            rank=1,
+            alpha=2,
+            dora=True,
+            targets=("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "q_proj", "gate_proj"),
+        ),
+    ),
+    Case(
+        "dora-gemma4",
+        Checkpoint(_GEMMA_4_CAPPED),
+        Adapter(rank=1, alpha=2, dora=True, head=True),
+        _LONG_DROPOUT,
+        _ROWS,
+        longest_masked=4,
+    ),
+    Case(
+        "head-alone",
+        Checkpoint(tiny_config("granite", **_GRANITE_MULTIPLIERS, tie_word_embeddings=True)),
+        Adapter(targets=(), head=True),
+    ),
+    _long_case(
+        "tokens-untied",
+        Checkpoint(tiny_config("granite", **_FOR_CUDA, **_GRANITE_MULTIPLIERS)),
+        Adapter(
+            rank=2, targets=("v_proj",), layers=(1,), tokens=_GROWN, head_tokens=_GROWN[::-1][:40]
+        ),
+    ),
+    Case(
+        "tokens-tied",
+        Checkpoint(tiny_config("qwen2", tie_word_embeddings=True, pad_token_id=_FIRST_INPUT)),
+        Adapter(
+            rank=2,
+            targets=("q_proj", "down_proj"),
+            dora=True,
+            tokens=tuple(dict.fromkeys((*_GROWN, _FIRST_INPUT))),
+        ),
+    ),
+    Case(
+        "tokens-and-head",
+        Checkpoint(tiny_config("llama", **_FOR_CUDA, tie_word_embeddings=True)),
+        Adapter(rank=2, targets=("o_proj",), head=True, tokens=_GROWN),
+        _LONG_DROPOUT,
+        _ROWS,
+        longest_masked=4,
+    ),
+    _long_case(
+        "tokens-gemma4",
+        # Each layer's own input is made from the embedding too.
+        Checkpoint(multimodal(_GEMMA_4_CAPPED)),
+        Adapter(rank=2, targets=("q_proj",), head=True, tokens=_TOKENS),
+    ),
+)
+CASES = (*DENSE_CASES, *EXPERT_CASES, *KIND_CASES)
 
 
 def _suits_cuda(config: Config) -> bool:

@@ -44,7 +44,7 @@ def run(nibble: Nibble, job: Job, output: Path, device: Mapping[str, Any] = ON_C
         **asdict(job.settings),
     ).metrics()
     return Outcome(
-        base=_read(nibble, job, None, device),
+        base=_read(nibble, job.without_new_tokens(), None, device),
         adapted=_read(nibble, job, job.adapter, device),
         steps=[Step(line["loss"], line["grad_norm"], line["learning_rate"]) for line in metrics],
         change=adapter_change(job, output),

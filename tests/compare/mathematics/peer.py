@@ -20,10 +20,10 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from compare.mathematics import fp8, nf4, rounding
-from compare.mathematics.cases import Job
+from compare.mathematics import dropout, fp8, nf4, rounding
+from compare.mathematics.cases import Job, WithDropout
 from compare.mathematics.outcome import Outcome, Reading, Step, adapter_change
-from support.adapters import read_tensors
+from support.adapters import CONFIG_FILE, read_tensors
 from support.data import IGNORED, Row, read_rows
 
 # Where the two likeliest tokens' logits are closer than this, rounding could choose either.
@@ -34,6 +34,8 @@ CLEAR_ROUTER_GAP = 0.1
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", message="Could not find a config file")  # of the base, on saving
+warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True`")
+warnings.filterwarnings("ignore", message="Setting `save_embedding_layers`")
 
 
 class NearTieError(Exception):
@@ -124,9 +126,14 @@ def load_model(job: Job, adapter: Path | None) -> Any:
     model = load_base(job.model, job.settings.quant)
     if adapter is None:
         return model
+    indices = json.loads((adapter / CONFIG_FILE).read_text()).get("trainable_token_indices") or []
+    tokens = indices["embed_tokens"] if isinstance(indices, dict) else indices
+    if max(tokens, default=0) >= model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(max(tokens) + 1)
     model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     # PEFT passes over stray keys and only warns of missing ones.
-    loaded, stored = peft.get_peft_model_state_dict(model), read_tensors(adapter)
+    loaded = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    stored = read_tensors(adapter)
     assert loaded.keys() == stored.keys(), f"missing or stray: {loaded.keys() ^ stored.keys()}"
     assert all(torch.equal(loaded[name], torch.from_numpy(stored[name])) for name in stored)
     return model
@@ -217,6 +224,8 @@ def train(model: Any, job: Job, output: Path) -> list[Step]:
         save_strategy="no",
         disable_tqdm=True,
     )
+    if isinstance(settings, WithDropout):
+        dropout.install(model, settings.lora_dropout, len(read_rows(job.data)), batch_size)
     trainer = transformers.Trainer(
         model, arguments, data_collator=_pad, train_dataset=read_rows(job.data)
     )
@@ -236,7 +245,7 @@ def run(job: Job, refuse_near_ties: bool = True) -> Outcome:
 
     with tempfile.TemporaryDirectory() as output:
         return Outcome(
-            base=_read(load(None), job, refuse_near_ties),
+            base=_read(load(None), job.without_new_tokens(), refuse_near_ties),
             adapted=_read(load(job.adapter), job, refuse_near_ties),
             steps=train(load(job.adapter), job, Path(output)),
             change=adapter_change(job, Path(output)),

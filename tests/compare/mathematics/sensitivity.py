@@ -325,6 +325,14 @@ def expert_by_expert(b: Floats) -> Floats:
     return b.reshape(len(b), -1, 3).swapaxes(1, 2).reshape(b.shape)
 
 
+def norms_of_the_base(_: Case, job: Job) -> Job:
+    def norms(_: Any, weight: Any, *__: Any, **___: Any) -> Any:
+        return weight.norm(dim=1)
+
+    mock.patch("peft.tuners.lora.dora.DoraLinearLayer.get_weight_norm", norms).start()
+    return job
+
+
 NO_MULTIPLIERS = {
     "no embedding multiplier": config(embedding_multiplier=1.0),
     "no residual multiplier": config(residual_multiplier=1.0),
@@ -351,6 +359,15 @@ ANY_GEMMA_4 = {
 }
 
 FAULTS: dict[str, dict[str, Fault]] = {
+    "dora": {"norms of the base alone": norms_of_the_base},
+    "dora-dropout": {
+        "other masks": settings(lora_dropout=0.19),
+        "norms of the base alone": norms_of_the_base,
+    },
+    "dora-gemma4": {"no soft cap": config(final_logit_softcapping=None)},
+    "head-alone": {"no logits scaling": config(logits_scaling=1.0)},
+    "tokens-untied": NO_MULTIPLIERS,
+    "tokens-tied": {"a gradient for the padding token": config(pad_token_id=None)},
     "llama-tied": {
         "no weight decay": settings(weight_decay=0),
         "no clipping": settings(max_grad_norm=0),

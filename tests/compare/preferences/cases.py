@@ -35,6 +35,11 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class WithTokens(Settings):
+    train_tokens: str = ".,!,?,he,<|end|>"
+
+
+@dataclass(frozen=True)
 class Job:
     model: Path
     adapter: Path | None  # to start from
@@ -80,6 +85,11 @@ CASES = (
     Case("hinge", Settings("hinge", dpo_beta=0.5)),  # at which some pairs get past the hinge
     Case("from-adapter", Settings(dpo_beta=0.3), Adapter()),
     Case("supervised-term", Settings("ipo", dpo_beta=0.5, sft_weight=0.5), Adapter()),
+    Case("from-dora", Settings(sft_weight=0.2), Adapter(dora=True)),
+    # TRL takes no LoRA on the head, but trained rows there.
+    Case(
+        "trained-tokens", WithTokens(sft_weight=0.2), config=tiny_config(tie_word_embeddings=True)
+    ),
     CUDA_CASE,
 )
 

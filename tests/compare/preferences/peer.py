@@ -61,9 +61,11 @@ def run(nibble: Nibble, job: Job) -> outcome.Steps:
         nibble, job, eval_data=None, learning_rate=0, max_steps=1, batch_size=1
     )
     base = load_base(job.model, settings.quant)
+    model = peft.PeftModel.from_pretrained(base, start, is_trainable=True)
+    base.lm_head.bias = None  # TRL reads it, and PEFT's wrapper for trained tokens lacks it
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(
-            peft.PeftModel.from_pretrained(base, start, is_trainable=True),
+            model,
             job.model,
             read_rows(job.data),
             scratch,

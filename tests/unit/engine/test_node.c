@@ -67,7 +67,7 @@ START_TEST(sum_may_be_read_again_and_in_parts)
     memset(s.gradient, 0, (size_t)s.value_count * sizeof *s.gradient);
     for (int32_t layer = model.workload.config.layer_count - 1; layer >= 0; layer--) {
         nb_error err;
-        nb_span span = nb_layer_span(&model.workload, layer);
+        nb_span span = nb_span_of(&model.workload, nb_layer_stage(layer));
         ASSERT_OK(nb_node_read_sum(node, s.gradient + span.first, span, &err), err);
     }
     assert_same_sums(s, &on_one_device);

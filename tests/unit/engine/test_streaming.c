@@ -143,7 +143,8 @@ START_TEST(feed_that_breaks_off_cancels_the_run)
     sums expected = sum_with(&cpu, &model, batches, BATCH_COUNT);
     nb_node *node = open_counting_node(_i);
     trickle t;
-    nb_run_result result = run_fed(node, &t, BATCH_COUNT, nb_layer_span(&model.workload, 1).first);
+    nb_run_result result =
+        run_fed(node, &t, BATCH_COUNT, nb_span_of(&model.workload, nb_layer_stage(1)).first);
 
     nb_error err;
     int64_t value;
@@ -178,7 +179,7 @@ static void *read_layers(void *argument)
 {
     stream *s = argument;
     for (int32_t layer = LAYER_COUNT - 1; layer >= 0; layer--, s->read_layer_count++) {
-        nb_span span = nb_layer_span(&model.workload, layer);
+        nb_span span = nb_span_of(&model.workload, nb_layer_stage(layer));
         if (!nb_node_read_sum(s->node, s->read.gradient + span.first, span, &s->read_error))
             break;
         if (s->cancels)

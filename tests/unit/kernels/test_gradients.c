@@ -83,6 +83,14 @@ static const derivative derivatives[] = {
      "dx",
      {"loss", nb_case_head_loss, .tokens = 4, .width = 6, .vocab_size = 11,
       .format = NB_WEIGHT_F16}},
+    {"x",
+     "dx",
+     {"loss from logits", nb_case_cross_entropy, .tokens = 3, .vocab_size = 11, .amplitude = 2,
+      .logit_cap = 1.5F}},
+    {"x",
+     "dx",
+     {"DoRA", nb_case_dora, .tokens = 3, .width = 8, .outputs = {5}, .format = NB_WEIGHT_F32,
+      .rank = 2, .has_fp32_output = true}},
 };
 
 typedef struct {

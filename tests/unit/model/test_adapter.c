@@ -34,7 +34,7 @@ START_TEST(adapted_modules_can_be_logged)
 }
 END_TEST
 
-static const char *const bad_targets[] = {"qproj", "lm_head", "proj", "", "q_proj,v_proj"};
+static const char *const bad_targets[] = {"qproj", "output", "proj", "", "q_proj,v_proj"};
 
 START_TEST(target_that_matches_nothing_is_refused_with_the_valid_ones)
 {

@@ -375,7 +375,7 @@ START_TEST(only_an_adapter_that_names_the_experts_has_them)
     configure("mixtral", "");
     nb_lora lora = {.rank = 1, .dropout = 0.1};
     ASSERT_OK(nb_lora_set_targets(&lora, &config, NB_LIST("all-linear"), &err), err);
-    ASSERT_OK(nb_lora_check_dropout(&lora, &err), err);
+    ASSERT_OK(nb_lora_check(&lora, &config, &err), err);
     ASSERT_OK(nb_lora_set_targets(&lora, &config, NB_LIST("experts", "all-linear"), &err), err);
     char *names = nb_lora_target_names(&lora, &config);
     ck_assert_str_eq(names,

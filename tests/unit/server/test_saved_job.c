@@ -22,6 +22,8 @@ static void set_up(void)
                   "{\"model_type\": \"llama\", \"vocab_size\": 8, \"hidden_size\": 8, "
                   "\"intermediate_size\": 8, \"num_hidden_layers\": 1, "
                   "\"num_attention_heads\": 1}");
+    nb_test_write("tokenizer.json", "{\"model\": {\"type\": \"BPE\", \"vocab\": {\"a\": 0}, "
+                                    "\"merges\": []}, \"decoder\": {\"type\": \"ByteLevel\"}}");
     usual = nb_settings_defaults();
     usual.model = ".";
     usual.eval.data = (nb_list){&held_out, 1};
@@ -36,7 +38,7 @@ static void tear_down(void)
 /* Gives `changed` another value than the default. False if a resume does not compare it. */
 static bool change(const nb_setting *row)
 {
-    static const char *module = "v_proj";
+    static const char *module = "v_proj", *token = "a";
     if (row->effect != NB_DECIDES_ADAPTER && row->effect != NB_DECIDES_LENGTH)
         return false;
     snprintf(key, sizeof key, "--%s", row->name);
@@ -45,7 +47,7 @@ static bool change(const nb_setting *row)
     changed = usual;
     void *field = (char *)&changed + row->offset;
     if (nb_value_is_list(row->type)) {
-        *(nb_list *)field = (nb_list){&module, 1};
+        *(nb_list *)field = (nb_list){field == &changed.train_tokens ? &token : &module, 1};
         return true;
     }
     nb_short_text text = {"3"};

@@ -44,7 +44,7 @@ typedef struct {
     nb_tensor o, d_o;       /* [T, H d] */
     nb_tensor gated_o;      /* the same, and cheap to repeat; or absent */
     nb_tensor log_sums;     /* fp32 [T, H] */
-    nb_tensor u_qkv, u_o;   /* each linear's LoRA bottleneck */
+    nb_tensor u_qkv, u_o;   /* what each linear keeps for its adapter */
     nb_tensor keys, values; /* [rows, K d], as attention reads them: a KV cache, or to be lent */
     nb_tensor d_keys, d_values; /* [T, K d], summed over the borrowers */
 } tensors;
@@ -62,8 +62,8 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     t.qk = nb_take_activation(scratch, qk_width(a));
     t.o = nb_take_linear_operand(recomputable, q);
     t.log_sums = nb_take_per_token(recomputable, NB_F32, a->head_count);
-    t.u_qkv = nb_take_activation(recomputable, 3 * rank);
-    t.u_o = nb_take_activation(recomputable, rank);
+    t.u_qkv = nb_take_u(recomputable, workload, layer, NB_QKV, 3 * rank);
+    t.u_o = nb_take_u(recomputable, workload, layer, NB_O, rank);
     if (a->norms_values && !borrows)
         t.normed_v = nb_take_activation(scratch, kv);
     if (a->has_output_gate)
@@ -260,7 +260,7 @@ static void compute(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, n
         attend_to_stored(p, &s);
     else
         nb_rope_attention_forward(op, p->stream, &s.attend);
-    op->linear(p->stream, y, s.t.u_o, gate_output(p, &s), residual, &s.o, &s.dropout);
+    nb_linear_forward(op, p->stream, y, s.t.u_o, gate_output(p, &s), residual, &s.o, &s.dropout);
 }
 
 static void forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, nb_tensor residual)
@@ -280,7 +280,7 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     const columns d = columns_of(s.t.dqkv, s.kind);
     nb_tensor dv = s.t.dv.data ? s.t.dv : d.v;
 
-    op->linear_backward(p->stream, s.t.d_o, dy, gate_output(p, &s), s.t.u_o, &s.o, &s.dropout);
+    nb_linear_backward(op, p->stream, s.t.d_o, dy, gate_output(p, &s), s.t.u_o, &s.o, &s.dropout);
     if (s.kind->has_output_gate)
         op->glu_backward(p->stream, d.gate, s.t.d_o, s.t.d_o, s.c.gate, s.t.o, NB_SIGMOID);
 

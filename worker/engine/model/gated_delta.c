@@ -19,7 +19,7 @@ typedef struct {
     nb_tensor o;             /* [T, H dv] */
     nb_tensor normed, gated; /* the same, and cheap to repeat */
     nb_tensor d_gated;
-    nb_tensor u_in, u_out; /* each linear's LoRA bottleneck */
+    nb_tensor u_in, u_out; /* what each linear keeps for its adapter */
 
     /* For generating. */
     nb_tensor state;  /* fp32 [H dk, dv] */
@@ -42,8 +42,8 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     t.o = nb_take_activation(recomputable, v);
     t.normed = nb_take_activation(scratch, v);
     t.gated = nb_take_linear_operand(scratch, v);
-    t.u_in = nb_take_activation(recomputable, 4 * rank);
-    t.u_out = nb_take_activation(recomputable, rank);
+    t.u_in = nb_take_u(recomputable, workload, layer, NB_QKV, 4 * rank);
+    t.u_out = nb_take_u(recomputable, workload, layer, NB_O, rank);
     if (workload->purpose == NB_TRAIN) {
         t.d_in = nb_take_linear_operand(scratch, in);
         t.dqkv = nb_take_activation(scratch, qkv);
@@ -145,7 +145,7 @@ static void forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, n
                  &s.convolution);
     op->delta_rule(p->stream, s.t.o, s.t.qkv, s.c.gates, &s.rule);
     gate_output(p, &s);
-    op->linear(p->stream, y, s.t.u_out, s.t.gated, residual, &s.out, &s.dropout);
+    nb_linear_forward(op, p->stream, y, s.t.u_out, s.t.gated, residual, &s.out, &s.dropout);
 }
 
 static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy, nb_tensor x)
@@ -156,7 +156,7 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     nb_tensor d_normed = s.t.d_gated, d_o = s.t.normed; /* reused once they are done with */
 
     gate_output(p, &s);
-    op->linear_backward(p->stream, s.t.d_gated, dy, s.t.gated, s.t.u_out, &s.out, &s.dropout);
+    nb_linear_backward(op, p->stream, s.t.d_gated, dy, s.t.gated, s.t.u_out, &s.out, &s.dropout);
     op->glu_backward(p->stream, d.z, d_normed, s.t.d_gated, s.c.z, s.t.normed, NB_SILU);
     op->rms_norm_backward(p->stream, d_o, d_normed, s.t.o, absent, s.norm, s.in.eps);
 

@@ -8,7 +8,7 @@
 /* Small sizes for the sides of an operation that a case is not about. */
 enum { NB_FEW_TOKENS = NB_DISTINCT_TOKENS, NB_FEW_WORDS = 1003, NB_NARROW_WIDTH = 64 };
 
-enum { NB_MAX_JOB_CASES = 8 + 24 * NB_MAX_LAYER_KINDS };
+enum { NB_MAX_JOB_CASES = 16 + 24 * NB_MAX_LAYER_KINDS };
 
 typedef struct {
     const nb_workload *workload;

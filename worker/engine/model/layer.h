@@ -7,7 +7,7 @@
 /* From the layer's input to the next layer's, or to memory->output. */
 void nb_layer_forward(const nb_pass *p, int32_t layer);
 /* In place: turns d, the gradient of the layer's output, into that of its input if `needs_input`.
- * Leaves the gradient of its adapter in memory->layer_gradient. */
+ * Leaves the gradient of its adapter in its stage's memory. */
 void nb_layer_backward(const nb_pass *p, int32_t layer, nb_tensor d, bool needs_input);
 
 /* Of forward and backward through its frozen weights, in examples of this length. */

@@ -10,6 +10,7 @@
 #include <math.h>
 
 #include "engine/model/branch.h"
+#include "engine/model/embedding.h"
 
 static const nb_tensor absent;
 
@@ -18,7 +19,7 @@ static const nb_tensor absent;
 typedef struct {
     nb_tensor gate;          /* [T, P]; the backward pass overwrites it with its gradient */
     nb_tensor m, dm;         /* [T, P], Out's input, which is cheap to repeat */
-    nb_tensor u_gate, u_out; /* each linear's LoRA bottleneck */
+    nb_tensor u_gate, u_out; /* what each linear keeps for its adapter */
 
     /* The first layer's alone. Each layer's backward pass overwrites its input with its gradient.
      */
@@ -34,19 +35,20 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     tensors t = {0};
     t.gate = nb_take_linear_operand(recomputable, width);
     t.m = nb_take_linear_operand(scratch, width);
-    t.u_gate = nb_take_activation(recomputable, rank);
-    t.u_out = nb_take_activation(recomputable, rank);
+    t.u_gate = nb_take_u(recomputable, workload, layer, NB_LAYER_INPUT_GATE, rank);
+    t.u_out = nb_take_u(recomputable, workload, layer, NB_LAYER_INPUT_OUT, rank);
     if (workload->purpose == NB_TRAIN)
         t.dm = nb_take_activation(scratch, width);
     if (layer > 0)
         return t;
 
     int64_t all_widths = width * workload->config.layer_count;
-    bool is_trained =
-        workload->purpose == NB_TRAIN && nb_is_adapted(workload, 0, NB_PER_LAYER_MODEL_PROJECTION);
+    bool is_trained = workload->purpose == NB_TRAIN &&
+                      (nb_is_adapted(workload, 0, NB_PER_LAYER_MODEL_PROJECTION) ||
+                       workload->lora.embedding_tokens.count > 0);
     t.inputs = nb_take_activation(nb_arena_for(memory, NB_LENT), all_widths);
     t.projected = nb_take_activation(is_trained ? kept : scratch, all_widths);
-    t.u_inputs = nb_take_activation(kept, rank);
+    t.u_inputs = nb_take_u(kept, workload, layer, NB_LAYER_INPUTS, rank);
     if (is_trained)
         t.d_projected = nb_take_linear_operand(scratch, all_widths);
     return t;
@@ -96,7 +98,8 @@ static void make_inputs(const nb_pass *p)
     op->embed(p->stream, s.t.inputs, &p->weights->layer_input_table,
               nb_pass_values(p, p->memory->inputs.row_numbers));
     op->scale(p->stream, s.t.inputs, sqrtf((float)p->workload->config.layer_input_size));
-    op->linear(p->stream, s.t.projected, s.t.u_inputs, s.embedding, absent, &s.linear, &s.dropout);
+    nb_linear_forward(op, p->stream, s.t.projected, s.t.u_inputs, s.embedding, absent, &s.linear,
+                      &s.dropout);
     op->rms_norm(p->stream, s.t.inputs, s.t.projected, s.t.inputs, s.norm, s.eps);
     op->scale(p->stream, s.t.inputs, (float)M_SQRT1_2);
 }
@@ -106,12 +109,14 @@ static void make_inputs_backward(const nb_pass *p)
     const nb_kernels *op = p->kernels;
     const making s = bind_making(p);
     nb_tensor d_inputs = s.t.inputs;
+    nb_tensor d_embedding = p->learning_count > 0 ? nb_pass_rows(p, p->memory->dn) : absent;
 
     op->scale(p->stream, d_inputs, (float)M_SQRT1_2);
     op->rms_norm_backward(p->stream, s.t.d_projected, d_inputs, s.t.projected, absent, s.norm,
                           s.eps);
-    op->linear_backward(p->stream, absent, s.t.d_projected, s.embedding, s.t.u_inputs, &s.linear,
-                        &s.dropout);
+    nb_linear_backward(op, p->stream, d_embedding, s.t.d_projected, s.embedding, s.t.u_inputs,
+                       &s.linear, &s.dropout);
+    nb_embedding_backward(p, d_embedding);
 }
 
 /* -- One layer's branch -- */
@@ -142,9 +147,9 @@ static void compute(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, n
     const nb_kernels *op = p->kernels;
     const steps s = bind_steps(p, layer);
 
-    op->linear(p->stream, s.t.gate, s.t.u_gate, x, absent, &s.gate, &s.dropout);
+    nb_linear_forward(op, p->stream, s.t.gate, s.t.u_gate, x, absent, &s.gate, &s.dropout);
     op->glu(p->stream, s.t.m, s.t.gate, s.input, s.activation);
-    op->linear(p->stream, y, s.t.u_out, s.t.m, residual, &s.out, &s.dropout);
+    nb_linear_forward(op, p->stream, y, s.t.u_out, s.t.m, residual, &s.out, &s.dropout);
 }
 
 static void forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, nb_tensor residual)
@@ -161,9 +166,9 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     nb_tensor d_gate = s.t.gate, d_input = s.input, through_gate = nb_pass_rows(p, p->memory->dn);
 
     op->glu(p->stream, s.t.m, s.t.gate, s.input, s.activation);
-    op->linear_backward(p->stream, s.t.dm, dy, s.t.m, s.t.u_out, &s.out, &s.dropout);
+    nb_linear_backward(op, p->stream, s.t.dm, dy, s.t.m, s.t.u_out, &s.out, &s.dropout);
     op->glu_backward(p->stream, d_gate, d_input, s.t.dm, s.t.gate, s.input, s.activation);
-    op->linear_backward(p->stream, through_gate, d_gate, x, s.t.u_gate, &s.gate, &s.dropout);
+    nb_linear_backward(op, p->stream, through_gate, d_gate, x, s.t.u_gate, &s.gate, &s.dropout);
     op->add(p->stream, dx, through_gate);
     if (s.t.d_projected.data)
         make_inputs_backward(p);
@@ -180,7 +185,8 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     nb_add_linear_case(cases, "the job's projection of a layer's input", layer, NB_LAYER_INPUT_OUT);
     if (layer > 0)
         return;
-    nb_add_linear_case(cases, "the job's layer inputs", 0, NB_LAYER_INPUTS)->skips_dx = true;
+    nb_add_linear_case(cases, "the job's layer inputs", 0, NB_LAYER_INPUTS)->skips_dx =
+        cases->workload->lora.embedding_tokens.count == 0;
     nb_add_norm_case(cases, "the job's norm of the layer inputs",
                      (int64_t)width * config->layer_count, width, NB_WEIGHT_BF16);
 }

@@ -7,7 +7,47 @@
  * once would outweigh every other activation. */
 #include "engine/model/loss.h"
 
+#include "engine/model/trained_head.h"
+
 static const nb_tensor absent;
+
+/* Some of the targets, from the `first` on. */
+typedef struct {
+    int64_t first;
+    nb_tensor x, dx, labels, losses;
+    nb_tensor weights; /* or absent */
+} chunk;
+
+static void take_frozen(const nb_pass *p, const chunk *c, float gradient_scale)
+{
+    p->kernels->head_loss(p->stream, c->losses, c->dx, c->x, &p->weights->head, c->labels,
+                          gradient_scale, p->workload->config.logit_cap);
+    /* A row of dx is the gradient of that row's loss alone, so it can be weighted here. */
+    if (c->weights.data)
+        p->kernels->scale_rows(p->stream, c->dx, c->weights);
+}
+
+static void take_trained(const nb_pass *p, const chunk *c, float gradient_scale)
+{
+    const nb_head_memory *head = &p->memory->head;
+    nb_tensor d_logits = p->training ? nb_tensor_rows(head->d_logits, 0, c->x.rows) : absent;
+    nb_trained_head_forward(p, c->x, c->first);
+    p->kernels->cross_entropy(p->stream, c->losses, d_logits,
+                              nb_tensor_rows(head->logits, 0, c->x.rows),
+                              nb_vocab_size(p->workload), c->labels, c->weights, gradient_scale,
+                              p->workload->config.logit_cap);
+    if (p->training)
+        nb_trained_head_backward(p, c->dx, c->x, c->first);
+}
+
+/* The chunks add to these, and so do the tokens that are inputs. */
+static void clear_gradients(const nb_pass *p)
+{
+    const int32_t stages[] = {NB_EMBEDDING_STAGE, nb_head_stage(&p->workload->config)};
+    for (size_t i = 0; i < NB_COUNT(stages); i++)
+        if (nb_span_of(p->workload, stages[i]).count > 0)
+            p->kernels->zero(p->stream, p->memory->stages[stages[i]].gradient);
+}
 
 void nb_head_loss(const nb_pass *p, float gradient_scale)
 {
@@ -15,28 +55,33 @@ void nb_head_loss(const nb_pass *p, float gradient_scale)
     const nb_memory_plan *memory = p->memory;
     nb_tensor n = nb_pass_rows(p, memory->n);
     nb_tensor dn = p->training ? nb_pass_rows(p, memory->dn) : absent;
-    if (p->training)
+    if (p->training) {
         op->zero(p->stream, dn);
+        clear_gradients(p);
+    }
 
-    for (int64_t first = 0; first < p->target_count; first += op->loss_chunk_rows) {
+    const int64_t chunk_rows = nb_loss_chunk_rows(p->workload, op);
+    for (int64_t first = 0; first < p->target_count; first += chunk_rows) {
         if (p->hooks && !p->hooks->before_loss_chunk(p->hooks->context))
             break;
-        int64_t count = NB_MIN(p->target_count - first, op->loss_chunk_rows);
+        int64_t count = NB_MIN(p->target_count - first, chunk_rows);
         nb_tensor rows = nb_tensor_cols(memory->inputs.target_rows, first, count);
-        nb_tensor labels = nb_tensor_cols(memory->inputs.labels, first, count);
-        nb_tensor losses = nb_tensor_cols(memory->losses, first, count);
-        nb_tensor x = nb_tensor_rows(memory->targets, 0, count);
-        nb_tensor dx = p->training ? nb_tensor_rows(memory->d_targets, 0, count) : absent;
-
-        op->gather_rows(p->stream, x, n, rows);
-        op->head_loss(p->stream, losses, dx, x, &p->weights->head, labels, gradient_scale,
-                      p->workload->config.logit_cap);
-        /* A row of dx is the gradient of that row's loss alone, so it can be weighted here. */
-        if (p->is_weighted)
-            op->scale_rows(p->stream, dx,
-                           nb_tensor_cols(memory->inputs.target_weights, first, count));
+        const chunk c = {
+            .first = first,
+            .x = nb_tensor_rows(memory->targets, 0, count),
+            .dx = p->training ? nb_tensor_rows(memory->d_targets, 0, count) : absent,
+            .labels = nb_tensor_cols(memory->inputs.labels, first, count),
+            .losses = nb_tensor_cols(memory->losses, first, count),
+            .weights = p->is_weighted ? nb_tensor_cols(memory->inputs.target_weights, first, count)
+                                      : absent,
+        };
+        op->gather_rows(p->stream, c.x, n, rows);
+        if (nb_trains_head(p->workload))
+            take_trained(p, &c, gradient_scale);
+        else
+            take_frozen(p, &c, gradient_scale);
         if (p->training)
-            op->scatter_rows(p->stream, dn, dx, rows);
+            op->scatter_rows(p->stream, dn, c.dx, rows);
     }
 }
 
@@ -50,7 +95,11 @@ void nb_head_next_logits(const nb_pass *p)
 {
     nb_linear head = {.parts = {{.weight = p->weights->head}}, .part_count = 1};
     nb_tensor last = nb_tensor_rows(p->memory->n, p->token_count - 1, 1);
-    p->kernels->linear(p->stream, p->memory->logits, absent, last, absent, &head, &(nb_dropout){0});
+    if (nb_trains_head(p->workload))
+        nb_trained_head_forward(p, last, 0);
+    else
+        p->kernels->linear(p->stream, p->memory->logits, absent, last, absent, &head,
+                           &(nb_dropout){0});
 }
 
 /* A real head has a gigabyte of values, so each of its two sides is checked on its own. */
@@ -65,6 +114,8 @@ void nb_head_add_cases(nb_job_cases *cases)
                                  .tokens = NB_FEW_TOKENS, .width = NB_NARROW_WIDTH,
                                  .vocab_size = m->vocab_size, .format = NB_WEIGHT_BF16,
                                  .logit_cap = m->logit_cap});
+    if (nb_trains_head(cases->workload))
+        nb_trained_head_add_cases(cases);
     nb_add_case(cases, (nb_case){"the job's scaling", nb_case_scaling, .tokens = NB_FEW_TOKENS,
                                  .width = m->hidden_size});
 }

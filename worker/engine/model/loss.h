@@ -5,11 +5,11 @@
 #include "engine/model/pass.h"
 
 /* Fills memory->losses. When training, also leaves in memory->dn the gradient of their weighted sum
- * times `gradient_scale`. */
+ * times `gradient_scale`, and in the stages' memory that of what the adapter has in the head. */
 void nb_head_loss(const nb_pass *p, float gradient_scale);
 
-/* For weights that follow from the losses: multiplies each row of memory->dn by that token's value
- * in inputs.target_weights. */
+/* For weights that follow from the losses, and a head that is frozen: multiplies each row of
+ * memory->dn by that token's value in inputs.target_weights. */
 void nb_head_weigh_rows(const nb_pass *p);
 
 /* Fills memory->logits for the token that follows the last. */

@@ -12,7 +12,7 @@
 typedef struct {
     nb_tensor gate_up;           /* [T, 2 F]; the backward pass overwrites it with its gradient */
     nb_tensor m, dm;             /* [T, F], Down's input, which is cheap to repeat */
-    nb_tensor u_gate_up, u_down; /* each linear's LoRA bottleneck */
+    nb_tensor u_gate_up, u_down; /* what each linear keeps for its adapter */
 } tensors;
 
 static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workload, int32_t layer)
@@ -23,9 +23,9 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     tensors t = {0};
     t.gate_up = nb_take_linear_operand(recomputable, 2 * width);
     t.m = nb_take_linear_operand(scratch, width);
-    t.u_gate_up = nb_take_activation(recomputable, 2 * rank);
-    /* It is small, and with it kept, the backward pass does not need Down computed again. */
-    t.u_down = nb_take_activation(kept, rank);
+    t.u_gate_up = nb_take_u(recomputable, workload, layer, NB_GATE_UP, 2 * rank);
+    /* With it kept, the backward pass does not need Down computed again. */
+    t.u_down = nb_take_u(kept, workload, layer, NB_DOWN, rank);
     if (workload->purpose == NB_TRAIN)
         t.dm = nb_take_activation(scratch, width);
     return t;

@@ -6,6 +6,16 @@ void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor)
         p->kernels->scale(p->stream, x, factor);
 }
 
+nb_tensor nb_take_u(nb_arena *a, const nb_workload *workload, int32_t layer, nb_layer_linear linear,
+                    int64_t rank_count)
+{
+    if (!workload->lora.use_dora)
+        return nb_take_activation(a, rank_count);
+    nb_linear_sizes sizes = nb_linear_sizes_of(workload, layer, linear);
+    int64_t output_count = sizes.adapted_count > 0 ? sizes.output_count : 0;
+    return nb_take_linear_operand(a, nb_dora_kept_cols(rank_count, output_count));
+}
+
 nb_branch_memory nb_bind_memory(const nb_pass *p, int32_t layer, nb_branch_id branch)
 {
     nb_branch_memory memory = p->memory->layers[layer].branches[branch].memory;
@@ -21,26 +31,61 @@ static nb_tensor matrix_in(const nb_pass *p, nb_tensor flat, const nb_parameter 
     return nb_matrix(nb_tensor_at(flat, 0, at), flat.dtype, parameter->rows, parameter->cols);
 }
 
+nb_tensor nb_bind_values(const nb_pass *p, const nb_parameter *parameter)
+{
+    return matrix_in(p, p->memory->stages[parameter->stage].adapter, parameter);
+}
+
+nb_tensor nb_bind_gradient(const nb_pass *p, const nb_parameter *parameter)
+{
+    return p->training ? matrix_in(p, p->memory->stages[parameter->stage].gradient, parameter)
+                       : (nb_tensor){0};
+}
+
+nb_dora nb_bind_dora(const nb_pass *p, const nb_parameter *magnitudes)
+{
+    int64_t first = 0;
+    for (const nb_parameter *other =
+             nb_stage_parameters(&p->workload->parameters, magnitudes->stage).items;
+         other < magnitudes; other++)
+        first += other->role == NB_DORA_MAGNITUDES ? NB_ROUND_UP(other->cols, 8) : 0;
+    nb_tensor own =
+        nb_tensor_cols(p->memory->stages[magnitudes->stage].dora, first, magnitudes->cols);
+    return (nb_dora){nb_tensor_rows(own, 0, 1), nb_tensor_rows(own, 1, 1),
+                     nb_tensor_rows(own, 2, 1), nb_bind_gradient(p, magnitudes)};
+}
+
+/* A module's B follows its A in the table, and any magnitudes follow that. */
+static nb_linear_part with_adapter(const nb_pass *p, nb_linear_part part, int32_t stage,
+                                   nb_module_id module)
+{
+    const nb_parameter *a = nb_find_parameter(&p->workload->parameters, stage, module, NB_LORA_A);
+    if (!a)
+        return part;
+    part.a = nb_bind_values(p, a);
+    part.b = nb_bind_values(p, a + 1);
+    part.a_gradient = nb_bind_gradient(p, a);
+    part.b_gradient = nb_bind_gradient(p, a + 1);
+    if (p->workload->lora.use_dora)
+        part.dora = nb_bind_dora(p, a + 2);
+    return part;
+}
+
 nb_linear_part nb_bind_module(const nb_pass *p, int32_t layer, nb_module_id module)
 {
-    const nb_parameters *table = &p->workload->parameters;
-    nb_linear_part part = {
+    const nb_linear_part part = {
         .weight = p->weights->layers[layer].modules[module],
         .bias = p->weights->layers[layer].biases[module],
         .dropout_site = nb_module_key(layer, module),
     };
-    const nb_parameter *a = nb_find_parameter(table, nb_layer_stage(layer), module, NB_LORA_A);
-    if (!a)
-        return part;
+    return with_adapter(p, part, nb_layer_stage(layer), module);
+}
 
-    const nb_parameter *b = nb_find_parameter(table, nb_layer_stage(layer), module, NB_LORA_B);
-    part.a = matrix_in(p, p->memory->layers[layer].adapter, a);
-    part.b = matrix_in(p, p->memory->layers[layer].adapter, b);
-    if (p->training) {
-        part.a_gradient = matrix_in(p, p->memory->layer_gradient, a);
-        part.b_gradient = matrix_in(p, p->memory->layer_gradient, b);
-    }
-    return part;
+nb_linear_part nb_bind_head(const nb_pass *p)
+{
+    const nb_linear_part part = {.weight = p->weights->head,
+                                 .dropout_site = nb_module_key(0, NB_LM_HEAD)};
+    return with_adapter(p, part, nb_head_stage(&p->workload->config), NB_LM_HEAD);
 }
 
 nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which)
@@ -49,7 +94,9 @@ nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which)
     nb_linear linear = {.lora_scale = lora->rank ? nb_lora_scale(lora) : 0,
                         .spare_cols = p->memory->spare_cols,
                         .prepared = p->memory->layers[layer].prepared[which],
-                        .decoded = p->memory->layers[layer].decoded[which]};
+                        .decoded = p->memory->layers[layer].decoded[which],
+                        .input_room = nb_pass_rows(p, p->memory->input_room),
+                        .output_room = nb_pass_rows(p, p->memory->output_room)};
     const nb_layer_kind *kind = nb_kind_of(&p->workload->config, layer);
     for (int i = 0; i < kind->module_count; i++)
         if (kind->modules[i].linear == which)

@@ -10,9 +10,11 @@ typedef struct {
     /* Before a layer's work, forward or backward. `next` is the layer that is likely to follow,
      * which may be one past either end. */
     bool (*before_layer)(void *context, int32_t layer, int32_t next);
+    /* Before the first work that reads the embedding's or the head's part of the adapter. */
+    void (*before_table)(void *context, int32_t stage);
     bool (*before_loss_chunk)(void *context);
-    /* After all the work that adds to a layer's sum. */
-    void (*after_gradient)(void *context, int32_t layer);
+    /* After all the work that adds to a stage's sum. */
+    void (*after_gradient)(void *context, int32_t stage);
     void *context;
 } nb_pass_hooks;
 
@@ -33,6 +35,8 @@ typedef struct {
     int32_t example_count;
     int32_t longest_example;
     int32_t target_count;
+    /* Of inputs.trained_places: all, and the first ones, which give their rows a gradient. */
+    int32_t trained_count, learning_count;
     int32_t cached_count; /* when generating: the tokens before these */
 } nb_pass;
 
@@ -56,11 +60,20 @@ static inline nb_tensor nb_pass_example_starts(const nb_pass *p)
 /* In place: x *= factor. Most models' factors are 1, which costs nothing. */
 void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor);
 
+/* For a linear's u, with `rank_count` columns for its LoRA and any that DoRA needs. */
+nb_tensor nb_take_u(nb_arena *a, const nb_workload *workload, int32_t layer, nb_layer_linear linear,
+                    int64_t rank_count);
+
 /* A branch that takes its tensors from this again finds them where it planned them, with this
  * micro-batch's rows. */
 nb_branch_memory nb_bind_memory(const nb_pass *p, int32_t layer, nb_branch_id branch);
+/* A parameter's values on the device, and when training the place for their gradient. */
+nb_tensor nb_bind_values(const nb_pass *p, const nb_parameter *parameter);
+nb_tensor nb_bind_gradient(const nb_pass *p, const nb_parameter *parameter);
+nb_dora nb_bind_dora(const nb_pass *p, const nb_parameter *magnitudes);
 /* With the layer's weights and adapter values, and when training the places for their gradient. */
 nb_linear_part nb_bind_module(const nb_pass *p, int32_t layer, nb_module_id module);
+nb_linear_part nb_bind_head(const nb_pass *p);
 nb_linear nb_bind_linear(const nb_pass *p, int32_t layer, nb_layer_linear which);
 nb_dropout nb_bind_dropout(const nb_pass *p);
 /* y = linear(rms_norm(x)), with which most branches begin. */

@@ -29,9 +29,10 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
         .key_count = workload->limits.example_length,
         .feature_count = most_features(config),
         .hidden_size = config->hidden_size,
-        .vocab_size = config->vocab_size,
-        .loss_row_count =
-            workload->purpose == NB_GENERATE ? 0 : NB_MIN(token_count, kernels->loss_chunk_rows),
+        .vocab_size = nb_vocab_size(workload),
+        .loss_row_count = workload->purpose == NB_GENERATE
+                              ? 0
+                              : NB_MIN(token_count, nb_loss_chunk_rows(workload, kernels)),
         .rank = workload->lora.rank,
     };
     for (const nb_layer_kind *kind = config->kinds; kind < config->kinds + config->kind_count;
@@ -47,7 +48,13 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
     return limits;
 }
 
-static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
+static bool drops_in_head(const nb_workload *workload)
+{
+    return workload->purpose == NB_TRAIN && workload->lora.dropout > 0 &&
+           nb_lora_adapts_head(&workload->lora);
+}
+
+static nb_input_tensors take_inputs(nb_arena *a, const nb_workload *workload)
 {
     nb_input_tensors inputs = {0};
     inputs.tokens = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
@@ -59,8 +66,14 @@ static nb_input_tensors take_inputs(nb_arena *a, nb_purpose purpose)
     inputs.target_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.labels = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.token_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
-    if (purpose == NB_TRAIN)
+    if (workload->purpose == NB_TRAIN)
         inputs.target_weights = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
+    if (drops_in_head(workload))
+        inputs.target_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
+    if (workload->lora.embedding_tokens.count > 0) {
+        inputs.trained_places = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
+        inputs.trained_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
+    }
     return inputs;
 }
 
@@ -140,39 +153,112 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
             plan->d_unnormed = nb_take_linear_operand(a, width);
         plan->d_targets = nb_take_rows(a, loss_rows, width);
     }
-    if (workload->purpose == NB_GENERATE)
+    if (workload->purpose == NB_GENERATE && !nb_trains_head(workload))
         plan->logits = nb_take_matrix(a, NB_F32, 1, workload->config.vocab_size);
+}
+
+/* -- A trained head -- */
+
+/* With rows of whole vectors, which do not all compete for the same sets of a cache. */
+static nb_tensor take_floats(nb_arena *a, int64_t rows, int64_t cols)
+{
+    nb_tensor t = nb_take_matrix(a, NB_F32, rows,
+                                 NB_ROUND_UP(cols, 8) + a->skew_bytes / (int64_t)sizeof(float));
+    t.cols = cols;
+    return t;
+}
+
+static void take_head(nb_memory_plan *plan, nb_arena *a, const nb_workload *workload)
+{
+    const nb_lora *lora = &workload->lora;
+    nb_head_memory *head = &plan->head;
+    int64_t rows = NB_MAX(plan->kernel_limits.loss_row_count, 1),
+            width = workload->config.hidden_size;
+    int64_t words = NB_ROUND_UP(nb_vocab_size(workload), 8);
+    int64_t token_count = nb_lora_tokens_in_head(lora, &workload->config)->count;
+    int64_t rank = nb_lora_adapts_head(lora) ? NB_ROUND_UP(lora->rank, 8) : 0;
+    head->tokens = nb_take_matrix(a, NB_I32, 1, token_count);
+    head->logits = take_floats(a, rows, words);
+    head->token_logits = take_floats(a, rows, token_count);
+    head->u = nb_take_rows(a, rows, rank);
+    if (rank > 0 && lora->use_dora)
+        head->unscaled = take_floats(a, rows, words);
+    if (workload->purpose == NB_GENERATE)
+        plan->logits = head->logits;
+    if (workload->purpose != NB_TRAIN)
+        return;
+    head->d_logits = nb_take_rows(a, rows, words);
+    head->d_token_logits = nb_take_rows(a, rows, token_count);
+    head->du = nb_take_rows(a, rows, rank);
+    if (drops_in_head(workload)) {
+        head->dropped = nb_take_rows(a, rows, width);
+        head->rest = nb_take_rows(a, rows, width);
+        head->through = nb_take_rows(a, rows, width);
+    }
 }
 
 /* -- The adapter -- */
 
 static void take_sum(nb_memory_plan *plan, nb_arena *a, const nb_workload *workload)
 {
+    int32_t stage_count = nb_shard_count(&workload->config);
     int64_t count = 0;
-    int64_t firsts[NB_MAX_LAYERS];
-    for (int32_t layer = 0; layer < workload->config.layer_count; layer++) {
-        int64_t value_count = nb_layer_span(workload, layer).count;
-        plan->layers[layer].sum = nb_matrix(NULL, NB_I64, 1, value_count);
-        firsts[layer] = count;
+    int64_t firsts[NB_MAX_STAGES];
+    for (int32_t stage = 0; stage < stage_count; stage++) {
+        int64_t value_count = nb_span_of(workload, stage).count;
+        plan->stages[stage].sum = nb_matrix(NULL, NB_I64, 1, value_count);
+        firsts[stage] = count;
         count += NB_ROUND_UP(value_count, NB_ARENA_ALIGNMENT_BYTES / (int)sizeof(int64_t));
     }
     plan->sum = nb_take_matrix(a, NB_I64, 1, count);
     plan->fault = nb_take_matrix(a, NB_I32, 1, 1);
-    for (int32_t layer = 0; plan->sum.data && layer < workload->config.layer_count; layer++)
-        plan->layers[layer].sum.data = nb_tensor_at(plan->sum, 0, firsts[layer]);
+    for (int32_t stage = 0; plan->sum.data && stage < stage_count; stage++)
+        plan->stages[stage].sum.data = nb_tensor_at(plan->sum, 0, firsts[stage]);
+}
+
+/* A tied head adds to the embedding's gradient long before the backward pass gets there, so that
+ * has memory of its own. The head's magnitudes come last, and get gradients for the padding too. */
+static void take_gradients(nb_memory_plan *plan, nb_arena *a, const nb_workload *workload)
+{
+    int32_t head = nb_head_stage(&workload->config);
+    int64_t most_count = 0;
+    for (int32_t stage = NB_FIRST_LAYER_STAGE; stage <= head; stage++)
+        most_count = NB_MAX(most_count, nb_span_of(workload, stage).count);
+    nb_tensor shared = nb_take_matrix(a, NB_F32, 1, most_count + (workload->lora.use_dora ? 8 : 0));
+    for (int32_t stage = NB_FIRST_LAYER_STAGE; stage <= head; stage++)
+        plan->stages[stage].gradient = shared;
+    plan->stages[NB_EMBEDDING_STAGE].gradient =
+        nb_take_matrix(a, NB_F32, 1, nb_span_of(workload, NB_EMBEDDING_STAGE).count);
 }
 
 static void take_adapter(nb_memory_plan *plan, nb_arena *a, const nb_workload *workload)
 {
-    int64_t largest_layer = 0;
-    for (int32_t layer = 0; layer < workload->config.layer_count; layer++) {
-        int64_t count = nb_layer_span(workload, layer).count;
-        plan->layers[layer].adapter = nb_take_matrix(a, a->activation_dtype, 1, count);
-        largest_layer = NB_MAX(largest_layer, count);
-    }
+    for (int32_t stage = 0; stage < nb_shard_count(&workload->config); stage++)
+        plan->stages[stage].adapter =
+            nb_take_matrix(a, a->activation_dtype, 1, nb_span_of(workload, stage).count);
     if (workload->purpose == NB_TRAIN) {
-        plan->layer_gradient = nb_take_matrix(a, NB_F32, 1, largest_layer);
+        take_gradients(plan, a, workload);
         take_sum(plan, a, workload);
+    }
+}
+
+static void take_dora(nb_memory_plan *plan, nb_arena *a, const nb_workload *workload)
+{
+    const nb_parameters *table = &workload->parameters;
+    int64_t counts[NB_MAX_STAGES] = {0}, widest = 0, rank = workload->lora.rank;
+    for (const nb_parameter *p = table->items; p < table->items + table->count; p++) {
+        if (p->role == NB_DORA_MAGNITUDES) {
+            counts[p->stage] += NB_ROUND_UP(p->cols, 8);
+            widest = NB_MAX(widest, p->cols);
+        }
+    }
+    for (int32_t stage = 0; stage < nb_shard_count(&workload->config); stage++)
+        plan->stages[stage].dora = nb_take_matrix(a, NB_F32, 3, counts[stage]);
+    plan->dora_room.products = take_floats(a, rank, widest);
+    plan->dora_room.gram = nb_take_rows(a, rank, NB_ROUND_UP(rank, 8));
+    if (workload->purpose == NB_TRAIN && workload->lora.dropout > 0) {
+        plan->input_room = nb_take_activation(a, plan->kernel_limits.feature_count);
+        plan->output_room = nb_take_activation(a, plan->kernel_limits.feature_count);
     }
 }
 
@@ -207,13 +293,17 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
     *plan = (nb_memory_plan){.spare_cols = a.spare_cols,
                              .kernel_limits = kernel_limits(workload, kernels)};
 
-    plan->inputs = take_inputs(&a, workload->purpose);
+    plan->inputs = take_inputs(&a, workload);
     for (int i = 0; i < config->rope_count; i++)
         plan->rotations[i] = nb_take_matrix(
             &a, NB_F32, nb_rope_row_count(&config->ropes[i], workload->limits.example_length),
             config->ropes[i].size);
     take_activations(plan, &a, workload, level);
+    if (nb_trains_head(workload))
+        take_head(plan, &a, workload);
     take_adapter(plan, &a, workload);
+    if (workload->lora.use_dora)
+        take_dora(plan, &a, workload);
     if (kernels->preparation)
         take_prepared(plan, &a, workload, kernels->preparation);
     plan->size_bytes = a.used_bytes;

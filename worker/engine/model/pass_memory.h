@@ -4,7 +4,7 @@
 
 #include "engine/model/arena.h"
 #include "engine/model/workload.h"
-#include "kernels/kernels.h"
+#include "kernels/dora.h"
 
 /* How much of a layer's forward pass is kept for its backward pass, fastest first. The rest is
  * computed again by the very same calls, so every level gives the same bits. */
@@ -46,11 +46,30 @@ typedef struct {
 
 typedef struct {
     nb_planned_branch branches[NB_MAX_BRANCHES];
-    nb_tensor adapter; /* [1, the layer's adapter values] */
-    nb_tensor sum;     /* int64, as many; within the plan's `sum` */
     /* Each linear's memory, where the table has a preparation. */
     void *prepared[NB_LINEAR_COUNT], *decoded[NB_LINEAR_COUNT];
 } nb_layer_memory;
+
+/* A stage's part of the adapter. */
+typedef struct {
+    nb_tensor adapter;  /* [1, its values] */
+    nb_tensor gradient; /* fp32, at least as many. The head and the layers take turns in one */
+    nb_tensor sum;      /* int64, as many; within the plan's `sum` */
+    /* fp32, with the outputs of one module after another's. The rows are DoRA's magnitudes, scales
+     * and inverse norms. */
+    nb_tensor dora;
+} nb_stage_memory;
+
+/* For a head that the adapter changes. n is a chunk of targets, or 1 for generating, and K counts
+ * the trained tokens. V and r are rounded up to a multiple of 8. What is not needed is absent. */
+typedef struct {
+    nb_tensor tokens;                       /* int32 [1, K] */
+    nb_tensor logits, unscaled;             /* fp32 [n, V]; the second is DoRA's z */
+    nb_tensor d_logits;                     /* [n, V] */
+    nb_tensor token_logits, d_token_logits; /* [n, K]; the first in fp32 */
+    nb_tensor u, du;                        /* [n, r] */
+    nb_tensor dropped, rest, through;       /* [n, D], for dropout */
+} nb_head_memory;
 
 /* One row each, filled from the host before a pass. */
 typedef struct {
@@ -61,6 +80,9 @@ typedef struct {
     nb_tensor target_rows, labels;               /* int32 */
     nb_tensor target_weights;                    /* fp32; only for training */
     nb_tensor token_keys;                        /* int64 */
+    nb_tensor target_keys; /* int64: those of the target_rows; only for dropout on the head */
+    /* int32: where the trained tokens are, and their rows in the adapter; only if it has any */
+    nb_tensor trained_places, trained_rows;
 } nb_input_tensors;
 
 /* Gradients and sums exist only for training. */
@@ -80,9 +102,12 @@ typedef struct {
     nb_tensor targets, d_targets; /* [loss chunk, D], the rows of n that predict a target */
     nb_tensor losses;             /* fp32 [1, T], one for each target */
     nb_tensor logits;             /* fp32 [1, V]; only for generating */
+    nb_head_memory head;
 
-    nb_tensor layer_gradient; /* fp32, that of one layer's adapter values */
-    /* int64, one row: every layer's sum, each followed by zeros up to a multiple of 256 bytes, so
+    nb_stage_memory stages[NB_MAX_STAGES];
+    nb_dora_room dora_room;
+    nb_tensor input_room, output_room; /* as in nb_linear */
+    /* int64, one row: every stage's sum, each followed by zeros up to a multiple of 256 bytes, so
      * that one can be sent while the next is written. */
     nb_tensor sum;
     nb_tensor fault; /* int32 [1, 1] */

@@ -1,12 +1,13 @@
 /* A decoder-only transformer:
  *
- *     x = embedding_scale Embedding(tokens)
+ *     x = embedding(tokens)
  *     for each layer:
  *         x = layer(x)
  *     n = head_input_scale rms_norm(x)
  */
 #include "engine/model/transformer.h"
 
+#include "engine/model/embedding.h"
 #include "engine/model/layer.h"
 
 static const nb_tensor absent;
@@ -16,31 +17,37 @@ static bool enter_layer(const nb_pass *p, int32_t layer, int32_t next)
     return !p->hooks || p->hooks->before_layer(p->hooks->context, layer, next);
 }
 
+static void enter_table(const nb_pass *p, int32_t stage)
+{
+    if (p->hooks)
+        p->hooks->before_table(p->hooks->context, stage);
+}
+
 void nb_transformer_forward(const nb_pass *p)
 {
     const nb_kernels *op = p->kernels;
     const nb_model_config *config = &p->workload->config;
-    nb_tensor input = nb_pass_rows(p, nb_layer_input(p->memory, 0));
     nb_tensor output = nb_pass_rows(p, p->memory->output), n = nb_pass_rows(p, p->memory->n);
 
-    op->embed(p->stream, input, &p->weights->embedding, nb_pass_values(p, p->embedding_rows));
-    nb_pass_scale(p, input, config->embedding_scale);
+    enter_table(p, NB_EMBEDDING_STAGE);
+    nb_embedding_forward(p);
     for (int32_t layer = 0; layer < config->layer_count && enter_layer(p, layer, layer + 1);
          layer++)
         nb_layer_forward(p, layer);
     op->rms_norm(p->stream, n, output, absent, &p->weights->final_norm, config->norm_eps);
     nb_pass_scale(p, n, config->head_input_scale);
+    enter_table(p, nb_head_stage(config));
 }
 
-static void add_to_sum(const nb_pass *p, int32_t layer, float gradient_limit)
+static void add_to_sum(const nb_pass *p, int32_t stage, float gradient_limit)
 {
-    nb_tensor sum = p->memory->layers[layer].sum;
-    if (sum.cols > 0)
-        p->kernels->accumulate(p->stream, sum, p->memory->fault,
-                               nb_tensor_cols(p->memory->layer_gradient, 0, sum.cols),
+    const nb_stage_memory *memory = &p->memory->stages[stage];
+    if (memory->sum.cols > 0)
+        p->kernels->accumulate(p->stream, memory->sum, p->memory->fault,
+                               nb_tensor_cols(memory->gradient, 0, memory->sum.cols),
                                gradient_limit);
     if (p->hooks)
-        p->hooks->after_gradient(p->hooks->context, layer);
+        p->hooks->after_gradient(p->hooks->context, stage);
 }
 
 /* One tensor, d, carries the gradient down the residual stream. */
@@ -50,17 +57,20 @@ void nb_transformer_backward(const nb_pass *p, float gradient_limit)
     nb_tensor output = nb_pass_rows(p, p->memory->output), dn = nb_pass_rows(p, p->memory->dn);
     nb_tensor d = nb_pass_rows(p, p->memory->d_stream);
 
+    add_to_sum(p, nb_head_stage(config), gradient_limit);
     nb_pass_scale(p, dn, config->head_input_scale);
     p->kernels->rms_norm_backward(p->stream, d, dn, output, absent, &p->weights->final_norm,
                                   config->norm_eps);
-    /* The base is frozen, so the gradient need not flow below the lowest adapted layer. */
-    bool is_adapted_below = true;
-    for (int32_t layer = config->layer_count - 1;
-         is_adapted_below && enter_layer(p, layer, layer - 1); layer--) {
-        is_adapted_below = nb_layer_span(p->workload, layer).first > 0;
-        nb_layer_backward(p, layer, d, is_adapted_below);
-        add_to_sum(p, layer, gradient_limit);
+    /* The base is frozen, so the gradient need not flow below the lowest stage that is trained. */
+    for (int32_t layer = config->layer_count - 1; layer >= 0; layer--) {
+        const nb_span own = nb_span_of(p->workload, nb_layer_stage(layer));
+        if (own.first + own.count == 0 || !enter_layer(p, layer, layer - 1))
+            return;
+        nb_layer_backward(p, layer, d, own.first > 0);
+        add_to_sum(p, nb_layer_stage(layer), gradient_limit);
     }
+    nb_embedding_backward(p, d);
+    add_to_sum(p, NB_EMBEDDING_STAGE, gradient_limit);
 }
 
 /* -- Ahead of the passes -- */
@@ -85,12 +95,41 @@ void nb_transformer_prepare_adapter(const nb_pass *p, int32_t layer)
     prepare_layer(p, layer, p->kernels->preparation->prepare_adapter);
 }
 
+void nb_transformer_refresh_dora(const nb_pass *p, int32_t stage)
+{
+    const nb_parameters own = nb_stage_parameters(&p->workload->parameters, stage);
+    for (int32_t i = 0; i < own.count; i++) {
+        const nb_parameter *m = &own.items[i];
+        if (m->role != NB_DORA_MAGNITUDES)
+            continue;
+        const nb_linear_part part =
+            m->module == NB_LM_HEAD ? nb_bind_head(p) : nb_bind_module(p, m->layer, m->module);
+        nb_dora_refresh(p->kernels, p->stream, &part, nb_lora_scale(&p->workload->lora),
+                        &p->memory->dora_room);
+    }
+}
+
+static void add_dora_cases(nb_job_cases *cases)
+{
+    const nb_workload *w = cases->workload;
+    int32_t width = w->config.hidden_size;
+    nb_add_case_like(cases, "the job's DoRA", nb_case_dora,
+                     (nb_case){.width = width,
+                               .outputs = {width},
+                               .format = NB_WEIGHT_NF4,
+                               .rank = w->lora.rank,
+                               .dropout = w->purpose == NB_TRAIN ? (float)w->lora.dropout : 0,
+                               .has_residual = true});
+    nb_add_case_like(cases, "the job's products for DoRA", nb_case_multiply,
+                     (nb_case){.vocab_size = width, .rank = w->lora.rank});
+}
+
 void nb_transformer_add_cases(nb_job_cases *cases)
 {
     int64_t width = cases->workload->config.hidden_size;
-    nb_add_case(cases,
-                (nb_case){"the job's embedding", nb_case_moves, .tokens = NB_FEW_TOKENS,
-                          .width = width, .vocab_size = NB_FEW_WORDS, .format = NB_WEIGHT_BF16});
+    nb_embedding_add_cases(cases);
+    if (cases->workload->lora.use_dora)
+        add_dora_cases(cases);
     nb_add_norm_case(cases, "the job's norms", width, (int32_t)width,
                      nb_norm_format(nb_kind_of(&cases->workload->config, 0), NB_MIXER_NORM));
     nb_add_case(cases, (nb_case){"the job's sum", nb_case_accumulate, .width = width + 1,

@@ -7,7 +7,7 @@
 
 /* Leaves the head's input in memory->n. */
 void nb_transformer_forward(const nb_pass *p);
-/* Given memory->dn: adds the adapter's gradient to memory->sum, last layer first. A value that is
+/* After nb_head_loss: adds the adapter's gradient to memory->sum, last stage first. A value that is
  * not below `gradient_limit` sets memory->fault. */
 void nb_transformer_backward(const nb_pass *p, float gradient_limit);
 
@@ -15,6 +15,9 @@ void nb_transformer_backward(const nb_pass *p, float gradient_limit);
  * the first needs the layer's weights to be in place. */
 void nb_transformer_prepare_base(const nb_pass *p, int32_t layer);
 void nb_transformer_prepare_adapter(const nb_pass *p, int32_t layer);
+
+/* Once a stage's adapter has changed, and with its weights in place: makes DoRA's scales again. */
+void nb_transformer_refresh_dora(const nb_pass *p, int32_t stage);
 
 /* For what it computes outside the layers. */
 void nb_transformer_add_cases(nb_job_cases *cases);

@@ -16,3 +16,11 @@ nb_linear_sizes nb_linear_sizes_of(const nb_workload *workload, int32_t layer,
     sizes.rank = sizes.adapted_count > 0 ? workload->lora.rank : 0;
     return sizes;
 }
+
+/* A trained head has all of a chunk's logits and their gradient in memory, so it takes fewer. */
+int64_t nb_loss_chunk_rows(const nb_workload *workload, const nb_kernels *kernels)
+{
+    int64_t most_rows = kernels->activation_dtype == NB_F32 ? 256 : 512;
+    return nb_trains_head(workload) ? NB_MIN(kernels->loss_chunk_rows, most_rows)
+                                    : kernels->loss_chunk_rows;
+}

@@ -34,11 +34,25 @@ static inline nb_base_sizes nb_base_bytes(const nb_model_config *config, const n
     return sizes;
 }
 
-/* The layer's part of the adapter's values. */
-static inline nb_span nb_layer_span(const nb_workload *workload, int32_t layer)
+/* The stage's part of the adapter's values. */
+static inline nb_span nb_span_of(const nb_workload *workload, int32_t stage)
 {
-    return nb_stage_span(&workload->parameters, nb_layer_stage(layer));
+    return nb_stage_span(&workload->parameters, stage);
 }
+
+/* With the tokens that the adapter adds. */
+static inline int32_t nb_vocab_size(const nb_workload *workload)
+{
+    return nb_lora_vocab_size(&workload->lora, &workload->config);
+}
+
+static inline bool nb_trains_head(const nb_workload *workload)
+{
+    return nb_lora_changes_head(&workload->lora, &workload->config);
+}
+
+/* The most targets that reach the head at a time. */
+int64_t nb_loss_chunk_rows(const nb_workload *workload, const nb_kernels *kernels);
 
 static inline bool nb_is_adapted(const nb_workload *workload, int32_t layer, nb_module_id module)
 {

@@ -1,4 +1,4 @@
-/* An adapter that is still arriving, first layer first. A zeroed struct means none. */
+/* An adapter that is still arriving, first stage first. A zeroed struct means none. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-/* Brings an adapter's values to one device, a layer at a time, beside the arithmetic. */
+/* Brings an adapter's values to one device, a stage at a time, beside the arithmetic. */
 #pragma once
 
 #include "engine/model/pass.h"
@@ -9,7 +9,10 @@ typedef struct nb_device_adapter nb_device_adapter;
 nb_device_adapter *nb_device_adapter_open(const nb_pass *pass, nb_device *device, nb_error *err);
 void nb_device_adapter_free(nb_device_adapter *adapter); /* accepts NULL */
 
-/* `values` are those of all layers. The pass's later work sees the layer's new ones. No work that
+/* `values` are those of all stages. The pass's later work sees the stage's new ones. No work that
  * reads its old ones may be under way. */
-void nb_device_adapter_upload(nb_device_adapter *adapter, const float *values, int32_t layer);
+void nb_device_adapter_upload(nb_device_adapter *adapter, const float *values, int32_t stage);
+/* Before each pass through a stage, with its weights in place. After an upload, it works out what
+ * follows from the adapter and those weights together. */
+void nb_device_adapter_refresh(nb_device_adapter *adapter, int32_t stage);
 bool nb_device_adapter_synchronize(nb_device_adapter *adapter, nb_error *err);

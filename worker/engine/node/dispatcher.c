@@ -19,7 +19,7 @@ typedef struct {
     /* Oldest first. A device adds at most one before it comes to take one. */
     task waiting[NB_MAX_DEVICES];
     int waiting_count;
-    /* For each device, the lowest layer from which on its sum has all the work that it took. */
+    /* For each device, the lowest stage from which on its sum has all the work that it took. */
     int32_t final_from[NB_MAX_DEVICES];
     bool failed;
     nb_error failure;
@@ -28,7 +28,7 @@ typedef struct {
 
 struct nb_dispatcher {
     int device_count;
-    int32_t layer_count;
+    int32_t stage_count;
     /* Held across a call of the source, which may be slow, and taken before `lock`. */
     pthread_mutex_t source_lock;
     pthread_mutex_t lock; /* guards the run */
@@ -36,11 +36,11 @@ struct nb_dispatcher {
     run run;
 };
 
-nb_dispatcher *nb_dispatcher_new(int device_count, int32_t layer_count)
+nb_dispatcher *nb_dispatcher_new(int device_count, int32_t stage_count)
 {
     nb_dispatcher *d = nb_alloc(1, sizeof *d);
     d->device_count = device_count;
-    d->layer_count = layer_count;
+    d->stage_count = stage_count;
     pthread_mutex_init(&d->source_lock, NULL);
     pthread_mutex_init(&d->lock, NULL);
     pthread_cond_init(&d->changed, NULL);
@@ -85,7 +85,7 @@ void nb_dispatcher_begin(nb_dispatcher *d, const nb_pulse *pulse, nb_micro_batch
     run *r = lock(d);
     *r = (run){.pulse = pulse, .source = source, .context = context};
     for (int i = 0; i < d->device_count; i++)
-        r->final_from[i] = d->layer_count; /* until it has cleared the last run's sum */
+        r->final_from[i] = d->stage_count; /* until it has cleared the last run's sum */
     unlock_changed(d);
 }
 
@@ -141,15 +141,15 @@ const nb_micro_batch *nb_dispatcher_take(nb_dispatcher *d, int device, int32_t *
         next = r->waiting[0];
         memmove(r->waiting, r->waiting + 1, (size_t)--r->waiting_count * sizeof next);
     }
-    r->final_from[device] = next.batch ? d->layer_count : 0;
+    r->final_from[device] = next.batch ? d->stage_count : 0;
     unlock_changed(d);
     *index = next.index;
     return next.batch;
 }
 
-void nb_dispatcher_note_layer(nb_dispatcher *d, int device, int32_t layer)
+void nb_dispatcher_note_stage(nb_dispatcher *d, int device, int32_t stage)
 {
-    lock(d)->final_from[device] = layer;
+    lock(d)->final_from[device] = stage;
     unlock_changed(d);
 }
 
@@ -176,12 +176,12 @@ void nb_dispatcher_note_failure(nb_dispatcher *d, const nb_error *err)
 
 /* -- For whoever reads the sum -- */
 
-static bool is_final(const nb_dispatcher *d, int32_t layer)
+static bool is_final(const nb_dispatcher *d, int32_t stage)
 {
     const run *r = &d->run;
     bool is_final = r->is_exhausted && r->waiting_count == 0;
     for (int i = 0; i < d->device_count; i++)
-        is_final &= r->final_from[i] <= layer;
+        is_final &= r->final_from[i] <= stage;
     return is_final;
 }
 
@@ -196,10 +196,10 @@ static bool is_sound(const run *r, nb_error *err)
     return !r->result.fault || nb_fail(err, "%s", r->result.fault);
 }
 
-bool nb_dispatcher_await_layer(nb_dispatcher *d, int32_t layer, bool *is_over, nb_error *err)
+bool nb_dispatcher_await_stage(nb_dispatcher *d, int32_t stage, bool *is_over, nb_error *err)
 {
     const run *r = lock(d);
-    while (!is_spoiled(r) && !is_final(d, layer))
+    while (!is_spoiled(r) && !is_final(d, stage))
         pthread_cond_wait(&d->changed, &d->lock);
     *is_over = !r->pulse;
     bool ok = is_sound(r, err);

@@ -23,7 +23,7 @@ typedef struct {
 
 typedef struct nb_dispatcher nb_dispatcher;
 
-nb_dispatcher *nb_dispatcher_new(int device_count, int32_t layer_count);
+nb_dispatcher *nb_dispatcher_new(int device_count, int32_t stage_count);
 void nb_dispatcher_free(nb_dispatcher *d); /* accepts NULL */
 
 /* Borrows the pulse and the context until the end. */
@@ -39,14 +39,14 @@ bool nb_dispatcher_end(nb_dispatcher *d, nb_run_result *result, nb_error *err);
 const nb_micro_batch *nb_dispatcher_take(nb_dispatcher *d, int device, int32_t *index);
 /* Gets a micro-batch from the source before any device is free for it. */
 void nb_dispatcher_ask_ahead(nb_dispatcher *d);
-/* The device's present micro-batch needs no more work enqueued for this layer or those above. */
-void nb_dispatcher_note_layer(nb_dispatcher *d, int device, int32_t layer);
+/* The device's present micro-batch needs no more work enqueued for this stage or those above. */
+void nb_dispatcher_note_stage(nb_dispatcher *d, int device, int32_t stage);
 /* A micro-batch's outcome. `fault` is static text or NULL. */
 void nb_dispatcher_note_loss(nb_dispatcher *d, int32_t index, int64_t loss_sum, const char *fault);
 void nb_dispatcher_note_failure(nb_dispatcher *d, const nb_error *err);
 
 /* -- For whoever reads the sum -- */
 
-/* Blocks until no device will be given more work for this layer or those above. `is_over` says
+/* Blocks until no device will be given more work for this stage or those above. `is_over` says
  * whether the run has ended. Fails once it is cancelled, faulty or failed. */
-bool nb_dispatcher_await_layer(nb_dispatcher *d, int32_t layer, bool *is_over, nb_error *err);
+bool nb_dispatcher_await_stage(nb_dispatcher *d, int32_t stage, bool *is_over, nb_error *err);

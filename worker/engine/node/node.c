@@ -32,7 +32,7 @@ struct nb_node {
 
     /* Set as a run starts, and from then on the reader's. */
     bool has_sum;
-    int32_t reduced_from; /* the first device holds the node's sums of this layer and those above */
+    int32_t reduced_from; /* the first device holds the node's sums of this stage and those above */
     bool is_broken;       /* by a failed read, which may leave the sums half added */
     nb_error breakage;
 };
@@ -90,7 +90,7 @@ nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb
     node->kernels = backend->kernels;
     node->workload = *workload;
     node->device_count = backend->device_count;
-    node->dispatcher = nb_dispatcher_new(node->device_count, workload->config.layer_count);
+    node->dispatcher = nb_dispatcher_new(node->device_count, nb_shard_count(&workload->config));
     nb_claim_cards(backend);
     /* The self-check runs in the memory that the replicas then take. That is measured again right
      * before they do, since others may have come to the card meanwhile. */
@@ -211,10 +211,10 @@ static void on_backward(void *context)
     nb_dispatcher_ask_ahead(m->node->dispatcher);
 }
 
-static void on_gradient(void *context, int32_t layer)
+static void on_gradient(void *context, int32_t stage)
 {
     const member *m = context;
-    nb_dispatcher_note_layer(m->node->dispatcher, m->index, layer);
+    nb_dispatcher_note_stage(m->node->dispatcher, m->index, stage);
 }
 
 static bool compute_all(const member *m, nb_error *err)
@@ -259,7 +259,7 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
         node->step.pulse = &node->own_pulse;
     }
     node->has_sum = nb_has_gradient(&node->workload, step);
-    node->reduced_from = node->workload.config.layer_count;
+    node->reduced_from = nb_shard_count(&node->workload.config);
     nb_dispatcher_begin(node->dispatcher, node->step.pulse, source, context);
     for (int i = 1; i < node->device_count; i++) {
         member *m = &node->members[i];
@@ -274,31 +274,31 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
 
 /* -- The sum -- */
 
-static int32_t layer_of(const nb_workload *workload, int64_t value)
+static int32_t stage_of(const nb_workload *workload, int64_t value)
 {
-    int32_t layer = workload->config.layer_count - 1;
-    while (nb_layer_span(workload, layer).first > value)
-        layer--;
-    return layer;
+    int32_t stage = nb_head_stage(&workload->config);
+    while (nb_span_of(workload, stage).first > value)
+        stage--;
+    return stage;
 }
 
 /* Every device takes part in a collective, so an idle one adds zeros. No sum can wrap, as each
  * micro-batch's values were held below nb_gradient_limit. */
-static bool reduce_from(nb_node *node, int32_t layer, nb_error *err)
+static bool reduce_from(nb_node *node, int32_t stage, nb_error *err)
 {
-    if (layer >= node->reduced_from)
+    if (stage >= node->reduced_from)
         return true;
     int64_t *sums[NB_MAX_DEVICES];
     int64_t count = 0;
     for (int i = 0; i < node->device_count; i++) {
         /* Waited for before the collective, so that a slow pass cannot run out its deadline. */
-        if (!nb_device_sum_await(sum_of(node, i), layer, err))
+        if (!nb_device_sum_await(sum_of(node, i), stage, err))
             return false;
-        nb_tensor part = nb_device_sum_layers(sum_of(node, i), layer, node->reduced_from);
+        nb_tensor part = nb_device_sum_stages(sum_of(node, i), stage, node->reduced_from);
         sums[i] = part.data;
         count = part.cols;
     }
-    node->reduced_from = layer;
+    node->reduced_from = stage;
     return count == 0 || nb_link_reduce(node->link, sums, count, err) ||
            nb_fail_at(err, "summing the devices' gradients");
 }
@@ -307,15 +307,15 @@ bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *er
 {
     if (!node->has_sum)
         return nb_fail(err, "the run has no gradient");
-    /* An empty span is that of a layer without an adapter, for which there is nothing to await. */
+    /* An empty span is that of a stage without an adapter, for which there is nothing to await. */
     if (span.count == 0)
         return is_whole(node, err);
-    int32_t layer = layer_of(&node->workload, span.first);
+    int32_t stage = stage_of(&node->workload, span.first);
     bool is_over;
-    if (!is_whole(node, err) || !nb_dispatcher_await_layer(node->dispatcher, layer, &is_over, err))
+    if (!is_whole(node, err) || !nb_dispatcher_await_stage(node->dispatcher, stage, &is_over, err))
         return false;
     /* After the run, one collective does for all that is left. */
-    node->is_broken = !reduce_from(node, is_over ? 0 : layer, &node->breakage) ||
+    node->is_broken = !reduce_from(node, is_over ? 0 : stage, &node->breakage) ||
                       !nb_device_sum_read(sum_of(node, 0), values, span, &node->breakage);
     return is_whole(node, err);
 }

@@ -28,7 +28,7 @@ bool nb_node_set_adapter(nb_node *node, const float *values, nb_error *err);
  * run is cancelled. It fills the `losses` of those that have them. False means that a device
  * failed.
  *
- * With step->feed, each device uploads a layer's values just before it first uses them, and an idle
+ * With step->feed, each device uploads a stage's values just before it first uses them, and an idle
  * one does so too. So unless the run was cancelled, it leaves that adapter on every device, as
  * nb_node_set_adapter would. After a cancelled one the devices hold a mixture, and the next run
  * needs a feed, or nb_node_set_adapter before it. `await` is not called after this returns.
@@ -44,9 +44,9 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
  *
  * Reads may start during the run, on another thread, from the moment that the source decides to
  * return NULL. A read then blocks until every device has finished, in its last micro-batch, the
- * lowest layer that the span touches. It sums and copies on streams of its own while lower layers
- * are computed. So to send a sum as it is made, read nb_layer_span of each layer, whole or in
- * pieces, from the last layer to the first. The run does not wait for reads, nor they for its end.
+ * lowest stage that the span touches. It sums and copies on streams of its own while lower stages
+ * are computed. So to send a sum as it is made, read nb_span_of each stage, whole or in
+ * pieces, from the last stage to the first. The run does not wait for reads, nor they for its end.
  * A run that is cancelled, faulty or failed may end without ever getting NULL from the source.
  *
  * A read returns false as soon as the run is known to be cancelled, faulty or failed, and for a run
@@ -55,6 +55,6 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
  * of such a run returns false, a device or the link has failed, and so will every later run. */
 bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err);
 
-/* When generating, on the first device: feeds a piece of the text, and gives logits[vocab_size] for
- * the token after it. */
+/* When generating, on the first device: feeds a piece of the text, and gives logits[nb_vocab_size]
+ * for the token after it. */
 bool nb_node_predict(nb_node *node, float *logits, const nb_text_piece *piece, nb_error *err);

@@ -36,10 +36,45 @@ bool nb_upload_constants(const nb_pass *pass, nb_error *err)
     upload(pass, pass->memory->inputs.row_numbers, numbers, count);
     free(numbers);
 
+    const nb_model_config *config = &pass->workload->config;
+    const nb_trained_tokens *in_head = nb_lora_tokens_in_head(&pass->workload->lora, config);
+    if (in_head->count > 0)
+        upload(pass, pass->memory->head.tokens, in_head->ids, in_head->count);
+    /* The logits' padding is scaled too, and must stay finite. */
+    const nb_tensor dora = pass->memory->stages[nb_head_stage(config)].dora;
+    if (dora.data)
+        pass->kernels->zero(pass->stream, dora);
+
     for (int rope = 0; rope < pass->workload->config.rope_count; rope++)
         if (!upload_rotations(pass, rope, err))
             return false;
     return true;
+}
+
+/* Padding tokens come last, since as inputs they give their row no gradient. */
+void nb_upload_trained_tokens(nb_pass *pass, const int32_t *tokens, int32_t count)
+{
+    const nb_trained_tokens *trained = &pass->workload->lora.embedding_tokens;
+    if (trained->count == 0)
+        return;
+    int32_t *places = nb_alloc((size_t)count, sizeof *places),
+            *rows = nb_alloc((size_t)count, sizeof *rows);
+    for (int takes_padding = 0; takes_padding <= 1; takes_padding++) {
+        pass->learning_count = pass->trained_count;
+        for (int32_t t = 0; t < count; t++) {
+            bool is_padding = tokens[t] == pass->workload->config.padding_token;
+            int32_t row =
+                is_padding == takes_padding ? nb_find_trained_token(trained, tokens[t]) : -1;
+            if (row >= 0) {
+                places[pass->trained_count] = t;
+                rows[pass->trained_count++] = row;
+            }
+        }
+    }
+    upload(pass, pass->memory->inputs.trained_places, places, pass->trained_count);
+    upload(pass, pass->memory->inputs.trained_rows, rows, pass->trained_count);
+    free(places);
+    free(rows);
 }
 
 static void upload_query_scales(nb_pass *pass, const int32_t *positions)
@@ -122,11 +157,26 @@ void nb_upload_targets(nb_pass *pass, const nb_micro_batch *batch)
     free(labels);
 }
 
-void nb_upload_pair_weights(const nb_pass *pass, const nb_micro_batch *batch, const float *losses,
+/* In place: of a value for each token, keeps those of the rows that predict a target. */
+static void keep_for_targets(void *values, size_t value_bytes, const nb_micro_batch *batch)
+{
+    char *kept = values;
+    for (int32_t row = 0; row + 1 < batch->token_count; row++) {
+        if (batch->is_target[row + 1]) {
+            memmove(kept, (char *)values + (size_t)row * value_bytes, value_bytes);
+            kept += value_bytes;
+        }
+    }
+}
+
+void nb_upload_pair_weights(nb_pass *pass, const nb_micro_batch *batch, const float *losses,
                             const nb_dpo_step *dpo)
 {
     float *weights = nb_alloc((size_t)batch->token_count, sizeof *weights);
     nb_dpo_weigh(weights, batch, losses, dpo);
+    pass->is_weighted = nb_trains_head(pass->workload);
+    if (pass->is_weighted)
+        keep_for_targets(weights, sizeof *weights, batch);
     upload(pass, pass->memory->inputs.target_weights, weights, batch->token_count);
     free(weights);
 }
@@ -143,5 +193,9 @@ void nb_upload_dropout_keys(const nb_pass *pass, const nb_micro_batch *batch, in
             keys[count++] = (int64_t)nb_mix(example_key, (uint64_t)position);
     }
     upload(pass, pass->memory->inputs.token_keys, keys, count);
+    if (pass->memory->inputs.target_keys.data) {
+        keep_for_targets(keys, sizeof *keys, batch);
+        upload(pass, pass->memory->inputs.target_keys, keys, pass->target_count);
+    }
     free(keys);
 }

@@ -29,7 +29,7 @@ struct nb_replica {
 
     const nb_step *step; /* of the run; NULL outside one */
     nb_replica_listener listener;
-    int32_t fed_layer_count;
+    int32_t fed_stage_count;
 };
 
 static bool synchronize(nb_replica *r, nb_error *err)
@@ -41,19 +41,19 @@ static bool synchronize(nb_replica *r, nb_error *err)
 
 /* -- A pass's hooks -- */
 
-/* Takes from the run's feed, if it has one, what this device lacks of the first layers. */
-static void take_feed(nb_replica *r, int32_t layer_count)
+/* Takes from the run's feed, if it has one, what this device lacks of the first stages. */
+static void take_feed(nb_replica *r, int32_t stage_count)
 {
     const nb_step *step = r->step;
     if (!step || !step->feed.values)
         return;
-    while (r->fed_layer_count < layer_count && !step->pulse->cancelled) {
-        int32_t layer = r->fed_layer_count++;
-        nb_span span = nb_layer_span(r->pass.workload, layer);
+    while (r->fed_stage_count < stage_count && !step->pulse->cancelled) {
+        int32_t stage = r->fed_stage_count++;
+        nb_span span = nb_span_of(r->pass.workload, stage);
         if (span.count > 0 && !step->feed.await(step->feed.context, span.first + span.count))
             step->pulse->cancelled = true;
         else
-            nb_device_adapter_upload(r->adapter, step->feed.values, layer);
+            nb_device_adapter_upload(r->adapter, step->feed.values, stage);
     }
 }
 
@@ -71,22 +71,30 @@ static bool beat(void *context)
     return !is_cancelled(r);
 }
 
+static void bring_adapter(void *context, int32_t stage)
+{
+    nb_replica *r = context;
+    take_feed(r, stage + 1);
+    if (!is_cancelled(r))
+        nb_device_adapter_refresh(r->adapter, stage);
+}
+
 static bool before_layer(void *context, int32_t layer, int32_t next)
 {
     nb_replica *r = context;
     if (!is_cancelled(r)) {
         /* The weights first, so that they travel while the adapter is awaited. */
         nb_device_base_show_layer(r->base, layer, next);
-        take_feed(r, layer + 1);
+        bring_adapter(r, nb_layer_stage(layer));
     }
     return beat(r);
 }
 
-static void after_gradient(void *context, int32_t layer)
+static void after_gradient(void *context, int32_t stage)
 {
     nb_replica *r = context;
-    nb_device_sum_mark(r->sum, layer);
-    r->listener.on_gradient(r->listener.context, layer);
+    nb_device_sum_mark(r->sum, stage);
+    r->listener.on_gradient(r->listener.context, stage);
 }
 
 /* -- Opening and closing -- */
@@ -127,6 +135,7 @@ nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
     r->kernels = kernels;
     r->device = device;
     r->hooks = (nb_pass_hooks){.before_layer = before_layer,
+                               .before_table = bring_adapter,
                                .before_loss_chunk = beat,
                                .after_gradient = after_gradient,
                                .context = r};
@@ -179,8 +188,8 @@ nb_device_sum *nb_replica_sum(nb_replica *replica)
 
 bool nb_replica_set_adapter(nb_replica *replica, const float *values, nb_error *err)
 {
-    for (int32_t layer = 0; layer < replica->pass.workload->config.layer_count; layer++)
-        nb_device_adapter_upload(replica->adapter, values, layer);
+    for (int32_t stage = 0; stage < nb_shard_count(&replica->pass.workload->config); stage++)
+        nb_device_adapter_upload(replica->adapter, values, stage);
     return synchronize(replica, err);
 }
 
@@ -197,7 +206,7 @@ bool nb_replica_begin_run(nb_replica *replica, const nb_step *step, nb_replica_l
 {
     replica->step = step;
     replica->listener = listener;
-    replica->fed_layer_count = 0;
+    replica->fed_stage_count = 0;
     if (nb_has_gradient(replica->pass.workload, step))
         nb_device_sum_clear(replica->sum);
     return synchronize(replica, err);
@@ -205,22 +214,37 @@ bool nb_replica_begin_run(nb_replica *replica, const nb_step *step, nb_replica_l
 
 bool nb_replica_end_run(nb_replica *replica, nb_error *err)
 {
-    take_feed(replica, replica->pass.workload->config.layer_count);
+    take_feed(replica, nb_shard_count(&replica->pass.workload->config));
     replica->step = NULL;
     return synchronize(replica, err);
 }
 
-/* A pair's weights follow from its losses, so here the device waits for the host. */
-static bool weigh_pairs(nb_replica *r, const nb_pass *pass, const nb_micro_batch *batch,
-                        nb_error *err)
+/* A pair's weights follow from its losses, so here the device waits for the host. A trained head's
+ * own gradient sums over the targets and cannot be weighted afterwards, so only now is it made. */
+static bool weigh_pairs(nb_replica *r, nb_pass *pass, const nb_micro_batch *batch,
+                        float gradient_scale, nb_error *err)
 {
     download(r, r->losses, r->memory.losses, pass->target_count);
     nb_pacer_follow(r->pacer, r->step->pulse);
     if (!r->kernels->synchronize(pass->stream, err))
         return false;
     nb_upload_pair_weights(pass, batch, r->losses, &r->step->dpo);
-    nb_head_weigh_rows(pass);
+    if (nb_trains_head(pass->workload))
+        nb_head_loss(pass, gradient_scale);
+    else
+        nb_head_weigh_rows(pass);
     return true;
+}
+
+/* The base has no row for a token by which the vocabulary grew, so another stands in for it. */
+static void show_tokens(nb_replica *r, nb_pass *pass, const int32_t *tokens, int32_t count)
+{
+    int32_t *known = nb_alloc((size_t)count, sizeof *known);
+    for (int32_t i = 0; i < count; i++)
+        known[i] = tokens[i] < pass->workload->config.vocab_size ? tokens[i] : 0;
+    pass->embedding_rows = nb_device_base_show_tokens(r->base, known, count);
+    nb_upload_trained_tokens(pass, tokens, count);
+    free(known);
 }
 
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
@@ -229,8 +253,7 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     const nb_step *step = replica->step;
     nb_pass pass = replica->pass;
     pass.training = nb_has_gradient(pass.workload, step);
-    pass.embedding_rows =
-        nb_device_base_show_tokens(replica->base, batch->tokens, batch->token_count);
+    show_tokens(replica, &pass, batch->tokens, batch->token_count);
     nb_upload_positions(&pass, batch);
     nb_upload_targets(&pass, batch);
     if (pass.training)
@@ -240,13 +263,16 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     nb_transformer_forward(&pass);
     replica->kernels->record(pass.stream, replica->forward_done);
     int64_t divisor = step->dpo.pair_count > 0 ? step->dpo.pair_count : step->target_count;
-    nb_head_loss(&pass, (float)(1.0 / (double)divisor));
+    float gradient_scale = (float)(1.0 / (double)divisor);
+    nb_pass at_head = pass;
+    at_head.training &= !(batch->reference_losses && nb_trains_head(pass.workload));
+    nb_head_loss(&at_head, gradient_scale);
     if (pass.training) {
         /* The listener must hear of the forward pass only once the device has done it. The loss is
          * enqueued first, so that the device has work while the listener runs. */
         replica->kernels->wait_on_host(pass.stream, replica->forward_done);
         replica->listener.on_backward(replica->listener.context);
-        if (batch->reference_losses && !weigh_pairs(replica, &pass, batch, err))
+        if (batch->reference_losses && !weigh_pairs(replica, &pass, batch, gradient_scale, err))
             return false;
         nb_transformer_backward(&pass, nb_gradient_limit(step->micro_batch_count));
         download(replica, &gradient_fault, replica->memory.fault, 1);
@@ -272,15 +298,15 @@ bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece 
 {
     const nb_model_config *config = &replica->pass.workload->config;
     nb_pass pass = replica->pass;
-    pass.embedding_rows =
-        nb_device_base_show_tokens(replica->base, piece->text + piece->first, piece->count);
+    show_tokens(replica, &pass, piece->text + piece->first, piece->count);
     nb_upload_piece_positions(&pass, piece);
     nb_transformer_forward(&pass);
     nb_head_next_logits(&pass);
-    download(replica, logits, replica->memory.logits, config->vocab_size);
+    int32_t vocab_size = nb_vocab_size(pass.workload);
+    download(replica, logits, replica->memory.logits, vocab_size);
     if (!synchronize(replica, err))
         return false;
-    for (int32_t i = 0; config->logit_cap > 0 && i < config->vocab_size; i++)
+    for (int32_t i = 0; config->logit_cap > 0 && i < vocab_size; i++)
         logits[i] = config->logit_cap * tanhf(logits[i] / config->logit_cap);
     return true;
 }

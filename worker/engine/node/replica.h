@@ -28,8 +28,8 @@ bool nb_replica_set_adapter(nb_replica *replica, const float *values, nb_error *
 typedef struct {
     /* The device has finished the forward pass. */
     void (*on_backward)(void *context);
-    /* The device has been given all its work for this layer's sum, and for those above. */
-    void (*on_gradient)(void *context, int32_t layer);
+    /* The device has been given all its work for this stage's sum, and for those above. */
+    void (*on_gradient)(void *context, int32_t stage);
     void *context;
 } nb_replica_listener;
 
@@ -50,7 +50,7 @@ typedef struct {
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
                     nb_error *err);
 
-/* When generating: feeds a piece of the text, and gives logits[vocab_size] for the token
+/* When generating: feeds a piece of the text, and gives logits[nb_vocab_size] for the token
  * after it. */
 bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
                         nb_error *err);

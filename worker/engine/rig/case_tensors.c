@@ -1,5 +1,8 @@
 #include "engine/rig/case_tensors.h"
 
+#include <stdlib.h>
+
+#include "base/memory.h"
 #include "engine/rig/repetition.h"
 
 int64_t nb_case_row_width(const nb_case *c)
@@ -64,4 +67,17 @@ void nb_start_as_copy(nb_rig *rig, nb_tensor y, nb_tensor x)
 {
     NB_RIG_RUN(rig, copy, y, x);
     nb_rig_record(rig, "y", y, NB_EXACT);
+}
+
+nb_dropout nb_case_dropout(nb_rig *rig, const nb_case *c)
+{
+    if (c->dropout == 0)
+        return (nb_dropout){0};
+    int64_t *keys = nb_alloc((size_t)c->tokens, sizeof *keys);
+    for (int64_t t = 0; t < c->tokens; t++)
+        keys[t] = (int64_t)nb_mix(3, (uint64_t)t);
+    nb_dropout dropout = {c->dropout, nb_rig_upload(rig, "keys", NB_I64, 1, c->tokens, keys)};
+    free(keys);
+    dropout.token_keys = nb_case_per_token(rig, c, dropout.token_keys);
+    return dropout;
 }

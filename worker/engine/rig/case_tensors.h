@@ -15,6 +15,7 @@ nb_tensor nb_case_per_token(nb_rig *rig, const nb_case *c, nb_tensor t);
 /* A random row for each token. */
 nb_tensor nb_case_rows(nb_rig *rig, const nb_case *c, const char *name, int64_t cols);
 nb_tensor nb_case_example_starts(nb_rig *rig, const nb_case *c);
+nb_dropout nb_case_dropout(nb_rig *rig, const nb_case *c);
 /* Calls the case's `prepare`, if it has one. */
 void nb_case_prepare(nb_rig *rig, const nb_case *c);
 

@@ -87,6 +87,12 @@ void nb_case_route(nb_rig *rig, const nb_case *c);
 void nb_case_experts(nb_rig *rig, const nb_case *c);
 void nb_case_add_gated(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
+void nb_case_cross_entropy(nb_rig *rig, const nb_case *c);
+void nb_case_token_rows(nb_rig *rig, const nb_case *c);
+/* The products of a LoRA on a head of `vocab_size` words, forward and backward. */
+void nb_case_multiply(nb_rig *rig, const nb_case *c);
+/* Of one module, with outputs[0] outputs. `has_fp32_output` is for the head's. */
+void nb_case_dora(nb_rig *rig, const nb_case *c);
 void nb_case_accumulate(nb_rig *rig, const nb_case *c);
 
 /* Every operation, at awkward sizes. */

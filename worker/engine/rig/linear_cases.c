@@ -1,7 +1,4 @@
 /* The cases of a linear, alone and with the operation that makes its input. */
-#include <stdlib.h>
-
-#include "base/memory.h"
 #include "engine/rig/case_tensors.h"
 #include "engine/rig/repetition.h"
 #include "kernels/fusions.h"
@@ -28,19 +25,6 @@ static nb_linear make_linear(nb_rig *rig, const nb_case *c)
     return linear;
 }
 
-static nb_dropout make_dropout(nb_rig *rig, const nb_case *c)
-{
-    if (c->dropout == 0)
-        return (nb_dropout){0};
-    int64_t *keys = nb_alloc((size_t)c->tokens, sizeof *keys);
-    for (int64_t t = 0; t < c->tokens; t++)
-        keys[t] = (int64_t)nb_mix(3, (uint64_t)t);
-    nb_dropout dropout = {c->dropout, nb_rig_upload(rig, "keys", NB_I64, 1, c->tokens, keys)};
-    free(keys);
-    dropout.token_keys = nb_case_per_token(rig, c, dropout.token_keys);
-    return dropout;
-}
-
 /* The last `spare_cols` of t, which may be none. */
 static nb_tensor split_off(nb_tensor *t, int64_t spare_cols)
 {
@@ -62,7 +46,7 @@ static linear_call make_linear_call(nb_rig *rig, const nb_case *c)
 {
     linear_call l = {.linear = make_linear(rig, c)};
     int64_t outputs = nb_case_output_count(c), ranks = (int64_t)l.linear.part_count * c->rank;
-    l.dropout = make_dropout(rig, c);
+    l.dropout = nb_case_dropout(rig, c);
     l.x = nb_case_per_token(rig, c, nb_case_input(rig, c, c->tokens, c->width + c->spare_cols));
     l.beside_x = split_off(&l.x, c->spare_cols);
     l.u = ranks > 0 ? nb_case_rows(rig, c, "u", ranks) : absent;

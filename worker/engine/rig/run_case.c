@@ -12,7 +12,8 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
         .feature_count = NB_MAX(nb_case_row_width(c), nb_case_output_count(c)),
         .hidden_size = c->width,
         .vocab_size = c->vocab_size,
-        .loss_row_count = c->run == nb_case_head_loss ? token_count : 0,
+        .loss_row_count =
+            c->run == nb_case_head_loss || c->run == nb_case_multiply ? token_count : 0,
         .head_count = c->head_count,
         .kv_head_count = c->kv_head_count,
         .head_size = c->head_size,

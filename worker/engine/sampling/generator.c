@@ -18,6 +18,11 @@ static int32_t piece_tokens(const nb_generation *g)
     return NB_MIN(may_be_read_again ? length : g->prompt_length, PROMPT_PIECE_TOKENS);
 }
 
+static int32_t vocab_size_of(const nb_generation *g)
+{
+    return g->adapter ? nb_lora_vocab_size(&g->adapter->lora, g->config) : g->config->vocab_size;
+}
+
 /* Feeds the text from piece.first to its end. */
 static bool feed(nb_node *node, float *logits, nb_text_piece piece, const nb_generation *g,
                  nb_error *err)
@@ -38,7 +43,7 @@ static bool continue_text(nb_node *node, float *logits, int32_t *text, const nb_
     nb_random random = nb_random_start(g->seed, NB_RANDOM_SAMPLING, 0);
     nb_text_piece unseen = {.text = text, .length = g->prompt_length};
     while (feed(node, logits, unseen, g, err)) {
-        int32_t token = nb_sample(logits, g->config->vocab_size, g->temperature, &random);
+        int32_t token = nb_sample(logits, vocab_size_of(g), g->temperature, &random);
         if (token < 0)
             return nb_fail(err, "the logits are not finite; check the model and the adapter");
         int32_t length = unseen.length;
@@ -72,7 +77,7 @@ bool nb_generate(const nb_backend *backend, const nb_generation *generation, nb_
     if (!backend->cuda || backend->placement != NB_PLACEMENT_SHARDED)
         used.device_count = 1;
 
-    float *logits = nb_alloc((size_t)workload.config.vocab_size, sizeof *logits);
+    float *logits = nb_alloc((size_t)vocab_size_of(generation), sizeof *logits);
     int32_t *text = nb_alloc((size_t)workload.limits.example_length, sizeof *text);
     memcpy(text, generation->prompt, (size_t)generation->prompt_length * sizeof *text);
     nb_node *node = nb_node_open(&used, &workload, err);

@@ -1,0 +1,13 @@
+/* The first layer's input, from the tokens. These functions only enqueue work, and use memory->n.
+ */
+#pragma once
+
+#include "engine/model/job_cases.h"
+#include "engine/model/pass.h"
+
+void nb_embedding_forward(const nb_pass *p);
+/* Adds to the gradient of the trained tokens' rows, given some of that of the first layer's input.
+ */
+void nb_embedding_backward(const nb_pass *p, nb_tensor d);
+
+void nb_embedding_add_cases(nb_job_cases *cases);
