@@ -13,6 +13,7 @@ nb_tensor nb_case_input(nb_rig *rig, const nb_case *c, int64_t rows, int64_t col
 nb_tensor nb_case_per_token(nb_rig *rig, const nb_case *c, nb_tensor t);
 /* A random row for each token. */
 nb_tensor nb_case_rows(nb_rig *rig, const nb_case *c, const char *name, int64_t cols);
+nb_dropout nb_case_dropout(nb_rig *rig, const nb_case *c);
 /* Calls the case's `prepare`, if it has one. */
 void nb_case_prepare(nb_rig *rig, const nb_case *c);
 
