@@ -1,5 +1,4 @@
-/* Sends the adapter with any tokenizer, and the metrics, of the last finished step, or of the best.
- */
+/* Sends the adapter, any tokenizer and the metrics, of the last finished step or of the best. */
 #include <stdlib.h>
 
 #include "base/log.h"

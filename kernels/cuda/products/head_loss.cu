@@ -1,6 +1,5 @@
 /* The head and its cross-entropy: a product for the fp32 logits, one kernel for the losses and the
- * logits' bf16 gradient, and a product back. A head that is trained takes those steps one by one.
- */
+ * logits' bf16 gradient, and a product back. A trained head calls that kernel on its own. */
 #include <float.h>
 
 #include "kernels/cuda/primitives/threads.cuh"

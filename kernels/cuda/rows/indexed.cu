@@ -7,8 +7,7 @@ namespace nb
 namespace
 {
 
-/* A thread owns a vector of y and looks for what belongs to it, so the order of the sum is fixed.
- */
+/* A thread owns a vector of y and looks for its addends, so the order of the sum is fixed. */
 __global__ void add_to_rows_kernel(vector_grid grid, nb_tensor y, nb_tensor x, const int32_t *rows)
 {
     int64_t row = grid.row(), col = grid.col();

@@ -31,8 +31,7 @@ typedef struct {
     nb_trained_tokens embedding_tokens, head_tokens;
 } nb_lora;
 
-/* Whether the two have the same tensors and scale, so that one's values can stand for the other's.
- */
+/* Whether they have the same tensors and scale, so that one's values can stand for the other's. */
 bool nb_loras_are_alike(const nb_lora *a, const nb_lora *b);
 
 /* alpha / rank, or alpha / sqrt(rank) for rsLoRA. */

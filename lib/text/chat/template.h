@@ -14,8 +14,7 @@ typedef struct {
     nb_jinja *jinja;
     const char *end_of_turn; /* the tokenizer's text of that token; NULL if turns end in none */
     int32_t end_of_turn_id;
-    /* Without one: what looks like a token in a chat but is none, as "<|user|>,<|end|>"; or empty.
-     */
+    /* Without one: what only looks like a token in a chat, as "<|user|>,<|end|>"; or empty. */
     char unknown_markers[256];
     int32_t end_of_call_id;       /* of a turn with a tool call; mostly the same */
     int32_t start_id;             /* the special token with which a chat starts, or -1 */

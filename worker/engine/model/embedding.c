@@ -1,4 +1,7 @@
-/*     x[t] = embedding_scale (the adapter's row of tokens[t] if it has one, and else the base's) */
+/* With E for the base's embedding, in which each trained token has the adapter's row:
+ *
+ *     x[t] = embedding_scale E[tokens[t]]
+ */
 #include "engine/model/embedding.h"
 
 static const nb_parameter *trained_rows(const nb_pass *p)

@@ -1,7 +1,6 @@
-/* With W for the base's head, in which each trained token has the adapter's row, and d =
- * dropout(x):
+/* With W for the base's head, in which each trained token has the adapter's row:
  *
- *     logits = x W^T + lora_scale (d A^T) B^T
+ *     logits = x W^T + lora_scale (dropout(x) A^T) B^T
  *
  * or with DoRA, as in kernels/dora.h. The table's `linear` would do that for a layer, but cannot
  * replace rows, and takes neither so many outputs nor their gradient a chunk at a time. */
