@@ -174,7 +174,7 @@ static void take_head(nb_memory_plan *plan, nb_arena *a, const nb_workload *work
     nb_head_memory *head = &plan->head;
     int64_t rows = NB_MAX(plan->kernel_limits.loss_row_count, 1),
             width = workload->config.hidden_size;
-    int64_t words = NB_ROUND_UP(nb_vocab_size(workload), 8);
+    int64_t words = NB_ROUND_UP((int64_t)nb_vocab_size(workload), 8);
     int64_t token_count = nb_lora_tokens_in_head(lora, &workload->config)->count;
     int64_t rank = nb_lora_adapts_head(lora) ? NB_ROUND_UP(lora->rank, 8) : 0;
     head->tokens = nb_take_matrix(a, NB_I32, 1, token_count);

@@ -181,7 +181,7 @@ void nb_trained_head_add_cases(nb_job_cases *cases)
     int32_t vocab_size = nb_vocab_size(w);
     nb_add_case_like(cases, "the job's logits", nb_case_linear,
                      (nb_case){.width = NB_NARROW_WIDTH,
-                               .outputs = {NB_ROUND_UP(w->config.vocab_size, 8)},
+                               .outputs = {NB_ROUND_UP((int64_t)w->config.vocab_size, 8)},
                                .format = NB_WEIGHT_BF16,
                                .has_fp32_output = true});
     nb_add_case_like(

@@ -76,7 +76,7 @@ static void check_product(nb_rig *rig, nb_tensor y, bool adds, nb_operand a, nb_
 
 void nb_case_multiply(nb_rig *rig, const nb_case *c)
 {
-    int64_t ranks = NB_ROUND_UP(c->rank, 8), words = NB_ROUND_UP(c->vocab_size, 8);
+    int64_t ranks = NB_ROUND_UP((int64_t)c->rank, 8), words = NB_ROUND_UP(c->vocab_size, 8);
     nb_tensor u = nb_tensor_cols(nb_rig_random(rig, "u", c->tokens, ranks), 0, c->rank);
     nb_tensor du = nb_tensor_cols(nb_rig_random(rig, "du", c->tokens, ranks), 0, c->rank);
     nb_tensor b = nb_rig_random(rig, "b", c->vocab_size, c->rank);
