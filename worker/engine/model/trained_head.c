@@ -1,7 +1,6 @@
-/* With W for the base's head, in which each trained token has the adapter's row, and d =
- * dropout(x):
+/* With W for the base's head, in which each trained token has the adapter's row:
  *
- *     logits = x W^T + lora_scale (d A^T) B^T
+ *     logits = x W^T + lora_scale (dropout(x) A^T) B^T
  *
  * or with DoRA, as in kernels/dora.h. The table's `linear` would do that for a layer, but cannot
  * replace rows, and takes neither so many outputs nor their gradient a chunk at a time. */
@@ -182,7 +181,7 @@ void nb_trained_head_add_cases(nb_job_cases *cases)
     int32_t vocab_size = nb_vocab_size(w);
     nb_add_case_like(cases, "the job's logits", nb_case_linear,
                      (nb_case){.width = NB_NARROW_WIDTH,
-                               .outputs = {NB_ROUND_UP(w->config.vocab_size, 8)},
+                               .outputs = {NB_ROUND_UP((int64_t)w->config.vocab_size, 8)},
                                .format = NB_WEIGHT_BF16,
                                .has_fp32_output = true});
     nb_add_case_like(
