@@ -3,9 +3,9 @@
 
 #include "kernels/cpu/simd/vector.h"
 
-enum { BLOCK_BYTES = NB_NF4_BLOCK_VALUES / 2 };
+enum { BLOCK_BYTES = NB_NF4_BLOCK_VALUES / 2, WORD_CODES = 8 };
 
-/* In these two, `format` is NF4 or MXFP4, and a constant once they are inlined. */
+/* In these four, `format` is NF4 or MXFP4, and a constant once they are inlined. */
 INLINE uint32_t first_bit_of(nb_weight_format format)
 {
     return format == NB_WEIGHT_NF4 ? 4 : 0;
@@ -14,6 +14,34 @@ INLINE uint32_t first_bit_of(nb_weight_format format)
 INLINE vec decode_codes(const uint8_t *pairs, nb_weight_format format, float scale)
 {
     return look_up_levels(load_codes(pairs, first_bit_of(format)), format) * scale;
+}
+
+/* The levels of the 4 LANES codes of pairs[2 LANES]. */
+INLINE void look_up_run(vec levels[4], const uint8_t *pairs, nb_weight_format format)
+{
+#ifdef HAS_NF4_SHUFFLES
+    if (format == NB_WEIGHT_NF4) {
+        shuffle_nf4_run(levels, pairs);
+        return;
+    }
+#endif
+    UNROLLED
+    for (int64_t j = 0; j < 4; j++)
+        levels[j] = look_up_levels(load_codes(pairs + j * LANES / 2, first_bit_of(format)), format);
+}
+
+/* levels[c] = the level of code c of each lane's word. */
+INLINE void look_up_words(vec levels[WORD_CODES], uvec words, nb_weight_format format)
+{
+#ifdef HAS_NF4_SHUFFLES
+    if (format == NB_WEIGHT_NF4) {
+        shuffle_nf4_words(levels, words);
+        return;
+    }
+#endif
+    UNROLLED
+    for (uint32_t c = 0; c < WORD_CODES; c++)
+        levels[c] = look_up_levels(words >> (4 * c ^ first_bit_of(format)), format);
 }
 
 /* Whole vectors within a block are looked up; the definition does the values between them. */

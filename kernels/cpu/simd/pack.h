@@ -95,6 +95,34 @@ static void pack_band(patch p, const nb_right *right)
     }
 }
 
+/* -- A weight in bf16, as most heads are -- */
+
+static bool has_whole_squares_of_pairs(patch band, const nb_weight *w)
+{
+    return w && w->format == NB_WEIGHT_BF16 && band.rows == LANES && band.cols % VECTOR_HALVES == 0;
+}
+
+/* It transposes the values two to a word, before it widens them, which is half the shuffles. */
+static void pack_halves_band(patch p, const nb_weight *w)
+{
+    const int64_t stride = w->cols;
+    const uint16_t *from = (const uint16_t *)w->values + p.first_row * stride + p.first_col;
+    for (int64_t k = 0; k < p.cols; k += VECTOR_HALVES) {
+        vec square[LANES];
+        UNROLLED
+        for (int64_t i = 0; i < LANES; i++) {
+            square[i] = (vec)load_halves_up_to(from + i * stride + k, VECTOR_HALVES);
+            prefetch(from, ((i + LANES) * stride + k) * HALF_BYTES);
+        }
+        transpose_square(square);
+        UNROLLED
+        for (int64_t i = 0; i < LANES; i++) {
+            store(p.panels + (k + 2 * i) * PANEL_COLS, pick(square[i], LOWER_HALVES));
+            store(p.panels + (k + 2 * i + 1) * PANEL_COLS, pick(square[i], UPPER_HALVES));
+        }
+    }
+}
+
 /* -- NF4 and MXFP4 whose rows are whole blocks, as in every real model. A block here is NF4's,
  * which holds two of MXFP4's. `format` and the panels' `dtype` are constants once inlined. The
  * weight is passed by value, so that the compiler knows that no store changes it. -- */
@@ -120,9 +148,11 @@ INLINE void decode_block(vec values[NB_NF4_BLOCK_VALUES / LANES], const nb_weigh
     const uint8_t *pairs = (const uint8_t *)w->values + block * BLOCK_BYTES;
     prefetch(pairs, ahead * BLOCK_BYTES);
     UNROLLED
+    for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES / LANES; j += 4)
+        look_up_run(values + j, pairs + j * LANES / 2, format);
+    UNROLLED
     for (int64_t j = 0; j < NB_NF4_BLOCK_VALUES / LANES; j++)
-        values[j] = decode_codes(pairs + j * LANES / 2, format,
-                                 scale_in_block(w, format, block, j * LANES));
+        values[j] *= scale_in_block(w, format, block, j * LANES);
 }
 
 INLINE void prefetch_scale(const nb_weight *w, nb_weight_format format, int64_t block)
@@ -166,18 +196,12 @@ INLINE void pack_codes_straight(patch p, const nb_weight *w, nb_dtype dtype)
         pack_codes_straight_as(p, *w, NB_WEIGHT_MXFP4, dtype);
 }
 
-/* The value of one of the eight codes in each lane. */
-INLINE vec decode_code(vec words, uint32_t code, nb_weight_format format, vec scale)
-{
-    return look_up_levels((uvec)words >> (4 * code ^ first_bit_of(format)), format) * scale;
-}
-
 /* Packs one block from each of LANES rows. It transposes the codes, eight to a word, rather than
  * their values, which is an eighth of the shuffles. */
 INLINE void pack_blocks(float *out, const nb_weight *w, nb_weight_format format,
                         int64_t first_block, int64_t row_blocks, nb_dtype dtype)
 {
-    enum { WORD_CODES = 8, BLOCK_WORDS = NB_NF4_BLOCK_VALUES / WORD_CODES };
+    enum { BLOCK_WORDS = NB_NF4_BLOCK_VALUES / WORD_CODES };
     const float *words = w->values; /* moved as floats, never computed with */
     float scales[2][LANES];         /* of each half of the blocks */
     for (int i = 0; i < LANES; i++) {
@@ -198,11 +222,11 @@ INLINE void pack_blocks(float *out, const nb_weight *w, nb_weight_format format,
         for (int word = 0; word < NB_MIN((int)LANES, (int)BLOCK_WORDS); word++) {
             bool has_second_scale =
                 format == NB_WEIGHT_MXFP4 && first_word + word >= BLOCK_WORDS / 2;
-            vec scale = load(scales[has_second_scale]);
+            vec scale = load(scales[has_second_scale]), levels[WORD_CODES];
+            look_up_words(levels, (uvec)square[word], format);
             UNROLLED
             for (uint32_t code = 0; code < WORD_CODES; code += 2) {
-                vec low = decode_code(square[word], code, format, scale);
-                vec high = decode_code(square[word], code + 1, format, scale);
+                vec low = levels[code] * scale, high = levels[code + 1] * scale;
                 if (dtype == NB_F32) {
                     store(out, low);
                     out += PANEL_COLS;
@@ -249,6 +273,8 @@ static void pack_floats(float *panels, const nb_right *right, int64_t first_k, i
                       NB_MIN(cols - col, LANES), first_k, depth};
         if (whole_blocks && band.rows == LANES)
             pack_codes_band(band, w, NB_F32);
+        else if (has_whole_squares_of_pairs(band, w))
+            pack_halves_band(band, w);
         else
             pack_band(band, right);
     }

@@ -47,6 +47,11 @@ INLINE uvec load_codes(const uint8_t *pairs, uint32_t first_bit);
 /* The level that each lane's low four bits name, for a constant format: NF4 or MXFP4. */
 INLINE vec look_up_levels(uvec codes, nb_weight_format format);
 INLINE void transpose_square(vec rows[LANES]);
+#ifdef HAS_NF4_SHUFFLES
+/* Faster forms for NF4 of look_up_run and look_up_words, in decode.h. */
+INLINE void shuffle_nf4_run(vec levels[4], const uint8_t *pairs);
+INLINE void shuffle_nf4_words(vec levels[8], uvec words);
+#endif
 #ifdef HAS_BF16_DOT
 /* c + the two products of the bf16 halves of a and b, in each lane. */
 INLINE vec dot_pairs(vec a, vec b, vec c);
