@@ -80,10 +80,10 @@ static void add_masked_slice(const block *b, const slice *part, int64_t row, nb_
                                 b->first_row + row + i, b->first_col);
 }
 
-/* Adds a group of slices to at most tile_rows of the block. Those between two masks are summed in
+/* Adds a group of slices to some rows of the block. Those between two masks are summed in
  * the micro-kernel's registers. */
-static void multiply_strip(const block *b, const slice *group, int slice_count, bool is_last,
-                           int64_t row, int64_t rows)
+static void multiply_rows(const block *b, const slice *group, int slice_count, bool is_last,
+                          int64_t row, int64_t rows)
 {
     bool is_first = starts_the_sum(b, group), rounds = is_last && b->out.dtype != NB_F32;
     /* Sums that no other group needs can all use the same few lines of the cache. */
@@ -108,9 +108,13 @@ static void multiply_strip(const block *b, const slice *group, int slice_count, 
 static void multiply_group(const block *b, const slice *group, int slice_count, bool is_last)
 {
     NB_ASSERT(slice_count > 0);
-    int64_t tile_rows = b->routines->blocking.tile_rows;
-    for (int64_t row = 0; row < b->rows; row += tile_rows)
-        multiply_strip(b, group, slice_count, is_last, row, NB_MIN(tile_rows, b->rows - row));
+    /* Around a mask the sums are stored and loaded again, so it goes a strip at a time. */
+    int64_t step = b->rows;
+    for (int i = 0; i < slice_count; i++)
+        if (is_masked(&group[i]))
+            step = b->routines->blocking.tile_rows;
+    for (int64_t row = 0; row < b->rows; row += step)
+        multiply_rows(b, group, slice_count, is_last, row, NB_MIN(step, b->rows - row));
 }
 
 /* The size of each of the fewest even pieces of `total` that are at most `most`, in whole grains.

@@ -13,6 +13,8 @@ enum {
     PANEL_COLS = TILE_VECTORS * LANES,
     /* With only 16 registers, a whole tile leaves none for taking words apart. */
     BF16_TILE_ROWS = TILE_VECTORS == 2 ? 4 : TILE_ROWS,
+    ROW_PANELS = 8 / TILE_VECTORS, /* that a lone row takes at once */
+    ACROSS_COLS = ROW_PANELS * PANEL_COLS,
     PANEL_LEAD_BYTES = 16 * PANEL_COLS * FLOAT_BYTES,
 };
 _Static_assert(TILE_ROWS == 6 && TILE_VECTORS <= 4, "multiply() lists the tile shapes");
@@ -82,6 +84,12 @@ typedef struct {
     const float *b;
 } step;
 
+INLINE step first_step(const nb_factors *term, int64_t row, int64_t col)
+{
+    return (step){term->a.data + row * term->a.row_bytes, term->a.row_bytes, FLOAT_BYTES,
+                  term->b + col / PANEL_COLS * term->panel_stride};
+}
+
 INLINE void add_outer_product(tile sums, step at, factors which, int rows, int vectors)
 {
     vec b_row[TILE_VECTORS];
@@ -137,9 +145,13 @@ INLINE void finish_tile_in_memory(tile sums, const nb_block *block, int64_t row,
                 tile_of(block->addend, row, col, rows, PANEL_COLS), NULL, stored, PANEL_COLS);
 }
 
-INLINE void finish_tile(tile sums, const nb_block *block, int64_t row, int64_t col, int rows,
-                        int vectors)
+INLINE void finish_tile(tile sums, const nb_block *block, int64_t row, int64_t col, nb_dtype dtype,
+                        int rows, int vectors)
 {
+    if (dtype != NB_F32 && (block->c.dtype != NB_F32 || block->addend.dtype != NB_F32)) {
+        finish_tile_in_memory(sums, block, row, col, rows, vectors);
+        return;
+    }
     const int64_t c_stride = block->c.stride, addend_stride = block->addend.stride;
     const int64_t last_count = block->c.cols - col - (int64_t)(vectors - 1) * LANES;
     const float *addend = block->addend.data ? nb_tensor_at(block->addend, row, col) : NULL;
@@ -160,8 +172,7 @@ INLINE void add_term(tile sums, const nb_factors *term, int64_t row, int64_t col
                      int rows, int vectors)
 {
     const int64_t word_bytes = term->a.word_bytes, b_stride = term->b_stride;
-    step at = {term->a.data + row * term->a.row_bytes, term->a.row_bytes, FLOAT_BYTES,
-               term->b + col / PANEL_COLS * term->panel_stride};
+    step at = first_step(term, row, col);
     /* a is not packed, so the next strip's rows are fetched while this one's are used. Each tile of
      * the strip asks for a share, since prefetches hold the buffers through which b arrives. */
     const int share = NB_CEIL_DIV(rows * PANEL_COLS, BLOCK_COLS);
@@ -189,15 +200,46 @@ INLINE void multiply_tile(const nb_block *block, int64_t row, int64_t col, nb_dt
     start_tile(sums, block, row, col, dtype, rows, vectors);
     for (int t = 0; t < block->term_count; t++)
         add_term(sums, &block->terms[t], row, col, dtype, rows, vectors);
-    if (dtype == NB_F32 || (block->c.dtype == NB_F32 && block->addend.dtype == NB_F32))
-        finish_tile(sums, block, row, col, rows, vectors);
-    else
-        finish_tile_in_memory(sums, block, row, col, rows, vectors);
+    finish_tile(sums, block, row, col, dtype, rows, vectors);
+}
+
+INLINE void add_step_across(tile sums, step at, int64_t panel_stride, nb_dtype dtype)
+{
+    UNROLLED
+    for (int p = 0; p < ROW_PANELS; p++, at.b += panel_stride)
+        add_step(sums + p, at, dtype, 1, TILE_VECTORS);
+}
+
+/* One row of several panels, each in a row of the tile. A single panel's few sums would each wait
+ * for its own last multiplication. */
+INLINE void multiply_across(const nb_block *block, int64_t row, int64_t col, nb_dtype dtype)
+{
+    tile sums;
+    UNROLLED
+    for (int64_t p = 0; p < ROW_PANELS; p++)
+        start_tile(sums + p, block, row, col + p * PANEL_COLS, dtype, 1, TILE_VECTORS);
+    for (const nb_factors *term = block->terms; term < block->terms + block->term_count; term++) {
+        step at = first_step(term, row, col);
+        for (int64_t left = term->depth >> (dtype == NB_BF16); left > 0; left--) {
+            add_step_across(sums, at, term->panel_stride, dtype);
+            at.a += term->a.word_bytes, at.b += term->b_stride;
+        }
+        if (dtype == NB_BF16 && term->depth % 2) {
+            at.size = sizeof(uint16_t);
+            add_step_across(sums, at, term->panel_stride, dtype);
+        }
+    }
+    UNROLLED
+    for (int64_t p = 0; p < ROW_PANELS; p++)
+        finish_tile(sums + p, block, row, col + p * PANEL_COLS, dtype, 1, TILE_VECTORS);
 }
 
 INLINE void multiply_strip(const nb_block *block, int64_t row, nb_dtype dtype, int rows)
 {
-    for (int64_t col = 0; col < block->c.cols; col += PANEL_COLS) {
+    int64_t col = 0;
+    for (; rows == 1 && col + ACROSS_COLS <= block->c.cols; col += ACROSS_COLS)
+        multiply_across(block, row, col, dtype);
+    for (; col < block->c.cols; col += PANEL_COLS) {
         int64_t vectors = NB_CEIL_DIV(block->c.cols - col, LANES);
         if (vectors >= TILE_VECTORS)
             multiply_tile(block, row, col, dtype, rows, TILE_VECTORS);

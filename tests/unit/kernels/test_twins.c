@@ -12,6 +12,8 @@ static const nb_case own_cases[] = {
      .has_residual = true},
     {"linear with several slices backward", nb_case_linear, .tokens = 80, .width = 64,
      .format = NB_WEIGHT_NF4, .outputs = {1600, 64}, .rank = 32, .dropout = 0.1F},
+    {"linear with a lone row, across several panels", nb_case_linear, .tokens = 13, .width = 160,
+     .format = NB_WEIGHT_BF16, .outputs = {267}, .rank = 5, .has_bias = true, .has_residual = true},
     {"linear in pieces", nb_case_linear, .tokens = 601, .width = 64, .format = NB_WEIGHT_NF4,
      .outputs = {64}, .rank = 16, .has_residual = true},
 };
