@@ -281,6 +281,8 @@ typedef struct {
     void (*embed)(nb_stream *s, nb_tensor y, const nb_weight *table, nb_tensor tokens);
     /* y[i] = x[rows[i]], for int32 rows [1, y.rows]. */
     void (*gather_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+    /* dx[t] = the sum of dy[i] for each i in turn with rows[i] = t, or zeros. Rows never fall. */
+    void (*gather_rows_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor rows);
     /* y[rows[i]] = x[i], for distinct int32 rows [1, x.rows]. Other rows of y stay as they are. */
     void (*scatter_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
     /* fp32 y[rows[i]] += x[i] for each i in turn, for int32 rows [1, x.rows], which may repeat. */

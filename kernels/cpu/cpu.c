@@ -97,9 +97,9 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .experts_backward = nb_cpu_experts_backward, .add_gated = nb_cpu_add_gated,              \
         .add_gated_backward = nb_cpu_add_gated_backward,                                         \
         .delta_rule_backward = nb_cpu_delta_rule_backward, .add_to_rows = nb_cpu_add_to_rows,    \
-        .multiply = nb_cpu_multiply, .drop = nb_cpu_drop, .dora_scales = nb_cpu_dora_scales,     \
-        .dora = nb_cpu_dora, .dora_backward = nb_cpu_dora_backward,                              \
-        .cross_entropy = nb_cpu_cross_entropy
+        .gather_rows_backward = nb_cpu_gather_rows_backward, .multiply = nb_cpu_multiply,        \
+        .drop = nb_cpu_drop, .dora_scales = nb_cpu_dora_scales, .dora = nb_cpu_dora,             \
+        .dora_backward = nb_cpu_dora_backward, .cross_entropy = nb_cpu_cross_entropy
 
 static const nb_kernels tables[NB_ISA_COUNT][2] = {
     [NB_ISA_PORTABLE] = {{CPU_KERNELS(NB_F32, open_portable)},

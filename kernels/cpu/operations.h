@@ -35,6 +35,9 @@ void nb_cpu_linear_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor 
 nb_scratch_need nb_multiply_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_multiply(nb_stream *s, nb_tensor y, bool adds, nb_operand a, nb_operand b);
 
+/* gather.c */
+void nb_cpu_gather_rows_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor rows);
+
 /* pieces.c */
 void nb_cpu_add_to_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 void nb_cpu_drop(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor residual,

@@ -82,6 +82,7 @@ const nb_kernels kernel_table = {
     .copy = copy,
     .embed = embed,
     .gather_rows = gather_rows,
+    .gather_rows_backward = gather_rows_backward,
     .scatter_rows = scatter_rows,
     .add_to_rows = add_to_rows,
     .swap_cols = swap_cols,

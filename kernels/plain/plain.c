@@ -9,6 +9,7 @@
 #include "kernels/plain/delta.h"
 #include "kernels/plain/dora.h"
 #include "kernels/plain/experts.h"
+#include "kernels/plain/gather.h"
 #include "kernels/plain/scalars.h"
 #include "tensor/fixed_point.h"
 
@@ -600,6 +601,7 @@ const nb_kernels *nb_plain_kernels(void)
         .scale = scale_all,
         .scale_rows = scale_rows,
         .add = add,
+        .gather_rows_backward = nb_plain_gather_rows_backward,
         .add_to_rows = add_to_rows,
         .unzip_heads = unzip_heads,
         .zip_heads = zip_heads,

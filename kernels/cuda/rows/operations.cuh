@@ -10,6 +10,7 @@ namespace nb
 void zero(nb_stream *s, nb_tensor t);
 void copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void gather_rows_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor rows);
 void scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 
 /* elementwise.cu */

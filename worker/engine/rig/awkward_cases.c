@@ -230,6 +230,7 @@ const nb_case nb_cases[] = {
     {"products of a head's LoRA", nb_case_multiply, .tokens = 7, .vocab_size = 2101, .rank = 3},
     {"products of a head's LoRA of rank 16", nb_case_multiply, .tokens = 34, .vocab_size = 80,
      .rank = 16},
+    {"rows that were gathered twice", nb_case_gather_backward, .tokens = 9, .width = 301},
     {"rows of trained tokens", nb_case_token_rows, .tokens = 11, .width = 301},
     {"DoRA", nb_case_dora, .tokens = 131, .width = 45, .outputs = {37}, .format = NB_WEIGHT_NF4,
      .rank = 3, .has_bias = true, .has_residual = true},

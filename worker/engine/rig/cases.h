@@ -70,6 +70,8 @@ struct nb_case {
 #define NB_HEADS(h, k, d) .head_count = (h), .kv_head_count = (k), .head_size = (d)
 
 void nb_case_moves(nb_rig *rig, const nb_case *c);
+/* Of at least 5 tokens. */
+void nb_case_gather_backward(nb_rig *rig, const nb_case *c);
 void nb_case_scaling(nb_rig *rig, const nb_case *c);
 /* Reads head_count and head_size. */
 void nb_case_zip(nb_rig *rig, const nb_case *c);
