@@ -47,13 +47,14 @@ static void begin_lease(lease *l, const nb_grant *first)
 }
 
 /* One for each layer, forward and backward, and for each chunk of the loss. */
-static int64_t beats_of(const lease *l, const nb_micro_batch *batch)
+static int64_t beats_of(const lease *l, const nb_grant *grant)
 {
     const nb_assignment *a = l->assignment;
     int64_t pass_count = l->step.work == NB_WORK_GRADIENT ? 2 : 1;
-    int64_t head_count = batch->reference_losses && nb_trains_head(&a->workload) ? pass_count : 1;
+    bool has_pairs = grant->micro_batch.reference_losses != NULL;
+    int64_t head_count = has_pairs && nb_trains_head(&a->workload) ? pass_count : 1;
     return pass_count * a->workload.config.layer_count +
-           head_count * NB_CEIL_DIV(nb_count_targets(batch), a->loss_chunk_rows);
+           head_count * NB_CEIL_DIV(grant->prediction_count, a->loss_chunk_rows);
 }
 
 static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
@@ -73,7 +74,7 @@ static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
 
     nb_micro_batch *batch = nb_alloc(1, sizeof *batch);
     *batch = grant.micro_batch;
-    nb_session_add_work(l->session, batch->token_count, beats_of(l, batch));
+    nb_session_add_work(l->session, nb_count_rows(batch), beats_of(l, &grant));
     l->costs.token_count += batch->token_count;
     l->indices = nb_realloc(l->indices, l->count + 1, sizeof *l->indices);
     l->batches = nb_realloc(l->batches, l->count + 1, sizeof(nb_micro_batch *));
@@ -192,6 +193,9 @@ static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
     step.feed = (nb_adapter_feed){0};
     int32_t count = batch->reference_losses ? 2 : 1, first_token = 0, first_target = 0;
     for (int32_t i = 0; batch->example_count > count && i < batch->example_count; i += count) {
+        int32_t shared_counts[2] = {0};
+        if (count == 2 && batch->shared_counts)
+            shared_counts[1] = batch->shared_counts[i + 1];
         const nb_micro_batch *part = &(nb_micro_batch){
             .token_count =
                 batch->example_lengths[i] + (count == 2 ? batch->example_lengths[i + 1] : 0),
@@ -202,6 +206,7 @@ static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
             .example_ids = &batch->example_ids[i],
             .weights = batch->weights ? batch->weights + first_target : NULL,
             .reference_losses = batch->reference_losses ? batch->reference_losses + i : NULL,
+            .shared_counts = shared_counts,
         };
         first_token += part->token_count;
         first_target += nb_count_targets(part);

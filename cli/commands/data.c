@@ -34,8 +34,21 @@ static void print_json(const nb_dataset *dataset)
     }
 }
 
+static double saved_share(const nb_dataset *dataset, const nb_model_config *config,
+                          const nb_job_settings *job)
+{
+    nb_batcher_options packing = job->batches;
+    packing.shuffle = !job->no_shuffle;
+    nb_batcher *batcher =
+        nb_batcher_new(dataset, &packing, nb_sharing_of(config, job->lora_dropout));
+    double share = nb_batcher_saved_share(batcher);
+    nb_batcher_free(batcher);
+    return share;
+}
+
+/* The tokenizer and the config may be NULL. */
 static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
-                       const nb_options *options, nb_error *err)
+                       const nb_model_config *config, const nb_options *options, nb_error *err)
 {
     const nb_job_settings *job = &options->job;
     nb_dataset *held_out = NULL;
@@ -51,6 +64,7 @@ static bool print_data(nb_dataset *dataset, const nb_tokenizer *tokenizer,
                                            .held_out = held_out,
                                            .tokenizer = tokenizer,
                                            .job = job,
+                                           .saved_share = saved_share(dataset, config, job),
                                            .shown_count = options->shown_count,
                                            .has_colour = nb_screen_of_stdout().has_colour});
     nb_dataset_free(held_out);
@@ -80,7 +94,7 @@ bool nb_run_data(const nb_options *options, nb_error *err)
     if (dataset && !tokenizer && !options->json && options->shown_count > 0)
         tokenizer = nb_load_tokenizer(source, &ignored);
     bool ok = dataset && nb_dataset_check_columns(dataset, NULL, job->rows.columns, err) &&
-              print_data(dataset, tokenizer, options, err);
+              print_data(dataset, tokenizer, has_config ? &config : NULL, options, err);
     nb_dataset_free(dataset);
     nb_tokenizer_free(tokenizer);
     nb_model_source_free(source);

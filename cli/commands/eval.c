@@ -112,7 +112,8 @@ static bool evaluate(nb_local_model *model, const nb_dataset *dataset, const nb_
                      const nb_options *options, nb_error *err)
 {
     evaluation e = {
-        .batcher = nb_evaluation_batcher(dataset, options->job.batches.micro_batch_tokens),
+        .batcher =
+            nb_evaluation_batcher(dataset, &model->config, options->job.batches.micro_batch_tokens),
         .counts = nb_dataset_count(dataset),
         .dpo = &model->settings.dpo,
     };

@@ -36,9 +36,9 @@ static void print_json(const nb_forecast *f, const nb_fleet_forecast *fleet)
     json_t *disk =
         json_pack("{sI sI sI}", "download_bytes", (json_int_t)f->download_bytes, "base_bytes",
                   (json_int_t)f->base_bytes, "checkpoint_bytes", (json_int_t)f->checkpoint_bytes);
-    json_t *step =
-        json_pack("{si sI sI}", "micro_batches", f->micro_batch_count, "down_bytes",
-                  (json_int_t)f->step_down_bytes, "up_bytes", (json_int_t)f->step_up_bytes);
+    json_t *step = json_pack("{si sf sI sI}", "micro_batches", f->micro_batch_count, "saved_share",
+                             f->saved_share, "down_bytes", (json_int_t)f->step_down_bytes,
+                             "up_bytes", (json_int_t)f->step_up_bytes);
     json_t *adapter = json_pack("{sI sI}", "server", (json_int_t)f->server_adapter_bytes, "device",
                                 (json_int_t)f->device_adapter_bytes);
     nb_print_json(json_pack("{ss so ss? so si sI sI si sI so so so so}", "objective",
@@ -67,6 +67,9 @@ static void print_job(const nb_forecast *f)
            text(f->device_adapter_bytes).text);
     printf("micro-batch  up to %d tokens, %d in a step\n", w->limits.token_count,
            f->micro_batch_count);
+    if (f->saved_share > 0)
+        printf("saved        %.0f%% of the tokens: shared, or after the last trained one\n",
+               100 * f->saved_share);
     if (f->group_size == 2)
         puts(
             "objective    dpo; in the first epoch, the reference adds a forward pass to each step");

@@ -26,7 +26,8 @@ nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *o
                            .device_tokens_per_second = device_speed(node, options)};
     f.busy_device_count = NB_MIN(f.device_count, task_count);
 
-    double example_seconds = node->mean_example_tokens / f.device_tokens_per_second;
+    double example_rows = node->mean_example_tokens * (1 - node->saved_share);
+    double example_seconds = example_rows / f.device_tokens_per_second;
     double arithmetic_seconds = node->step_example_count * example_seconds;
     int64_t round_count = NB_CEIL_DIV(task_count, f.device_count);
     nb_fleet_model given =
@@ -37,7 +38,7 @@ nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *o
     f.efficiency = arithmetic_seconds / (double)f.device_count / f.step_seconds;
 
     /* In a large batch, micro-batches are full. */
-    double group_tokens = node->group_size * node->mean_example_tokens;
+    double group_tokens = node->group_size * example_rows;
     double groups = fmax(floor(options->job.batches.micro_batch_tokens / group_tokens), 1);
     nb_fleet_model full = nb_model_fleet(node_count, groups * node->group_size * example_seconds,
                                          node->adapter_value_count, link);

@@ -19,10 +19,12 @@ static void assume_batches(nb_forecast *f, const nb_job_settings *job)
     int32_t group_tokens = f->group_size * length;
     int32_t token_count = NB_MAX(job->batches.micro_batch_tokens, group_tokens);
     int64_t step_tokens = (int64_t)job->batches.batch_size * group_tokens;
-    f->workload.limits = (nb_micro_batch_limits){(int32_t)NB_MIN(token_count, step_tokens), length};
     f->micro_batch_count = NB_CEIL_DIV(job->batches.batch_size, token_count / group_tokens);
     f->step_example_count = f->group_size * job->batches.batch_size;
     f->mean_example_tokens = length;
+    int32_t row_count = (int32_t)NB_MIN(token_count, step_tokens);
+    f->workload.limits =
+        (nb_micro_batch_limits){row_count, length, nb_most_forks(row_count, f->step_example_count)};
 }
 
 static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_job_settings *job,
@@ -34,7 +36,8 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_job_s
         return false;
     nb_batcher_options packing = job->batches;
     packing.shuffle = true;
-    nb_batcher *batcher = nb_batcher_new(dataset, &packing);
+    nb_batcher *batcher = nb_batcher_new(
+        dataset, &packing, nb_sharing_of(&f->workload.config, f->workload.lora.dropout));
     nb_batch first = nb_batcher_step(batcher, 1);
     f->workload.limits = nb_batcher_limits(batcher);
     f->micro_batch_count = first.micro_batch_count;
@@ -43,6 +46,7 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_job_s
     f->step_example_count =
         (int32_t)NB_MIN((int64_t)f->group_size * packing.batch_size, counts.example_count);
     f->mean_example_tokens = (double)counts.token_count / (double)counts.example_count;
+    f->saved_share = nb_batcher_saved_share(batcher);
     nb_batch_free(&first);
     nb_batcher_free(batcher);
     nb_dataset_free(dataset);
@@ -80,7 +84,7 @@ static int32_t longest_context(const nb_forecast *f, nb_placement placement)
                 NB_MIN(w.config.max_positions, NB_MAX_MICRO_BATCH_TOKENS / f->group_size) + 1;
     while (too_long - fitting > 1) {
         int32_t length = fitting + (too_long - fitting) / 2;
-        w.limits = (nb_micro_batch_limits){f->group_size * length, length};
+        w.limits = (nb_micro_batch_limits){f->group_size * length, length, f->group_size - 1};
         nb_memory_use use;
         if (nb_plan_placement(&use, &f->machine, &w, placement))
             fitting = length;

@@ -199,6 +199,8 @@ static void print_counts(const nb_data_view *view, nb_dataset_counts counts)
     printf("tokens           %" PRId64 "\n", counts.token_count);
     printf("trained tokens   %" PRId64 " (%.0f%%)\n", counts.target_count,
            100 * (double)counts.target_count / (double)counts.token_count);
+    printf("saved tokens     %.0f%% (shared, or after the last trained one)\n",
+           100 * view->saved_share);
     printf("longest example  %d tokens\n", counts.longest_example);
     print_steps(view->job, count, counts.pair_count > 0 ? "pair" : "example");
 }

@@ -1,6 +1,7 @@
 /* When a job is evaluated, on what micro-batches, and what follows from the result. */
 #pragma once
 
+#include "model/config/config.h"
 #include "text/batching/batcher.h"
 
 typedef struct {
@@ -26,7 +27,8 @@ bool nb_patience_is_spent(const nb_eval_settings *settings, nb_best best, int32_
 
 /* Its steps, of one epoch, are the rounds of an evaluation. A fleet and `nibble eval` both pack
  * with it, and so compute the same bits. */
-nb_batcher *nb_evaluation_batcher(const nb_dataset *dataset, int32_t micro_batch_tokens);
+nb_batcher *nb_evaluation_batcher(const nb_dataset *dataset, const nb_model_config *config,
+                                  int32_t micro_batch_tokens);
 
 /* From a sum in units of 1 / NB_LOSS_SCALE. */
 double nb_mean_loss(int64_t loss_sum, int64_t target_count);

@@ -114,6 +114,15 @@ nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *con
     return dataset;
 }
 
+nb_sharing nb_sharing_of(const nb_model_config *config, double dropout)
+{
+    bool has_long_rope = config && config->ropes[0].kind == NB_ROPE_LONG;
+    return (nb_sharing){
+        .is_allowed = dropout == 0,
+        .longest_short_example = has_long_rope ? (int32_t)config->ropes[0].original_positions : 0,
+    };
+}
+
 nb_objective nb_objective_of(const nb_dataset *dataset)
 {
     return nb_dataset_count(dataset).pair_count > 0 ? NB_OBJECTIVE_DPO : NB_OBJECTIVE_SFT;

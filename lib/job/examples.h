@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/hub/source.h"
-#include "text/batching/dataset.h"
+#include "text/batching/batcher.h"
 
 /* How rows become examples. */
 typedef struct {
@@ -34,6 +34,10 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
 
 /* What a job on these examples trains by: NB_OBJECTIVE_SFT or NB_OBJECTIVE_DPO. */
 nb_objective nb_objective_of(const nb_dataset *dataset);
+
+/* What leaves the mathematics alone. Dropout gives each example's tokens masks of their own, so it
+ * allows none. The config may be NULL. */
+nb_sharing nb_sharing_of(const nb_model_config *config, double dropout);
 
 /* Appends each token that ends a trained turn or text, once, by ascending id. */
 void nb_list_end_tokens(nb_tokens *out, const nb_dataset *dataset, nb_model_source *source);

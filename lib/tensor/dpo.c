@@ -14,15 +14,16 @@ typedef struct {
 } cursor;
 
 typedef struct {
-    int32_t token_count, target_count;
+    int32_t target_count;
     float loss;
 } answer;
 
 static answer next_answer(cursor *at)
 {
-    answer a = {.token_count = at->batch->example_lengths[at->example++]};
+    answer a = {0};
     double sum = 0;
-    for (int32_t end = at->token + a.token_count; at->token < end; at->token++)
+    for (int32_t end = at->token + at->batch->example_lengths[at->example++]; at->token < end;
+         at->token++)
         if (at->batch->is_target[at->token])
             sum += (double)at->losses[a.target_count++];
     at->losses += a.target_count;
@@ -88,8 +89,8 @@ void nb_dpo_weigh(float *weights, const nb_micro_batch *batch, const float *loss
         step->settings.sft_weight * (double)step->pair_count / (double)step->chosen_target_count;
     for (cursor at = {.batch = batch, .losses = losses}; at.example < batch->example_count;) {
         pair p = next_pair(&at, &step->settings);
-        weights = fill(weights, p.chosen.token_count, p.chosen_weight + supervised_weight);
-        weights = fill(weights, p.rejected.token_count, p.rejected_weight);
+        weights = fill(weights, p.chosen.target_count, p.chosen_weight + supervised_weight);
+        weights = fill(weights, p.rejected.target_count, p.rejected_weight);
     }
 }
 

@@ -35,9 +35,9 @@ typedef struct {
 /* sums[example_count] = the sum of each example's part of losses[target count]. */
 void nb_sum_example_losses(float *sums, const nb_micro_batch *batch, const float *losses);
 
-/* For a micro-batch with reference losses, given its targets' losses: sets weights[token_count] so
+/* For a micro-batch with reference losses, given its targets' losses: sets a weight for each, so
  * that the gradient of the weighted losses, divided by the step's count of pairs, is the
- * micro-batch's share of the step's. An example's tokens all get one weight. */
+ * micro-batch's share of the step's. An example's targets all get one weight. */
 void nb_dpo_weigh(float *weights, const nb_micro_batch *batch, const float *losses,
                   const nb_dpo_step *step);
 

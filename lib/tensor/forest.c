@@ -26,3 +26,8 @@ nb_forest nb_link_limbs(nb_limb *limbs, int32_t limb_count)
     NB_ASSERT(forest.fork_count <= NB_MAX_FORKS);
     return forest;
 }
+
+int32_t nb_most_forks(int32_t row_count, int64_t example_count)
+{
+    return (int32_t)NB_MIN(example_count - 1, NB_MIN(row_count / NB_SHORTEST_FORK, NB_MAX_FORKS));
+}

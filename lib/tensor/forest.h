@@ -34,6 +34,9 @@ typedef struct {
 /* Fills in the limbs from their `row_count` and `parent`. The forest points to them. */
 nb_forest nb_link_limbs(nb_limb *limbs, int32_t limb_count);
 
+/* The most that so many rows of so many examples can have. */
+int32_t nb_most_forks(int32_t row_count, int64_t example_count);
+
 /* These two need the limbs in host memory. */
 static inline nb_limb nb_limb_at(const nb_forest *forest, int64_t index)
 {

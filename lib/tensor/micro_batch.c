@@ -36,6 +36,10 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
         copy.reference_losses = nb_alloc(examples, sizeof(float));
         memcpy(copy.reference_losses, batch->reference_losses, examples * sizeof(float));
     }
+    if (batch->shared_counts) {
+        copy.shared_counts = nb_alloc(examples, sizeof(int32_t));
+        memcpy(copy.shared_counts, batch->shared_counts, examples * sizeof(int32_t));
+    }
     return copy;
 }
 
@@ -48,6 +52,7 @@ void nb_micro_batch_free(nb_micro_batch *batch)
     free(batch->weights);
     free(batch->losses);
     free(batch->reference_losses);
+    free(batch->shared_counts);
     *batch = (nb_micro_batch){0};
 }
 
@@ -56,5 +61,22 @@ int32_t nb_count_targets(const nb_micro_batch *batch)
     int32_t count = 0;
     for (int32_t i = 0; i < batch->token_count; i++)
         count += batch->is_target[i] != 0;
+    return count;
+}
+
+int32_t nb_example_row_count(const uint8_t *is_target, int32_t length)
+{
+    int32_t last = length - 1;
+    while (last > 0 && !is_target[last])
+        last--;
+    return last;
+}
+
+int32_t nb_count_rows(const nb_micro_batch *batch)
+{
+    int32_t count = 0;
+    for (int32_t i = 0, start = 0; i < batch->example_count; start += batch->example_lengths[i++])
+        count += nb_example_row_count(batch->is_target + start, batch->example_lengths[i]) -
+                 (batch->shared_counts ? batch->shared_counts[i] : 0);
     return count;
 }

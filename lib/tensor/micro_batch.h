@@ -1,9 +1,10 @@
-/* Examples laid end to end, without padding: the unit of work that a device computes. */
+/* Whole examples laid end to end, without padding: the unit of work that a device computes.
+ * batch_rows.h turns one into the rows of a pass, which may be far fewer than its tokens. */
 #pragma once
 
 #include <stdint.h>
 
-/* The longest example and the largest micro-batch. At this size a lease still fits one message. */
+/* The most tokens in all the examples of a micro-batch. At this size a lease fits one message. */
 enum { NB_MAX_MICRO_BATCH_TOKENS = 1 << 18 };
 
 /* Owns its arrays. */
@@ -24,12 +25,17 @@ typedef struct {
     /* [example_count], or NULL: the sum of each example's losses under the reference. With these
      * the examples are pairs, and their gradient is as dpo.h has it. */
     float *reference_losses;
+
+    /* [example_count], or NULL for zeros: how many of each example's first rows are those of the
+     * example before it. */
+    int32_t *shared_counts;
 } nb_micro_batch;
 
 /* Upper bounds over all of a job's micro-batches, from which a device plans its memory. */
 typedef struct {
-    int32_t token_count;
+    int32_t token_count; /* its rows, and also its predictions */
     int32_t example_length;
+    int32_t fork_count;
 } nb_micro_batch_limits;
 
 /* With zeroed arrays, and none of those that may be NULL. */
@@ -39,3 +45,8 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);
 void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */
 
 int32_t nb_count_targets(const nb_micro_batch *batch);
+
+/* The tokens of an example that are computed: those before its last target. */
+int32_t nb_example_row_count(const uint8_t *is_target, int32_t length);
+/* Those of all its examples, with each shared one counted once. */
+int32_t nb_count_rows(const nb_micro_batch *batch);

@@ -71,7 +71,8 @@ static bool load_held_out(nb_job *job, int thread_count, nb_error *err)
                                               settings->batches.seed, err);
     if (!job->held_out)
         return false;
-    job->eval_batcher = nb_evaluation_batcher(job->held_out, settings->batches.micro_batch_tokens);
+    job->eval_batcher =
+        nb_evaluation_batcher(job->held_out, &job->config, settings->batches.micro_batch_tokens);
     return true;
 }
 
@@ -83,6 +84,7 @@ void nb_job_measure_batches(nb_job *job)
     nb_micro_batch_limits held_out = nb_batcher_limits(job->eval_batcher);
     job->limits.token_count = NB_MAX(job->limits.token_count, held_out.token_count);
     job->limits.example_length = NB_MAX(job->limits.example_length, held_out.example_length);
+    job->limits.fork_count = NB_MAX(job->limits.fork_count, held_out.fork_count);
 }
 
 double nb_job_length(const nb_job *job, int32_t max_steps, double epochs)
@@ -113,8 +115,16 @@ bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
         (nb_job_is_evaluated(&settings->eval) && !load_held_out(job, thread_count, err)) ||
         !nb_dataset_check_columns(job->dataset, job->held_out, settings->rows.columns, err))
         return false;
-    job->batcher = nb_batcher_new(job->dataset, &settings->batches);
+    job->batcher = nb_batcher_new(job->dataset, &settings->batches,
+                                  nb_sharing_of(&job->config, job->adapter->lora.dropout));
     nb_job_measure_batches(job);
+    int32_t uncounted = nb_batcher_uncounted_tokens(job->batcher);
+    if (job->eval_batcher)
+        uncounted = NB_MAX(uncounted, nb_batcher_uncounted_tokens(job->eval_batcher));
+    if (uncounted > 0)
+        nb_log(
+            "examples share a beginning of %d tokens, which comes on top of --micro-batch-tokens",
+            uncounted);
     double steps = nb_job_length(job, settings->max_steps, settings->epochs);
     if (steps > INT32_MAX)
         return nb_fail(err, "%.0f steps are too many; lower --epochs", steps);

@@ -19,10 +19,11 @@ void nb_metrics_add_rewards(json_t *object, const nb_step_metrics *metrics)
 
 json_t *nb_metrics_to_json(const nb_step_metrics *metrics)
 {
-    json_t *line = json_pack("{si sf sf sf sI sf si}", "step", metrics->step, "loss", metrics->loss,
-                             "grad_norm", metrics->gradient_norm, "learning_rate",
+    json_t *line = json_pack("{si sf sf sf sI sI sf si}", "step", metrics->step, "loss",
+                             metrics->loss, "grad_norm", metrics->gradient_norm, "learning_rate",
                              metrics->learning_rate, "tokens", (json_int_t)metrics->token_count,
-                             "seconds", metrics->seconds, "workers", metrics->worker_count);
+                             "computed_tokens", (json_int_t)metrics->computed_count, "seconds",
+                             metrics->seconds, "workers", metrics->worker_count);
     if (metrics->is_empty) {
         json_object_set_new(line, "loss", json_null());
         json_object_set_new(line, "grad_norm", json_null());
@@ -52,6 +53,7 @@ static nb_step_metrics from_json(const json_t *line)
         .gradient_norm = json_number_value(json_object_get(line, "grad_norm")),
         .learning_rate = json_number_value(json_object_get(line, "learning_rate")),
         .token_count = json_integer_value(json_object_get(line, "tokens")),
+        .computed_count = json_integer_value(json_object_get(line, "computed_tokens")),
         .seconds = json_number_value(json_object_get(line, "seconds")),
         .worker_count = count_in(line, "workers"),
         .was_evaluated = json_is_number(eval_loss),

@@ -15,7 +15,8 @@ typedef struct {
     double loss;
     double gradient_norm; /* before clipping */
     double learning_rate;
-    int64_t token_count;
+    int64_t token_count;    /* the examples' own */
+    int64_t computed_count; /* those of them that went through the model */
     double seconds;
     int worker_count; /* those that contributed */
     bool was_evaluated;

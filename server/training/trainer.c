@@ -56,7 +56,7 @@ static nb_task *describe_tasks(const nb_batch *batch, double audit_fraction)
     nb_random random = {.key = nb_system_random()};
     nb_task *tasks = nb_alloc((size_t)batch->micro_batch_count, sizeof *tasks);
     for (int32_t i = 0; i < batch->micro_batch_count; i++)
-        tasks[i] = (nb_task){.token_count = batch->micro_batches[i].token_count,
+        tasks[i] = (nb_task){.token_count = nb_count_rows(&batch->micro_batches[i]),
                              .audited = nb_random_unit(&random) < audit_fraction};
     return tasks;
 }
@@ -170,6 +170,7 @@ static bool gather_gradient(trainer *t, nb_batch *batch, nb_step_metrics *metric
     if (metrics->has_rewards)
         metrics->rewards = nb_dpo_tally_rewards(&sums.pairs);
     metrics->token_count = batch->token_count;
+    metrics->computed_count = batch->row_count;
     metrics->worker_count = nb_exchange_contributor_count(t->exchange);
     return true;
 }

@@ -206,7 +206,16 @@ def test_metrics_have_a_line_for_each_step(nibble, job):
         **job, batch_size=4, no_shuffle=True, lr_scheduler="linear", warmup_steps=0, learning_rate=1
     )
 
-    fields = {"step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "workers"}
+    fields = {
+        "step",
+        "loss",
+        "grad_norm",
+        "learning_rate",
+        "tokens",
+        "computed_tokens",
+        "seconds",
+        "workers",
+    }
     assert all(set(line) == fields for line in output.metrics())
     assert output.column("step") == [1, 2, 3, 4]
     assert output.column("learning_rate") == [1, 0.75, 0.5, 0.25]

@@ -17,6 +17,7 @@ LONG_NAMES = {
     *("qwen3_moe-fused", "qwen3_5_moe", "gpt_oss-16-bit", "mixtral"),
     *("gemma4-moe", "gemma4-moe-nf4"),
     *("dora-gemma4", "tokens-gemma4", "tokens-and-head"),
+    *("trees-mistral", "trees-qwen3_5"),
 }
 LONG_CASES = [case for case in CUDA_CASES if case.name in LONG_NAMES]
 SHORT_CASES = [case for case in CUDA_CASES if case.name not in LONG_NAMES]

@@ -87,7 +87,7 @@ def test_another_protocol_version_is_turned_away(serve):
 
     assert code == Code.FAILED_PRECONDITION
     assert "version 77" in text
-    assert "version 3" in text
+    assert "version 4" in text
     assert not server.workers()
 
 

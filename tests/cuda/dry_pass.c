@@ -116,7 +116,7 @@ static void write_inputs(bench *b, const nb_input_tensors *in, const nb_pass *pa
     write_indices(b, in->positions, 0, 1, pass->forest.longest_path);
     write_indices(b, in->rotation_rows, 0, 1, pass->forest.longest_path);
     write_indices(b, in->row_numbers, 0, 1, tokens);
-    write_indices(b, in->target_rows, tokens - pass->target_count, 1, tokens);
+    write_indices(b, in->predicting_rows, tokens - pass->prediction_count, 1, tokens);
 }
 
 static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, const dry_pass *sizes)
@@ -136,7 +136,7 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
                           .training = true,
                           .token_count = sizes->token_count,
                           .forest = write_roots(b, plan->inputs.limbs, sizes),
-                          .target_count = sizes->target_count};
+                          .prediction_count = sizes->target_count};
     if (b->ok) {
         for (int32_t layer = 0; layer < layer_count; layer++)
             nb_transformer_prepare_base(&pass, layer);
@@ -176,7 +176,7 @@ bool dry_pass_run(const nb_kernels *kernels, const dry_pass *sizes, nb_error *er
     given_kernels = kernels;
     kernels = &spreading;
     nb_workload workload = {.purpose = NB_TRAIN,
-                            .limits = {sizes->token_count, sizes->example_length},
+                            .limits = {sizes->token_count, sizes->example_length, 0},
                             .lora = {.rank = sizes->rank, .alpha = 32, .dropout = sizes->dropout}};
     if (!parse_config(&workload.config, sizes, err) ||
         !nb_lora_set_targets(&workload.lora, &workload.config, NB_LIST("all-linear"), err))

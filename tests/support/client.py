@@ -24,7 +24,7 @@ pb, services = grpc.protos_and_services("nibble/v1/nibble.proto")
 Message = Any  # the classes exist only at run time
 Code = grpc.StatusCode
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 GRADIENT_SCALE = 2**36
 LOSS_SCALE = 2**24
 _BLOCK_VALUES = 128

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "model/config_reader.h"
 #include "rpc/messages/message.h"
+#include "tensor/forest.h"
 
 static bool fail_as_impossible(nb_error *err)
 {
@@ -129,6 +130,7 @@ void nb_welcome_message_make(nb_welcome_message *message, const nb_job_descripti
     welcome->seed = job->seed;
     welcome->max_micro_batch_tokens = (uint32_t)job->limits.token_count;
     welcome->max_example_tokens = (uint32_t)job->limits.example_length;
+    welcome->max_forks = (uint32_t)job->limits.fork_count;
     welcome->n_shards = (size_t)nb_shard_count(&job->config);
     welcome->shards = message->shard_list;
     for (size_t i = 0; i < welcome->n_shards; i++) {
@@ -145,9 +147,11 @@ void nb_welcome_message_free(nb_welcome_message *message)
 static bool read_limits(nb_micro_batch_limits *limits, const Nibble__V1__Welcome *welcome)
 {
     uint32_t token_count = welcome->max_micro_batch_tokens, length = welcome->max_example_tokens;
-    if (length < 1 || length > token_count || token_count > NB_MAX_MICRO_BATCH_TOKENS)
+    if (length < 1 || length > token_count || token_count > NB_MAX_MICRO_BATCH_TOKENS ||
+        welcome->max_forks > NB_MAX_FORKS)
         return false;
-    *limits = (nb_micro_batch_limits){(int32_t)token_count, (int32_t)length};
+    *limits =
+        (nb_micro_batch_limits){(int32_t)token_count, (int32_t)length, (int32_t)welcome->max_forks};
     return true;
 }
 

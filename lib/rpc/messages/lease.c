@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "tensor/batch_rows.h"
 
 static_assert((int)NB_WORK_GRADIENT == NIBBLE__V1__WORK_KIND__WORK_KIND_GRADIENT &&
                   (int)NB_WORK_LOSS == NIBBLE__V1__WORK_KIND__WORK_KIND_LOSS,
@@ -30,6 +31,8 @@ static Nibble__V1__MicroBatch micro_batch_message(const nb_micro_batch *batch, u
     message.wants_losses = batch->losses != NULL;
     message.n_reference_losses = batch->reference_losses ? (size_t)batch->example_count : 0;
     message.reference_losses = batch->reference_losses;
+    message.n_shared_counts = batch->shared_counts ? (size_t)batch->example_count : 0;
+    message.shared_counts = batch->shared_counts;
     return message;
 }
 
@@ -79,7 +82,8 @@ static bool examples_are_valid(const Nibble__V1__MicroBatch *message, int32_t ma
             return false;
         start += (size_t)length;
     }
-    return start == message->n_tokens && message->n_example_ids == message->n_example_lengths;
+    return start == message->n_tokens && message->n_example_ids == message->n_example_lengths &&
+           (message->n_shared_counts == 0 || message->n_shared_counts == message->n_example_ids);
 }
 
 static bool weights_are_valid(const Nibble__V1__MicroBatch *message, size_t target_count)
@@ -106,11 +110,11 @@ static bool pairs_are_valid(const Nibble__V1__MicroBatch *message)
     return true;
 }
 
-static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch *message,
+static bool read_micro_batch(nb_grant *grant, const Nibble__V1__MicroBatch *message,
                              nb_micro_batch_limits limits, int32_t vocab_size, nb_error *err)
 {
     size_t token_count = message->n_tokens;
-    if (token_count < 1 || token_count > (size_t)limits.token_count ||
+    if (token_count < 1 || token_count > NB_MAX_MICRO_BATCH_TOKENS ||
         message->is_target.len != token_count ||
         !examples_are_valid(message, limits.example_length))
         return nb_fail(err, "the lengths in a micro-batch disagree or exceed the job's limits");
@@ -131,14 +135,20 @@ static bool read_micro_batch(nb_micro_batch *batch, const Nibble__V1__MicroBatch
         .example_ids = message->example_ids,
         .weights = message->n_weights > 0 ? message->weights : NULL,
         .reference_losses = message->n_reference_losses > 0 ? message->reference_losses : NULL,
+        .shared_counts = message->n_shared_counts > 0 ? message->shared_counts : NULL,
     };
-    size_t target_count = (size_t)nb_count_targets(&received);
+    nb_batch_rows rows;
+    if (!nb_batch_rows_make(&rows, &received, limits, err))
+        return false;
+    size_t target_count = (size_t)rows.target_count;
+    grant->prediction_count = rows.prediction_count;
+    nb_batch_rows_free(&rows);
     if (!weights_are_valid(message, target_count))
         return nb_fail(err,
                        "the weights of a micro-batch are not one finite number for each target");
-    *batch = nb_micro_batch_copy(&received);
+    grant->micro_batch = nb_micro_batch_copy(&received);
     if (message->wants_losses)
-        batch->losses = nb_alloc(target_count, sizeof *batch->losses);
+        grant->micro_batch.losses = nb_alloc(target_count, sizeof(float));
     return true;
 }
 
@@ -180,5 +190,5 @@ bool nb_grant_from_message(nb_grant *grant, const Nibble__V1__LeaseReply *reply,
         (step->dpo != NULL) != (reply->micro_batch->n_reference_losses > 0) ||
         (step->dpo && !read_dpo(&grant->dpo, step->dpo)))
         return nb_fail_as_malformed_lease(err);
-    return read_micro_batch(&grant->micro_batch, reply->micro_batch, limits, vocab_size, err);
+    return read_micro_batch(grant, reply->micro_batch, limits, vocab_size, err);
 }

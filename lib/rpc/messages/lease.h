@@ -17,7 +17,8 @@ typedef struct {
     nb_hash bf16_hash;
     int64_t target_count;
     int32_t micro_batch_count;
-    nb_dpo_step dpo; /* counts only if the micro-batch has reference losses */
+    nb_dpo_step dpo;          /* counts only if the micro-batch has reference losses */
+    int32_t prediction_count; /* of the micro-batch; only the reader sets it */
 } nb_grant;
 
 /* A reply and what it points to. */

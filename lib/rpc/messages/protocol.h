@@ -10,7 +10,7 @@
 #define NB_BUILD_MARK ", build "
 
 enum {
-    NB_PROTOCOL_VERSION = 3,
+    NB_PROTOCOL_VERSION = 4,
     NB_CHUNK_BYTES = 512 << 10,   /* gRPC is fastest between 256 KiB and 1 MiB */
     NB_MAX_PART_LOSSES = 1 << 16, /* in one part of a contribution */
     NB_MAX_NAME_BYTES = 64,

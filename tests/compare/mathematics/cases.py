@@ -19,6 +19,7 @@ from support.experts import STACKS
 from support.layers import QWEN_3_5, family_of, head_size
 from support.multimodal import multimodal
 from support.quantized import Fp8, Mxfp4, Nf4
+from support.trees import tree_rows
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Case:
     row_lengths: tuple[int, ...] = tuple(draws.integers("lengths", 10, 5, 41))
     prompt: str = "The moon is not at home."
     longest_masked: int | None = None
+    begins_alike: bool = False  # the rows are trees, and only their count is that of the lengths
 
     def write(self, folder: Path) -> Job:
         vocab_size = (
@@ -77,6 +79,9 @@ class Case:
             else TINY_VOCAB_SIZE
         )
         rows = rows_of_lengths(self.row_lengths, vocab_size, self.longest_masked)
+        if self.begins_alike:
+            # With this seed, each step has equal targets on one token, and different ones.
+            rows = tree_rows("a", len(rows), trunk=40, longest_branch=40)
         if vocab_size > TINY_VOCAB_SIZE:
             folder.mkdir(parents=True, exist_ok=True)
             write_rows(folder / "known.jsonl", rows_of_lengths(self.row_lengths))
@@ -956,7 +961,19 @@ KIND_CASES = (
         Adapter(rank=2, targets=("q_proj",), head=True, tokens=_TOKENS),
     ),
 )
-CASES = (*DENSE_CASES, *EXPERT_CASES, *KIND_CASES)
+
+
+def _tree_case(family: str, adapter: Adapter, prompt: str, **changes: Any) -> Case:
+    checkpoint = Checkpoint(tiny_config(family, **_FOR_CUDA, **changes))
+    settings = Settings(batch_size=5, micro_batch_tokens=256)
+    return Case(f"trees-{family}", checkpoint, adapter, settings, prompt=prompt, begins_alike=True)
+
+
+TREE_CASES = (
+    _tree_case("mistral", Adapter(rank=2), _OTHER_PROMPT, sliding_window=30),
+    _tree_case("qwen3_5", Adapter(rank=1, alpha=2), _OTHER_PROMPT, linear_num_value_heads=8),
+)
+CASES = (*DENSE_CASES, *EXPERT_CASES, *KIND_CASES, *TREE_CASES)
 
 
 def _suits_cuda(config: Config) -> bool:

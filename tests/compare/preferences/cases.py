@@ -61,9 +61,10 @@ class Case:
     settings: Settings = field(default_factory=Settings)
     adapter: Adapter | None = None
     config: dict[str, Any] = field(default_factory=tiny_config)
+    prompt: str = "{}"  # around each pair's own
 
     def write(self, folder: Path) -> Job:
-        pairs = text_pairs(15)
+        pairs = [pair | {"prompt": self.prompt.format(pair["prompt"])} for pair in text_pairs(15)]
         return Job(
             model=Checkpoint(self.config).write(folder / "model"),
             adapter=self.adapter.write(folder / "adapter", self.config) if self.adapter else None,
@@ -75,9 +76,11 @@ class Case:
 
 CUDA_CASE = Case(
     "for-cuda",
-    Settings(sft_weight=0.1, epochs=1),
+    Settings(sft_weight=0.1, epochs=1, max_length=99, micro_batch_tokens=128),
     Adapter(),
     tiny_config("qwen3", num_attention_heads=2, num_key_value_heads=1, head_dim=64),
+    # Long enough for the pairs to share the first part, and their answers all of it.
+    "Answer as briefly as you can. {} Well, quickly!",
 )
 CASES = (
     Case("sigmoid"),

@@ -30,7 +30,7 @@ tiny_model tiny_model_new(const char *changes)
     tiny_model model = {.workload = {.purpose = NB_TRAIN,
                                      .config = tiny_config(changes),
                                      .lora = {.rank = 3, .alpha = 6},
-                                     .limits = {TINY_TOKENS, TINY_TOKENS}}};
+                                     .limits = {TINY_TOKENS, TINY_TOKENS, 0}}};
     nb_workload *w = &model.workload;
     ASSERT_OK(nb_lora_set_targets(&w->lora, &w->config, NB_LIST("all-linear"), &err), err);
     ASSERT_OK(model.base = nb_packed_model_random(&w->config, NB_QUANT_NF4, 1, &err), err);

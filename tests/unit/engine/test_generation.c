@@ -11,7 +11,7 @@ static nb_node *open_for_generating(tiny_model model, int32_t length)
 {
     nb_backend backend = cpu_backend(1);
     model.workload.purpose = NB_GENERATE;
-    model.workload.limits = (nb_micro_batch_limits){length, length};
+    model.workload.limits = (nb_micro_batch_limits){length, length, 0};
     return open_node(&backend, &model);
 }
 

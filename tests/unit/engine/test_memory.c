@@ -101,7 +101,7 @@ START_TEST(large_vocabulary_costs_a_chunk_of_logits_at_any_length)
 {
     tiny_model model = tiny_model_new("{}");
     nb_backend backend = fake_gpu_backend(1);
-    model.workload.limits = (nb_micro_batch_limits){32768, 32768};
+    model.workload.limits = (nb_micro_batch_limits){32768, 32768, 0};
     size_t small_bytes = use_of(&backend, &model.workload).size_bytes;
     model.workload.config.vocab_size = 150000;
     size_t large_bytes = use_of(&backend, &model.workload).size_bytes;
@@ -130,7 +130,7 @@ START_TEST(longest_micro_batch_last_needs_no_more_memory)
 
     /* Nor does a result depend on how much room the plan had. */
     nb_backend cpu = cpu_backend(1);
-    model.workload.limits = (nb_micro_batch_limits){1000, 500};
+    model.workload.limits = (nb_micro_batch_limits){1000, 500, 0};
     sums expected = sum_with(&cpu, &model, batches, 3);
     assert_same_sums(sum_on(node, &model, batches, 3), &expected);
 

@@ -53,14 +53,15 @@ END_TEST
 
 START_TEST(a_micro_batch_that_could_index_out_of_bounds_is_refused)
 {
-    int32_t tokens[] = {1, 2, 3, 4, 5}, lengths[] = {3, 2};
+    int32_t tokens[] = {1, 2, 3, 4, 5}, lengths[] = {3, 2}, shared[] = {0, 0};
     uint8_t is_target[] = {0, 1, 1, 0, 1};
     int64_t ids[] = {7, 8};
     float weights[] = {1, -2, 0.5F}, losses[3];
     nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
-    nb_grant grant = {.micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses, NULL},
-                      .target_count = 3,
-                      .micro_batch_count = 1};
+    nb_grant grant = {
+        .micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses, NULL, shared},
+        .target_count = 3,
+        .micro_batch_count = 1};
     nb_grant_message message;
     nb_grant_message_make(&message, &grant);
     nb_error err;
@@ -73,11 +74,13 @@ START_TEST(a_micro_batch_that_could_index_out_of_bounds_is_refused)
     tokens[0] = _i == 0 ? 6 : _i == 1 ? -1 : 1;
     lengths[1] = _i == 2 ? 3 : _i == 3 ? 1 : 2;
     is_target[3] = _i == 4;
-    limits.token_count -= _i == 5;
+    limits.token_count = _i == 5 ? 2 : 3;
     limits.example_length -= _i == 6;
     message.micro_batch.is_target.len -= _i == 7;
     message.micro_batch.n_example_ids -= _i == 8;
     message.micro_batch.n_weights -= _i == 9;
+    message.micro_batch.n_shared_counts -= _i == 10;
+    shared[1] = _i == 11;
     ASSERT_REFUSED(nb_grant_from_message(&copy, &message.reply, limits, 6, &err), err,
                    "micro-batch");
 }
@@ -91,7 +94,7 @@ START_TEST(pairs_that_could_not_be_weighed_are_refused)
     float references[] = {4, 2.5F}, weights[] = {1, 1, 1};
     nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
     nb_grant grant = {
-        .micro_batch = {5, 2, tokens, is_target, lengths, ids, NULL, NULL, references},
+        .micro_batch = {5, 2, tokens, is_target, lengths, ids, NULL, NULL, references, NULL},
         .target_count = 3,
         .micro_batch_count = 1,
         .dpo = {{NB_DPO_IPO, 0.25, 0.5}, .pair_count = 1, .chosen_target_count = 2}};
@@ -127,6 +130,7 @@ START_TEST(the_largest_lease_fits_a_message_and_can_be_parsed)
         batch.example_ids[i / 2] = _i ? INT64_C(1) << 40 : 0;
     }
     batch.weights = _i ? nb_alloc((size_t)batch.example_count, sizeof(float)) : NULL;
+    batch.shared_counts = nb_alloc((size_t)batch.example_count, sizeof(int32_t));
     nb_grant grant = {.micro_batch = batch};
     nb_grant_message lease;
     nb_grant_message_make(&lease, &grant);
@@ -161,7 +165,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, a_block_is_packed_as_the_proto_file_says);
     tcase_add_test(tests, values_of_every_width_come_back_exactly);
     tcase_add_loop_test(tests, a_sum_that_would_wrap_is_reported, 0, 2);
-    tcase_add_loop_test(tests, a_micro_batch_that_could_index_out_of_bounds_is_refused, 0, 10);
+    tcase_add_loop_test(tests, a_micro_batch_that_could_index_out_of_bounds_is_refused, 0, 12);
     tcase_add_loop_test(tests, pairs_that_could_not_be_weighed_are_refused, 0, 8);
     tcase_add_loop_test(tests, the_largest_lease_fits_a_message_and_can_be_parsed, 0, 2);
     tcase_add_loop_test(tests, a_few_unknown_fields_pass_but_a_flood_of_them_does_not, 0, 2);

@@ -35,6 +35,11 @@ static nb_dataset *dataset_of_pairs(int count)
     return dataset_of(lengths, count);
 }
 
+static nb_batcher *batcher_of(const nb_dataset *dataset, const nb_batcher_options *options)
+{
+    return nb_batcher_new(dataset, options, (nb_sharing){.is_allowed = true});
+}
+
 typedef struct {
     char text[256];
 } description;
@@ -67,7 +72,7 @@ START_TEST(an_epochs_tail_is_a_step_of_its_own)
 {
     nb_dataset *dataset = dataset_of_pairs(17);
     nb_batcher *batcher =
-        nb_batcher_new(dataset, &(nb_batcher_options){.batch_size = 16, .micro_batch_tokens = 99});
+        batcher_of(dataset, &(nb_batcher_options){.batch_size = 16, .micro_batch_tokens = 99});
     ck_assert_int_eq(nb_batcher_steps_per_epoch(batcher), 2);
     check_steps(batcher, 1, 3, "abcdefghijklmnop q abcdefghijklmnop ");
     nb_batch tail = nb_batcher_step(batcher, 2);
@@ -83,7 +88,7 @@ START_TEST(packing_is_first_fit_decreasing_with_the_largest_first)
     const int32_t lengths[] = {3, 7, 5, 12, 5, 2, 8, 4};
     nb_dataset *dataset = dataset_of(lengths, NB_COUNT(lengths));
     nb_batcher *batcher =
-        nb_batcher_new(dataset, &(nb_batcher_options){.batch_size = 8, .micro_batch_tokens = 10});
+        batcher_of(dataset, &(nb_batcher_options){.batch_size = 8, .micro_batch_tokens = 10});
     check_steps(batcher, 1, 1, "d ba ce gf h ");
     nb_batcher_free(batcher);
     nb_dataset_free(dataset);
@@ -94,18 +99,18 @@ START_TEST(the_order_follows_the_seed_and_the_epoch_alone)
 {
     nb_dataset *dataset = dataset_of_pairs(20);
     nb_batcher_options options = {.batch_size = 1, .micro_batch_tokens = 9, .shuffle = true};
-    nb_batcher *batcher = nb_batcher_new(dataset, &options);
+    nb_batcher *batcher = batcher_of(dataset, &options);
     description first = describe(batcher, 1, 20), second = describe(batcher, 21, 20);
     ck_assert_str_ne(first.text, second.text);
     nb_batcher_free(batcher);
 
-    batcher = nb_batcher_new(dataset, &options);
+    batcher = batcher_of(dataset, &options);
     check_steps(batcher, 21, 20, second.text);
     check_steps(batcher, 1, 20, first.text);
     nb_batcher_free(batcher);
 
     options.seed = 1;
-    batcher = nb_batcher_new(dataset, &options);
+    batcher = batcher_of(dataset, &options);
     description other = describe(batcher, 1, 20);
     ck_assert_str_ne(other.text, first.text);
     ck_assert_str_ne(other.text, second.text);
@@ -117,7 +122,7 @@ END_TEST
 START_TEST(every_order_is_as_likely)
 {
     nb_dataset *dataset = dataset_of_pairs(3);
-    nb_batcher *batcher = nb_batcher_new(
+    nb_batcher *batcher = batcher_of(
         dataset, &(nb_batcher_options){.batch_size = 1, .micro_batch_tokens = 9, .shuffle = true});
     int counts[3][3] = {0};
     for (int64_t epoch = 0; epoch < 6000; epoch++) {
@@ -165,7 +170,7 @@ static void check_batch(job *j, const nb_batch *batch, int expected_examples)
     for (int32_t i = 0; i < batch->micro_batch_count; i++) {
         const nb_micro_batch *micro_batch = &batch->micro_batches[i];
         check_micro_batch(j, micro_batch);
-        ck_assert(i == 0 || micro_batch->token_count <= micro_batch[-1].token_count);
+        ck_assert(i == 0 || nb_count_rows(micro_batch) <= nb_count_rows(micro_batch - 1));
         token_count += micro_batch->token_count;
         example_count += micro_batch->example_count;
     }
@@ -218,7 +223,7 @@ START_TEST(any_epoch_holds_each_example_once_within_tight_limits)
         j.lengths[i] = between(&random, 2, 30);
 
     nb_dataset *dataset = dataset_of(j.lengths, j.example_count);
-    nb_batcher *batcher = nb_batcher_new(dataset, &j.options);
+    nb_batcher *batcher = batcher_of(dataset, &j.options);
     j.limits = nb_batcher_limits(batcher);
     for (int64_t epoch = 0; epoch < 5; epoch++)
         check_epoch(&j, batcher, epoch);

@@ -324,7 +324,7 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     rope->kv_head_count = own_key_heads(a);
 
     nb_case *attention = nb_add_case_like(cases, "the job's attention", nb_case_attention, heads);
-    nb_pack_examples(attention);
+    nb_pack_examples(cases, attention);
     attention->goes_through_rope = a->sharing == NB_KV_OWN;
     attention->window = a->window;
     attention->has_sinks = nb_find_constant(kind, NB_SINKS).rows > 0;

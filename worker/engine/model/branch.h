@@ -6,7 +6,8 @@
 #include "engine/model/job_cases.h"
 #include "engine/model/pass.h"
 
-/* y = residual + f(x). The residual may be absent. */
+/* y = residual + f(x). The residual may be absent. A mixer's y may be memory->n, and another
+ * branch's pass may be narrowed. */
 typedef void nb_branch_forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x,
                                nb_tensor residual);
 

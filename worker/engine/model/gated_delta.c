@@ -181,13 +181,13 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     int64_t value_width = nb_delta_value_width(kind->delta);
 
     nb_add_linear_case(cases, "the job's qkv, z, b and a", layer, NB_QKV)->source = NB_FROM_NORM;
-    nb_pack_examples(nb_add_case(cases, (nb_case){"the job's convolution", nb_case_convolve,
-                                                  .width = nb_delta_qkv_width(kind->delta),
-                                                  .format = NB_WEIGHT_BF16,
-                                                  .tap_count = kind->convolution_taps}));
+    nb_pack_examples(cases, nb_add_case(cases, (nb_case){"the job's convolution", nb_case_convolve,
+                                                         .width = nb_delta_qkv_width(kind->delta),
+                                                         .format = NB_WEIGHT_BF16,
+                                                         .tap_count = kind->convolution_taps}));
     nb_pack_examples(
-        nb_add_case(cases, (nb_case){"the job's delta rule", nb_case_delta_rule,
-                                     .allows_three_roundings = true, .delta = kind->delta}));
+        cases, nb_add_case(cases, (nb_case){"the job's delta rule", nb_case_delta_rule,
+                                            .allows_three_roundings = true, .delta = kind->delta}));
     nb_add_norm_case(cases, "the job's norm of o", value_width, kind->delta.value_size,
                      nb_norm_format(kind, NB_DELTA_NORM));
     nb_add_glu_case(cases, "the job's gate by z", value_width, NB_SILU);

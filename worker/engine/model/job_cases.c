@@ -38,11 +38,16 @@ nb_case *nb_add_glu_case(nb_job_cases *cases, const char *name, int64_t width,
                             (nb_case){.width = width, .amplitude = 6, .activation = activation});
 }
 
-void nb_pack_examples(nb_case *c)
+void nb_pack_examples(const nb_job_cases *cases, nb_case *c)
 {
-    static const int32_t lengths[] = {1, 134, 15};
-    memcpy(c->lengths, lengths, sizeof lengths);
-    c->tokens = lengths[0] + lengths[1] + lengths[2];
+    static const int32_t roots[] = {1, 134, 15}, forked[] = {1, 70, 66, 2, 11};
+    if (cases->workload->limits.fork_count > 0) {
+        memcpy(c->lengths, forked, sizeof forked);
+        c->depths[2] = c->depths[3] = 1;
+    } else {
+        memcpy(c->lengths, roots, sizeof roots);
+    }
+    c->tokens = 150;
 }
 
 nb_weight_format nb_norm_format(const nb_layer_kind *kind, nb_norm_id norm)

@@ -33,7 +33,8 @@ nb_case *nb_add_linear_case(nb_job_cases *cases, const char *name, int32_t layer
 /* The same for the layer's experts. */
 nb_case *nb_add_experts_case(nb_job_cases *cases, const char *name, int32_t layer);
 
-/* Gives the case three examples, of which one is longer than any kernel's tile or chunk. */
-void nb_pack_examples(nb_case *c);
+/* Gives the case a few examples, of which one is longer than any kernel's tile or chunk. Two of
+ * them begin alike if the job can have forks. */
+void nb_pack_examples(const nb_job_cases *cases, nb_case *c);
 /* What the norm's weight is likely to be, or NB_WEIGHT_ABSENT if the layer lacks it. */
 nb_weight_format nb_norm_format(const nb_layer_kind *kind, nb_norm_id norm);

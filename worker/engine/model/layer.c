@@ -1,6 +1,8 @@
 /*     for each branch f:
  *         x = x + f(x)      or, where the layer norms that output, x + rms_norm(f(x))
  *     x = output_scale x
+ *
+ * In the last layer, the branches after the mixer get the narrowed pass.
  */
 #include "engine/model/layer.h"
 
@@ -11,6 +13,7 @@ static const nb_tensor absent;
 /* A branch, and the residual stream before and after it. */
 typedef struct {
     const nb_branch *branch;
+    nb_pass pass;
     nb_tensor x, y;
     nb_tensor unnormed; /* f(x), or absent if it has no norm */
     const nb_weight *norm;
@@ -22,33 +25,44 @@ static bool is_last(const nb_pass *p, int32_t layer)
     return layer + 1 == p->workload->config.layer_count;
 }
 
-static nb_tensor output_of(const nb_pass *p, int32_t layer)
-{
-    return nb_pass_rows(p, is_last(p, layer) ? p->memory->output
-                                             : nb_layer_input(p->memory, layer + 1));
-}
-
 static int branch_count(const nb_pass *p, int32_t layer)
 {
     return nb_branches_of(&p->workload->config, layer).count;
 }
 
+static bool narrows_after(const nb_pass *p, int32_t layer, int b)
+{
+    return is_last(p, layer) && b == NB_MIXER_BRANCH;
+}
+
+static nb_tensor output_of(const nb_pass *p, int32_t layer, int b)
+{
+    const nb_memory_plan *memory = p->memory;
+    if (narrows_after(p, layer, b))
+        return memory->n; /* until its rows are gathered */
+    if (b + 1 < branch_count(p, layer))
+        return memory->layers[layer].branches[b + 1].x;
+    return is_last(p, layer) ? memory->output : nb_layer_input(memory, layer + 1);
+}
+
 static step bind_step(const nb_pass *p, int32_t layer, int b)
 {
-    const nb_branches branches = nb_branches_of(&p->workload->config, layer);
-    const nb_planned_branch *planned = p->memory->layers[layer].branches;
+    const nb_planned_branch *planned = &p->memory->layers[layer].branches[b];
+    const nb_pass pass = is_last(p, layer) && b > NB_MIXER_BRANCH ? nb_narrow_pass(p) : *p;
     return (step){
-        .branch = branches.items[b],
-        .x = nb_pass_rows(p, planned[b].x),
-        .y = b + 1 < branches.count ? nb_pass_rows(p, planned[b + 1].x) : output_of(p, layer),
-        .unnormed = nb_pass_rows(p, planned[b].unnormed),
+        .branch = nb_branches_of(&p->workload->config, layer).items[b],
+        .pass = pass,
+        .x = nb_pass_rows(&pass, planned->x),
+        .y = nb_pass_rows(&pass, output_of(p, layer, b)),
+        .unnormed = nb_pass_rows(&pass, planned->unnormed),
         .norm = &p->weights->layers[layer].norms[nb_output_norm_of((nb_branch_id)b)],
-        .is_kept = planned[b].memory.own_from <= NB_RECOMPUTABLE,
+        .is_kept = planned->memory.own_from <= NB_RECOMPUTABLE,
     };
 }
 
-static void add_branch(const nb_pass *p, int32_t layer, const step *s, nb_branch_forward *run)
+static void add_branch(const step *s, int32_t layer, nb_branch_forward *run)
 {
+    const nb_pass *p = &s->pass;
     if (!s->unnormed.data) {
         run(p, layer, s->y, s->x, s->x);
         return;
@@ -59,11 +73,15 @@ static void add_branch(const nb_pass *p, int32_t layer, const step *s, nb_branch
 
 void nb_layer_forward(const nb_pass *p, int32_t layer)
 {
-    for (int b = 0; b < branch_count(p, layer); b++) {
+    for (int b = 0, count = branch_count(p, layer); b < count; b++) {
         const step s = bind_step(p, layer, b);
-        add_branch(p, layer, &s, s.branch->forward);
+        add_branch(&s, layer, s.branch->forward);
+        if (narrows_after(p, layer, b))
+            p->kernels->gather_rows(p->stream, bind_step(p, layer, b + 1).x, s.y,
+                                    nb_predicting_rows(p));
+        if (b + 1 == count)
+            nb_pass_scale(p, s.y, p->weights->layers[layer].output_scale);
     }
-    nb_pass_scale(p, output_of(p, layer), p->weights->layers[layer].output_scale);
 }
 
 /* Brings back what later layers have overwritten. The stream between the branches, and their
@@ -80,24 +98,35 @@ static void recompute(const nb_pass *p, int32_t layer)
         else if (b + 1 == count)
             s.branch->recompute(p, layer, s.unnormed, s.x, absent);
         else
-            add_branch(p, layer, &s, s.branch->recompute);
+            add_branch(&s, layer, s.branch->recompute);
     }
 }
 
-void nb_layer_backward(const nb_pass *p, int32_t layer, nb_tensor d, bool needs_input)
+/* In place: turns the gradient of the narrowed pass's rows into that of the whole one's. */
+static void widen(const nb_pass *p, nb_tensor d)
+{
+    nb_tensor narrow = nb_tensor_rows(p->memory->dn, 0, p->prediction_count);
+    p->kernels->copy(p->stream, narrow, nb_tensor_rows(d, 0, narrow.rows));
+    p->kernels->gather_rows_backward(p->stream, d, narrow, nb_predicting_rows(p));
+}
+
+void nb_layer_backward(const nb_pass *p, int32_t layer, bool needs_input)
 {
     if (!is_last(p, layer))
         recompute(p, layer);
-    nb_pass_scale(p, d, p->weights->layers[layer].output_scale);
-    for (int b = branch_count(p, layer) - 1; b >= 0; b--) {
+    for (int count = branch_count(p, layer), b = count - 1; b >= 0; b--) {
         const step s = bind_step(p, layer, b);
-        nb_tensor d_output = d;
+        nb_tensor d = nb_pass_rows(&s.pass, p->memory->d_stream), d_output = d;
+        if (b + 1 == count)
+            nb_pass_scale(p, d, p->weights->layers[layer].output_scale);
+        if (narrows_after(p, layer, b))
+            widen(p, d);
         if (s.unnormed.data) {
-            d_output = nb_pass_rows(p, p->memory->d_unnormed);
+            d_output = nb_pass_rows(&s.pass, p->memory->d_unnormed);
             p->kernels->rms_norm_backward(p->stream, d_output, d, s.unnormed, absent, s.norm,
                                           p->workload->config.norm_eps);
         }
-        s.branch->backward(p, layer, b > 0 || needs_input ? d : absent, d_output, s.x);
+        s.branch->backward(&s.pass, layer, b > 0 || needs_input ? d : absent, d_output, s.x);
     }
 }
 

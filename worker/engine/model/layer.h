@@ -4,11 +4,12 @@
 #include "engine/model/job_cases.h"
 #include "engine/model/pass.h"
 
-/* From the layer's input to the next layer's, or to memory->output. */
+/* From the layer's input to the next layer's, or to memory->output with the narrowed pass's rows.
+ */
 void nb_layer_forward(const nb_pass *p, int32_t layer);
-/* In place: turns d, the gradient of the layer's output, into that of its input if `needs_input`.
- * Leaves the gradient of its adapter in its stage's memory. */
-void nb_layer_backward(const nb_pass *p, int32_t layer, nb_tensor d, bool needs_input);
+/* In place: turns memory->d_stream, the gradient of the layer's output, into that of its input if
+ * `needs_input`. Leaves the gradient of its adapter in its stage's memory. */
+void nb_layer_backward(const nb_pass *p, int32_t layer, bool needs_input);
 
 /* Of forward and backward through its frozen weights, in examples of this length. */
 double nb_layer_flops_per_token(const nb_model_config *config, int32_t layer, double length);

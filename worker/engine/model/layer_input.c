@@ -19,6 +19,7 @@ static const nb_tensor absent;
 typedef struct {
     nb_tensor gate;          /* [T, P]; the backward pass overwrites it with its gradient */
     nb_tensor m, dm;         /* [T, P], Out's input, which is cheap to repeat */
+    nb_tensor gathered;      /* [T, P], a narrowed pass's rows of the layer's input */
     nb_tensor u_gate, u_out; /* what each linear keeps for its adapter */
 
     /* The first layer's alone. Each layer's backward pass overwrites its input with its gradient.
@@ -35,6 +36,7 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
     tensors t = {0};
     t.gate = nb_take_linear_operand(recomputable, width);
     t.m = nb_take_linear_operand(scratch, width);
+    t.gathered = nb_take_activation(scratch, width);
     t.u_gate = nb_take_u(recomputable, workload, layer, NB_LAYER_INPUT_GATE, rank);
     t.u_out = nb_take_u(recomputable, workload, layer, NB_LAYER_INPUT_OUT, rank);
     if (workload->purpose == NB_TRAIN)
@@ -63,6 +65,11 @@ static tensors find_tensors(const nb_pass *p, int32_t layer)
 {
     nb_branch_memory memory = nb_bind_memory(p, layer, NB_LAYER_INPUT_BRANCH);
     return take_tensors(&memory, p->workload, layer);
+}
+
+static const nb_pass *whole_of(const nb_pass *p)
+{
+    return p->whole ? p->whole : p;
 }
 
 /* -- Every layer's input -- */
@@ -123,7 +130,7 @@ static void make_inputs_backward(const nb_pass *p)
 
 typedef struct {
     tensors t;
-    nb_tensor input;
+    nb_tensor input; /* with the whole pass's rows */
     nb_activation activation;
     nb_linear gate, out;
     nb_dropout dropout;
@@ -134,12 +141,22 @@ static steps bind_steps(const nb_pass *p, int32_t layer)
     int64_t width = p->workload->config.layer_input_size;
     return (steps){
         .t = find_tensors(p, layer),
-        .input = nb_tensor_cols(find_tensors(p, 0).inputs, layer * width, width),
+        .input = nb_tensor_cols(find_tensors(whole_of(p), 0).inputs, layer * width, width),
         .activation = p->workload->config.activation,
         .gate = nb_bind_linear(p, layer, NB_LAYER_INPUT_GATE),
         .out = nb_bind_linear(p, layer, NB_LAYER_INPUT_OUT),
         .dropout = nb_bind_dropout(p),
     };
+}
+
+/* Returns the layer's input, with this pass's rows. */
+static nb_tensor gate_input(const nb_pass *p, const steps *s)
+{
+    nb_tensor input = p->whole ? s->t.gathered : s->input;
+    if (p->whole)
+        p->kernels->gather_rows(p->stream, input, s->input, nb_predicting_rows(p));
+    p->kernels->glu(p->stream, s->t.m, s->t.gate, input, s->activation);
+    return input;
 }
 
 static void compute(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, nb_tensor residual)
@@ -148,14 +165,14 @@ static void compute(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, n
     const steps s = bind_steps(p, layer);
 
     nb_linear_forward(op, p->stream, s.t.gate, s.t.u_gate, x, absent, &s.gate, &s.dropout);
-    op->glu(p->stream, s.t.m, s.t.gate, s.input, s.activation);
+    gate_input(p, &s);
     nb_linear_forward(op, p->stream, y, s.t.u_out, s.t.m, residual, &s.out, &s.dropout);
 }
 
 static void forward(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, nb_tensor residual)
 {
     if (layer == 0)
-        make_inputs(p);
+        make_inputs(whole_of(p));
     compute(p, layer, y, x, residual);
 }
 
@@ -163,15 +180,17 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
 {
     const nb_kernels *op = p->kernels;
     const steps s = bind_steps(p, layer);
-    nb_tensor d_gate = s.t.gate, d_input = s.input, through_gate = nb_pass_rows(p, p->memory->dn);
+    nb_tensor d_gate = s.t.gate, through_gate = nb_pass_rows(p, p->memory->dn);
 
-    op->glu(p->stream, s.t.m, s.t.gate, s.input, s.activation);
+    nb_tensor input = gate_input(p, &s), d_input = input;
     nb_linear_backward(op, p->stream, s.t.dm, dy, s.t.m, s.t.u_out, &s.out, &s.dropout);
-    op->glu_backward(p->stream, d_gate, d_input, s.t.dm, s.t.gate, s.input, s.activation);
+    op->glu_backward(p->stream, d_gate, d_input, s.t.dm, s.t.gate, input, s.activation);
+    if (p->whole)
+        op->gather_rows_backward(p->stream, s.input, d_input, nb_predicting_rows(p));
     nb_linear_backward(op, p->stream, through_gate, d_gate, x, s.t.u_gate, &s.gate, &s.dropout);
     op->add(p->stream, dx, through_gate);
     if (s.t.d_projected.data)
-        make_inputs_backward(p);
+        make_inputs_backward(whole_of(p));
 }
 
 /* -- Its self-check -- */

@@ -1,17 +1,17 @@
-/* The head and the loss, for each target i, which the row r before it predicts:
+/* The head and the loss, for each prediction i:
  *
- *     losses[i] = -log softmax(Head(n[r]))[labels[i]]
- *     dn[r]     = gradient_scale weights[i] d losses[i] / d n[r]
+ *     losses[i] = -log softmax(Head(n[i]))[labels[i]]
+ *     dn[i]     = gradient_scale weights[i] d losses[i] / d n[i]
  *
- * Only those rows reach the head, and a chunk at a time: with a large vocabulary, all the logits at
- * once would outweigh every other activation. */
+ * It takes a chunk at a time: with a large vocabulary, all the logits at once would outweigh every
+ * other activation. */
 #include "engine/model/loss.h"
 
 #include "engine/model/trained_head.h"
 
 static const nb_tensor absent;
 
-/* Some of the targets, from the `first` on. */
+/* Some of the predictions, from the `first` on. */
 typedef struct {
     int64_t first;
     nb_tensor x, dx, labels, losses;
@@ -51,50 +51,41 @@ static void clear_gradients(const nb_pass *p)
 
 void nb_head_loss(const nb_pass *p, float gradient_scale)
 {
-    const nb_kernels *op = p->kernels;
     const nb_memory_plan *memory = p->memory;
-    nb_tensor n = nb_pass_rows(p, memory->n);
-    nb_tensor dn = p->training ? nb_pass_rows(p, memory->dn) : absent;
-    if (p->training) {
-        op->zero(p->stream, dn);
+    if (p->training)
         clear_gradients(p);
-    }
 
-    const int64_t chunk_rows = nb_loss_chunk_rows(p->workload, op);
-    for (int64_t first = 0; first < p->target_count; first += chunk_rows) {
+    const int64_t chunk_rows = nb_loss_chunk_rows(p->workload, p->kernels);
+    for (int64_t first = 0; first < p->prediction_count; first += chunk_rows) {
         if (p->hooks && !p->hooks->before_loss_chunk(p->hooks->context))
             break;
-        int64_t count = NB_MIN(p->target_count - first, chunk_rows);
-        nb_tensor rows = nb_tensor_cols(memory->inputs.target_rows, first, count);
+        int64_t count = NB_MIN(p->prediction_count - first, chunk_rows);
         const chunk c = {
             .first = first,
-            .x = nb_tensor_rows(memory->targets, 0, count),
-            .dx = p->training ? nb_tensor_rows(memory->d_targets, 0, count) : absent,
+            .x = nb_tensor_rows(memory->n, first, count),
+            .dx = p->training ? nb_tensor_rows(memory->dn, first, count) : absent,
             .labels = nb_tensor_cols(memory->inputs.labels, first, count),
             .losses = nb_tensor_cols(memory->losses, first, count),
-            .weights = p->is_weighted ? nb_tensor_cols(memory->inputs.target_weights, first, count)
-                                      : absent,
+            .weights =
+                p->is_weighted ? nb_tensor_cols(memory->inputs.loss_weights, first, count) : absent,
         };
-        op->gather_rows(p->stream, c.x, n, rows);
         if (nb_trains_head(p->workload))
             take_trained(p, &c, gradient_scale);
         else
             take_frozen(p, &c, gradient_scale);
-        if (p->training)
-            op->scatter_rows(p->stream, dn, c.dx, rows);
     }
 }
 
 void nb_head_weigh_rows(const nb_pass *p)
 {
-    p->kernels->scale_rows(p->stream, nb_pass_rows(p, p->memory->dn),
-                           nb_pass_values(p, p->memory->inputs.target_weights));
+    p->kernels->scale_rows(p->stream, nb_tensor_rows(p->memory->dn, 0, p->prediction_count),
+                           nb_tensor_cols(p->memory->inputs.loss_weights, 0, p->prediction_count));
 }
 
 void nb_head_next_logits(const nb_pass *p)
 {
     nb_linear head = {.parts = {{.weight = p->weights->head}}, .part_count = 1};
-    nb_tensor last = nb_tensor_rows(p->memory->n, p->token_count - 1, 1);
+    nb_tensor last = nb_tensor_rows(p->memory->n, 0, 1);
     if (nb_trains_head(p->workload))
         nb_trained_head_forward(p, last, 0);
     else

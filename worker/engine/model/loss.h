@@ -9,10 +9,10 @@
 void nb_head_loss(const nb_pass *p, float gradient_scale);
 
 /* For weights that follow from the losses, and a head that is frozen: multiplies each row of
- * memory->dn by that token's value in inputs.target_weights. */
+ * memory->dn by that prediction's value in inputs.loss_weights. */
 void nb_head_weigh_rows(const nb_pass *p);
 
-/* Fills memory->logits for the token that follows the last. */
+/* Fills memory->logits for the pass's one prediction. */
 void nb_head_next_logits(const nb_pass *p);
 
 void nb_head_add_cases(nb_job_cases *cases);

@@ -1,5 +1,14 @@
 #include "engine/model/pass.h"
 
+nb_pass nb_narrow_pass(const nb_pass *whole)
+{
+    nb_pass narrow = *whole;
+    narrow.token_count = whole->prediction_count;
+    narrow.forest = (nb_forest){0};
+    narrow.whole = whole;
+    return narrow;
+}
+
 void nb_pass_scale(const nb_pass *p, nb_tensor x, float factor)
 {
     if (factor != 1)
@@ -108,9 +117,10 @@ nb_dropout nb_bind_dropout(const nb_pass *p)
 {
     if (!p->training || p->workload->lora.dropout == 0)
         return (nb_dropout){0};
+    const nb_input_tensors *inputs = &p->memory->inputs;
     return (nb_dropout){
         .probability = (float)p->workload->lora.dropout,
-        .token_keys = nb_pass_values(p, p->memory->inputs.token_keys),
+        .token_keys = nb_pass_values(p, p->whole ? inputs->prediction_keys : inputs->token_keys),
     };
 }
 

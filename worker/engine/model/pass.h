@@ -18,7 +18,7 @@ typedef struct {
     void *context;
 } nb_pass_hooks;
 
-typedef struct {
+typedef struct nb_pass {
     const nb_kernels *kernels;
     nb_stream *stream;
     const nb_workload *workload;
@@ -29,15 +29,26 @@ typedef struct {
     /* The micro-batch, whose inputs are in memory->inputs. */
     nb_tensor embedding_rows; /* one of those inputs: each token's row in weights->embedding */
     bool training;
-    bool is_weighted;    /* when training: inputs.target_weights has this micro-batch's */
+    bool is_weighted;    /* when training: inputs.loss_weights has this micro-batch's */
     bool scales_queries; /* some of inputs.query_scales are not 1 */
-    int32_t token_count;
+    int32_t token_count; /* its rows */
     nb_forest forest;
-    int32_t target_count;
+    int32_t prediction_count;
     /* Of inputs.trained_places: all, and the first ones, which give their rows a gradient. */
     int32_t trained_count, learning_count;
-    int32_t cached_count; /* when generating: the tokens before these */
+    int32_t cached_count;        /* when generating: the tokens before these */
+    const struct nb_pass *whole; /* of a narrowed pass; else NULL */
 } nb_pass;
+
+/* After the last mixer no row reads another, so only those that predict matter. From there on the
+ * pass is narrowed: it has a row for each prediction. It borrows the whole one. */
+nb_pass nb_narrow_pass(const nb_pass *whole);
+
+/* The row of the whole pass that each row of the narrowed one comes from. */
+static inline nb_tensor nb_predicting_rows(const nb_pass *p)
+{
+    return nb_tensor_cols(p->memory->inputs.predicting_rows, 0, p->prediction_count);
+}
 
 /* The rows of a planned tensor that this micro-batch fills. An absent one stays so. */
 static inline nb_tensor nb_pass_rows(const nb_pass *p, nb_tensor planned)

@@ -33,6 +33,7 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
         .loss_row_count = workload->purpose == NB_GENERATE
                               ? 0
                               : NB_MIN(token_count, nb_loss_chunk_rows(workload, kernels)),
+        .fork_count = workload->limits.fork_count,
         .rank = workload->lora.rank,
     };
     for (const nb_layer_kind *kind = config->kinds; kind < config->kinds + config->kind_count;
@@ -48,10 +49,9 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
     return limits;
 }
 
-static bool drops_in_head(const nb_workload *workload)
+static bool drops(const nb_workload *workload)
 {
-    return workload->purpose == NB_TRAIN && workload->lora.dropout > 0 &&
-           nb_lora_adapts_head(&workload->lora);
+    return workload->purpose == NB_TRAIN && workload->lora.dropout > 0;
 }
 
 static nb_input_tensors take_inputs(nb_arena *a, const nb_workload *workload)
@@ -63,13 +63,14 @@ static nb_input_tensors take_inputs(nb_arena *a, const nb_workload *workload)
     inputs.rotation_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.query_scales = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
     inputs.row_numbers = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
-    inputs.target_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
+    inputs.predicting_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
     inputs.labels = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
-    inputs.token_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
     if (workload->purpose == NB_TRAIN)
-        inputs.target_weights = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
-    if (drops_in_head(workload))
-        inputs.target_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
+        inputs.loss_weights = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
+    if (drops(workload)) {
+        inputs.token_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
+        inputs.prediction_keys = nb_take_matrix(a, NB_I64, 1, a->most_tokens);
+    }
     if (workload->lora.embedding_tokens.count > 0) {
         inputs.trained_places = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
         inputs.trained_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
@@ -140,10 +141,9 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
     overlaid.block = nb_take_bytes(a, take_layers(plan, &counter, overlaid, workload, level));
     take_layers(plan, a, overlaid, workload, level);
 
-    int64_t width = workload->config.hidden_size, loss_rows = plan->kernel_limits.loss_row_count;
+    int64_t width = workload->config.hidden_size;
     plan->output = nb_layer_input(plan, 0); /* without training, that is every layer's x */
     plan->n = nb_take_linear_operand(a, width);
-    plan->targets = nb_take_rows(a, loss_rows, width);
     plan->losses = nb_take_matrix(a, NB_F32, 1, a->most_tokens);
     if (workload->purpose == NB_TRAIN) {
         plan->output = nb_take_activation(a, width);
@@ -151,7 +151,6 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
         plan->d_stream = nb_take_linear_operand(a, width);
         if (norms_output(&workload->config, 0, NB_MIXER_BRANCH))
             plan->d_unnormed = nb_take_linear_operand(a, width);
-        plan->d_targets = nb_take_rows(a, loss_rows, width);
     }
     if (workload->purpose == NB_GENERATE && !nb_trains_head(workload))
         plan->logits = nb_take_matrix(a, NB_F32, 1, workload->config.vocab_size);
@@ -190,7 +189,7 @@ static void take_head(nb_memory_plan *plan, nb_arena *a, const nb_workload *work
     head->d_logits = nb_take_rows(a, rows, words);
     head->d_token_logits = nb_take_rows(a, rows, token_count);
     head->du = nb_take_rows(a, rows, rank);
-    if (drops_in_head(workload)) {
+    if (drops(workload) && nb_lora_adapts_head(lora)) {
         head->dropped = nb_take_rows(a, rows, width);
         head->rest = nb_take_rows(a, rows, width);
         head->through = nb_take_rows(a, rows, width);
@@ -256,7 +255,7 @@ static void take_dora(nb_memory_plan *plan, nb_arena *a, const nb_workload *work
         plan->stages[stage].dora = nb_take_matrix(a, NB_F32, 3, counts[stage]);
     plan->dora_room.products = take_floats(a, rank, widest);
     plan->dora_room.gram = nb_take_rows(a, rank, NB_ROUND_UP(rank, 8));
-    if (workload->purpose == NB_TRAIN && workload->lora.dropout > 0) {
+    if (drops(workload)) {
         plan->input_room = nb_take_activation(a, plan->kernel_limits.feature_count);
         plan->output_room = nb_take_activation(a, plan->kernel_limits.feature_count);
     }

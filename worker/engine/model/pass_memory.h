@@ -60,8 +60,9 @@ typedef struct {
     nb_tensor dora;
 } nb_stage_memory;
 
-/* For a head that the adapter changes. n is a chunk of targets, or 1 for generating, and K counts
- * the trained tokens. V and r are rounded up to a multiple of 8. What is not needed is absent. */
+/* For a head that the adapter changes. n is a chunk of predictions, or 1 for generating, and K
+ * counts the trained tokens. V and r are rounded up to a multiple of 8. What is not needed is
+ * absent. */
 typedef struct {
     nb_tensor tokens;                       /* int32 [1, K] */
     nb_tensor logits, unscaled;             /* fp32 [n, V]; the second is DoRA's z */
@@ -73,14 +74,13 @@ typedef struct {
 
 /* One row each, filled from the host before a pass. */
 typedef struct {
-    nb_tensor tokens, positions, limbs; /* int32 */
-    nb_tensor rotation_rows;            /* int32: each token's, in a table of rotations */
-    nb_tensor query_scales;             /* fp32 */
-    nb_tensor row_numbers;              /* int32: 0, 1, 2 and on, filled once */
-    nb_tensor target_rows, labels;      /* int32 */
-    nb_tensor target_weights;           /* fp32; only for training */
-    nb_tensor token_keys;               /* int64 */
-    nb_tensor target_keys; /* int64: those of the target_rows; only for dropout on the head */
+    nb_tensor tokens, positions, limbs;    /* int32 */
+    nb_tensor rotation_rows;               /* int32: each token's, in a table of rotations */
+    nb_tensor query_scales;                /* fp32 */
+    nb_tensor row_numbers;                 /* int32: 0, 1, 2 and on, filled once */
+    nb_tensor predicting_rows, labels;     /* int32, for each prediction */
+    nb_tensor loss_weights;                /* fp32, the same; only for training */
+    nb_tensor token_keys, prediction_keys; /* int64; only for dropout */
     /* int32: where the trained tokens are, and their rows in the adapter; only if it has any */
     nb_tensor trained_places, trained_rows;
 } nb_input_tensors;
@@ -99,9 +99,8 @@ typedef struct {
     nb_tensor d_stream;   /* [T, D], the gradient of the residual stream */
     nb_tensor d_unnormed; /* [T, D], that of a branch's output, if any has a norm */
 
-    nb_tensor targets, d_targets; /* [loss chunk, D], the rows of n that predict a target */
-    nb_tensor losses;             /* fp32 [1, T], one for each target */
-    nb_tensor logits;             /* fp32 [1, V]; only for generating */
+    nb_tensor losses; /* fp32 [1, T], one for each prediction */
+    nb_tensor logits; /* fp32 [1, V]; only for generating */
     nb_head_memory head;
 
     nb_stage_memory stages[NB_MAX_STAGES];

@@ -55,7 +55,7 @@ static steps bind_steps(const nb_pass *p, int64_t count, int64_t first)
     s.has_rest = s.has_dora && s.drops;
     if (s.drops)
         s.dropout = (nb_dropout){(float)w->lora.dropout,
-                                 nb_tensor_cols(p->memory->inputs.target_keys, first, count)};
+                                 nb_tensor_cols(p->memory->inputs.prediction_keys, first, count)};
     return s;
 }
 

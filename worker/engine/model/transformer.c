@@ -27,7 +27,9 @@ void nb_transformer_forward(const nb_pass *p)
 {
     const nb_kernels *op = p->kernels;
     const nb_model_config *config = &p->workload->config;
-    nb_tensor output = nb_pass_rows(p, p->memory->output), n = nb_pass_rows(p, p->memory->n);
+    const nb_pass narrow = nb_narrow_pass(p);
+    nb_tensor output = nb_pass_rows(&narrow, p->memory->output);
+    nb_tensor n = nb_pass_rows(&narrow, p->memory->n);
 
     enter_table(p, NB_EMBEDDING_STAGE);
     nb_embedding_forward(p);
@@ -54,22 +56,23 @@ static void add_to_sum(const nb_pass *p, int32_t stage, float gradient_limit)
 void nb_transformer_backward(const nb_pass *p, float gradient_limit)
 {
     const nb_model_config *config = &p->workload->config;
-    nb_tensor output = nb_pass_rows(p, p->memory->output), dn = nb_pass_rows(p, p->memory->dn);
-    nb_tensor d = nb_pass_rows(p, p->memory->d_stream);
+    const nb_pass narrow = nb_narrow_pass(p);
+    nb_tensor output = nb_pass_rows(&narrow, p->memory->output);
+    nb_tensor dn = nb_pass_rows(&narrow, p->memory->dn), d = p->memory->d_stream;
 
     add_to_sum(p, nb_head_stage(config), gradient_limit);
     nb_pass_scale(p, dn, config->head_input_scale);
-    p->kernels->rms_norm_backward(p->stream, d, dn, output, absent, &p->weights->final_norm,
-                                  config->norm_eps);
+    p->kernels->rms_norm_backward(p->stream, nb_pass_rows(&narrow, d), dn, output, absent,
+                                  &p->weights->final_norm, config->norm_eps);
     /* The base is frozen, so the gradient need not flow below the lowest stage that is trained. */
     for (int32_t layer = config->layer_count - 1; layer >= 0; layer--) {
         const nb_span own = nb_span_of(p->workload, nb_layer_stage(layer));
         if (own.first + own.count == 0 || !enter_layer(p, layer, layer - 1))
             return;
-        nb_layer_backward(p, layer, d, own.first > 0);
+        nb_layer_backward(p, layer, own.first > 0);
         add_to_sum(p, nb_layer_stage(layer), gradient_limit);
     }
-    nb_embedding_backward(p, d);
+    nb_embedding_backward(p, nb_pass_rows(p, d));
     add_to_sum(p, NB_EMBEDDING_STAGE, gradient_limit);
 }
 
@@ -132,6 +135,8 @@ void nb_transformer_add_cases(nb_job_cases *cases)
         add_dora_cases(cases);
     nb_add_norm_case(cases, "the job's norms", width, (int32_t)width,
                      nb_norm_format(nb_kind_of(&cases->workload->config, 0), NB_MIXER_NORM));
+    nb_add_case_like(cases, "the job's predicting rows", nb_case_gather_backward,
+                     (nb_case){.width = width});
     nb_add_case(cases, (nb_case){"the job's sum", nb_case_accumulate, .width = width + 1,
                                  .amplitude = 1e5F});
 }

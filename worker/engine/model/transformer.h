@@ -5,7 +5,7 @@
 #include "engine/model/job_cases.h"
 #include "engine/model/pass.h"
 
-/* Leaves the head's input in memory->n. */
+/* Leaves the head's input in memory->n, a row for each prediction. */
 void nb_transformer_forward(const nb_pass *p);
 /* After nb_head_loss: adds the adapter's gradient to memory->sum, last stage first. A value that is
  * not below `gradient_limit` sets memory->fault. */

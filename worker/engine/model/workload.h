@@ -51,7 +51,7 @@ static inline bool nb_trains_head(const nb_workload *workload)
     return nb_lora_changes_head(&workload->lora, &workload->config);
 }
 
-/* The most targets that reach the head at a time. */
+/* The most predictions that reach the head at a time. */
 int64_t nb_loss_chunk_rows(const nb_workload *workload, const nb_kernels *kernels);
 
 static inline bool nb_is_adapted(const nb_workload *workload, int32_t layer, nb_module_id module)

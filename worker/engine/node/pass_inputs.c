@@ -91,111 +91,85 @@ static void upload_query_scales(nb_pass *pass, const int32_t *positions)
     free(scales);
 }
 
-/* Example i is lengths[i] tokens long, and this pass has counts[i] of them, from pass->cached_count
- * on. The first RoPE gives every table's rows, as a model with LongRoPE has no other. */
-static void upload_positions(nb_pass *pass, const int32_t *counts, const int32_t *lengths,
-                             int32_t example_count)
+/* The first RoPE gives every table's rows, as a model with LongRoPE has no other. */
+static int32_t rotation_row(const nb_pass *pass, int32_t position, int32_t example_length)
 {
-    const nb_micro_batch_limits *limits = &pass->workload->limits;
-    int32_t *positions = nb_alloc((size_t)limits->token_count, sizeof *positions);
-    int32_t *rows = nb_alloc((size_t)limits->token_count, sizeof *rows);
-    nb_limb *limbs = nb_alloc((size_t)example_count, sizeof *limbs);
-    int32_t t = 0;
-    for (int32_t example = 0; example < example_count; example++) {
-        NB_ASSERT(t + counts[example] <= limits->token_count);
-        NB_ASSERT(pass->cached_count + counts[example] <= lengths[example] &&
-                  lengths[example] <= limits->example_length);
-        int32_t first_row = nb_rope_first_row(&pass->workload->config.ropes[0], lengths[example]);
-        for (int32_t i = 0; i < counts[example]; i++, t++) {
-            positions[t] = pass->cached_count + i;
-            rows[t] = first_row + positions[t];
-        }
-        limbs[example] = (nb_limb){.row_count = counts[example], .parent = NB_NO_LIMB};
-    }
-    pass->token_count = t;
-    pass->forest = nb_link_limbs(limbs, example_count);
-    pass->forest.limbs.data = pass->memory->inputs.limbs.data;
-    upload(pass, pass->memory->inputs.positions, positions, t);
-    upload(pass, pass->memory->inputs.rotation_rows, rows, t);
-    upload(pass, pass->memory->inputs.limbs, limbs, example_count * NB_LIMB_WORDS);
+    NB_ASSERT(position < example_length && example_length <= pass->workload->limits.example_length);
+    return nb_rope_first_row(&pass->workload->config.ropes[0], example_length) + position;
+}
+
+static void upload_positions(nb_pass *pass, nb_forest forest, const int32_t *positions,
+                             const int32_t *rotation_rows)
+{
+    const nb_input_tensors *inputs = &pass->memory->inputs;
+    pass->forest = forest;
+    pass->forest.limbs.data = inputs->limbs.data;
+    upload(pass, inputs->limbs, forest.limbs.data, (int32_t)forest.limbs.rows * NB_LIMB_WORDS);
+    upload(pass, inputs->positions, positions, pass->token_count);
+    upload(pass, inputs->rotation_rows, rotation_rows, pass->token_count);
     upload_query_scales(pass, positions);
-    free(positions);
-    free(rows);
-    free(limbs);
 }
 
-void nb_upload_positions(nb_pass *pass, const nb_micro_batch *batch)
+void nb_upload_rows(nb_pass *pass, const nb_micro_batch *batch, const nb_batch_rows *rows)
 {
-    upload_positions(pass, batch->example_lengths, batch->example_lengths, batch->example_count);
+    pass->token_count = rows->row_count;
+    pass->prediction_count = rows->prediction_count;
+    int32_t *rotation_rows = nb_alloc((size_t)rows->row_count, sizeof *rotation_rows);
+    for (int32_t t = 0; t < rows->row_count; t++)
+        rotation_rows[t] =
+            rotation_row(pass, rows->positions[t], batch->example_lengths[rows->examples[t]]);
+    upload_positions(pass, rows->forest, rows->positions, rotation_rows);
+    upload(pass, pass->memory->inputs.predicting_rows, rows->predicting_rows,
+           rows->prediction_count);
+    upload(pass, pass->memory->inputs.labels, rows->labels, rows->prediction_count);
+    free(rotation_rows);
 }
 
-void nb_upload_piece_positions(nb_pass *pass, const nb_text_piece *piece)
+void nb_upload_piece_rows(nb_pass *pass, const nb_text_piece *piece)
 {
+    NB_ASSERT(piece->count <= pass->workload->limits.token_count);
     pass->cached_count = piece->first;
-    upload_positions(pass, &piece->count, &piece->length, 1);
-}
-
-/* A target is predicted by the row before it. */
-void nb_upload_targets(nb_pass *pass, const nb_micro_batch *batch)
-{
-    int32_t *rows = nb_alloc((size_t)batch->token_count, sizeof *rows);
-    int32_t *labels = nb_alloc((size_t)batch->token_count, sizeof *labels);
-    int32_t count = 0;
-    for (int32_t row = 0; row + 1 < batch->token_count; row++) {
-        if (batch->is_target[row + 1]) {
-            rows[count] = row;
-            labels[count++] = batch->tokens[row + 1];
-        }
+    pass->token_count = piece->count;
+    pass->prediction_count = 1;
+    int32_t *positions = nb_alloc((size_t)piece->count, sizeof *positions);
+    int32_t *rotation_rows = nb_alloc((size_t)piece->count, sizeof *rotation_rows);
+    for (int32_t t = 0; t < piece->count; t++) {
+        positions[t] = piece->first + t;
+        rotation_rows[t] = rotation_row(pass, positions[t], piece->length);
     }
-    pass->target_count = count;
-    pass->is_weighted = pass->training && batch->weights;
-    upload(pass, pass->memory->inputs.target_rows, rows, count);
-    upload(pass, pass->memory->inputs.labels, labels, count);
-    if (pass->is_weighted)
-        upload(pass, pass->memory->inputs.target_weights, batch->weights, count);
-    free(rows);
-    free(labels);
+    nb_limb limb = {.row_count = piece->count, .parent = NB_NO_LIMB};
+    upload_positions(pass, nb_link_limbs(&limb, 1), positions, rotation_rows);
+    upload(pass, pass->memory->inputs.predicting_rows, &(int32_t){piece->count - 1}, 1);
+    free(positions);
+    free(rotation_rows);
 }
 
-/* In place: of a value for each token, keeps those of the rows that predict a target. */
-static void keep_for_targets(void *values, size_t value_bytes, const nb_micro_batch *batch)
+void nb_upload_weights(nb_pass *pass, const nb_batch_rows *rows, const float *weights)
 {
-    char *kept = values;
-    for (int32_t row = 0; row + 1 < batch->token_count; row++) {
-        if (batch->is_target[row + 1]) {
-            memmove(kept, (char *)values + (size_t)row * value_bytes, value_bytes);
-            kept += value_bytes;
-        }
-    }
+    pass->is_weighted = weights || rows->prediction_count < rows->target_count;
+    if (!pass->is_weighted)
+        return;
+    float *sums = nb_alloc((size_t)rows->prediction_count, sizeof *sums);
+    nb_weigh_predictions(sums, rows, weights);
+    upload(pass, pass->memory->inputs.loss_weights, sums, rows->prediction_count);
+    free(sums);
 }
 
-void nb_upload_pair_weights(nb_pass *pass, const nb_micro_batch *batch, const float *losses,
-                            const nb_dpo_step *dpo)
-{
-    float *weights = nb_alloc((size_t)batch->token_count, sizeof *weights);
-    nb_dpo_weigh(weights, batch, losses, dpo);
-    pass->is_weighted = nb_trains_head(pass->workload);
-    if (pass->is_weighted)
-        keep_for_targets(weights, sizeof *weights, batch);
-    upload(pass, pass->memory->inputs.target_weights, weights, batch->token_count);
-    free(weights);
-}
-
-void nb_upload_dropout_keys(const nb_pass *pass, const nb_micro_batch *batch, int64_t step)
+void nb_upload_dropout_keys(const nb_pass *pass, const nb_micro_batch *batch,
+                            const nb_batch_rows *rows, int64_t step)
 {
     uint64_t step_key =
         nb_random_start(pass->workload->seed, NB_RANDOM_DROPOUT, (uint64_t)step).key;
-    int64_t *keys = nb_alloc((size_t)batch->token_count, sizeof *keys);
-    int32_t count = 0;
-    for (int32_t example = 0; example < batch->example_count; example++) {
-        uint64_t example_key = nb_mix(step_key, (uint64_t)batch->example_ids[example]);
-        for (int32_t position = 0; position < batch->example_lengths[example]; position++)
-            keys[count++] = (int64_t)nb_mix(example_key, (uint64_t)position);
+    int64_t *keys = nb_alloc((size_t)rows->row_count, sizeof *keys);
+    int64_t *prediction_keys = nb_alloc((size_t)rows->prediction_count, sizeof *prediction_keys);
+    for (int32_t t = 0; t < rows->row_count; t++) {
+        uint64_t example_key = nb_mix(step_key, (uint64_t)batch->example_ids[rows->examples[t]]);
+        keys[t] = (int64_t)nb_mix(example_key, (uint64_t)rows->positions[t]);
     }
-    upload(pass, pass->memory->inputs.token_keys, keys, count);
-    if (pass->memory->inputs.target_keys.data) {
-        keep_for_targets(keys, sizeof *keys, batch);
-        upload(pass, pass->memory->inputs.target_keys, keys, pass->target_count);
-    }
+    for (int32_t i = 0; i < rows->prediction_count; i++)
+        prediction_keys[i] = keys[rows->predicting_rows[i]];
+    upload(pass, pass->memory->inputs.token_keys, keys, rows->row_count);
+    upload(pass, pass->memory->inputs.prediction_keys, prediction_keys, rows->prediction_count);
     free(keys);
+    free(prediction_keys);
 }

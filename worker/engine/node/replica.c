@@ -25,7 +25,7 @@ struct nb_replica {
     nb_device_sum *sum;
     nb_pacer *pacer;
     nb_event *forward_done;
-    float *losses; /* room for the largest micro-batch's */
+    float *losses; /* room for the most predictions */
 
     const nb_step *step; /* of the run; NULL outside one */
     nb_replica_listener listener;
@@ -219,16 +219,35 @@ bool nb_replica_end_run(nb_replica *replica, nb_error *err)
     return synchronize(replica, err);
 }
 
+/* A micro-batch on its way through a pass. */
+typedef struct {
+    const nb_micro_batch *batch;
+    nb_batch_rows rows;
+    float *losses; /* one for each target */
+    int32_t gradient_fault;
+} work;
+
+/* Waits for the device. */
+static bool fetch_losses(nb_replica *r, work *w, nb_error *err)
+{
+    download(r, r->losses, r->memory.losses, w->rows.prediction_count);
+    nb_pacer_follow(r->pacer, r->step->pulse);
+    if (!r->kernels->synchronize(r->pass.stream, err))
+        return false;
+    nb_spread_losses(w->losses, &w->rows, r->losses);
+    return true;
+}
+
 /* A pair's weights follow from its losses, so here the device waits for the host. A trained head's
  * own gradient sums over the targets and cannot be weighted afterwards, so only now is it made. */
-static bool weigh_pairs(nb_replica *r, nb_pass *pass, const nb_micro_batch *batch,
-                        float gradient_scale, nb_error *err)
+static bool weigh_pairs(nb_replica *r, nb_pass *pass, work *w, float gradient_scale, nb_error *err)
 {
-    download(r, r->losses, r->memory.losses, pass->target_count);
-    nb_pacer_follow(r->pacer, r->step->pulse);
-    if (!r->kernels->synchronize(pass->stream, err))
+    if (!fetch_losses(r, w, err))
         return false;
-    nb_upload_pair_weights(pass, batch, r->losses, &r->step->dpo);
+    float *weights = nb_alloc((size_t)w->rows.target_count, sizeof *weights);
+    nb_dpo_weigh(weights, w->batch, w->losses, &r->step->dpo);
+    nb_upload_weights(pass, &w->rows, weights);
+    free(weights);
     if (nb_trains_head(pass->workload))
         nb_head_loss(pass, gradient_scale);
     else
@@ -247,50 +266,59 @@ static void show_tokens(nb_replica *r, nb_pass *pass, const int32_t *tokens, int
     free(known);
 }
 
-bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
-                    nb_error *err)
+static bool compute(nb_replica *r, work *w, nb_error *err)
 {
-    const nb_step *step = replica->step;
-    nb_pass pass = replica->pass;
+    const nb_step *step = r->step;
+    const bool has_pairs = w->batch->reference_losses != NULL;
+    nb_pass pass = r->pass;
     pass.training = nb_has_gradient(pass.workload, step);
-    show_tokens(replica, &pass, batch->tokens, batch->token_count);
-    nb_upload_positions(&pass, batch);
-    nb_upload_targets(&pass, batch);
-    if (pass.training)
-        nb_upload_dropout_keys(&pass, batch, step->number);
+    show_tokens(r, &pass, w->rows.tokens, w->rows.row_count);
+    nb_upload_rows(&pass, w->batch, &w->rows);
+    if (pass.training && !has_pairs)
+        nb_upload_weights(&pass, &w->rows, w->batch->weights);
+    if (pass.training && pass.workload->lora.dropout > 0)
+        nb_upload_dropout_keys(&pass, w->batch, &w->rows, step->number);
 
-    int32_t gradient_fault = 0;
     nb_transformer_forward(&pass);
-    replica->kernels->record(pass.stream, replica->forward_done);
+    r->kernels->record(pass.stream, r->forward_done);
     int64_t divisor = step->dpo.pair_count > 0 ? step->dpo.pair_count : step->target_count;
     float gradient_scale = (float)(1.0 / (double)divisor);
     nb_pass at_head = pass;
-    at_head.training &= !(batch->reference_losses && nb_trains_head(pass.workload));
+    at_head.training &= !(has_pairs && nb_trains_head(pass.workload));
     nb_head_loss(&at_head, gradient_scale);
     if (pass.training) {
         /* The listener must hear of the forward pass only once the device has done it. The loss is
          * enqueued first, so that the device has work while the listener runs. */
-        replica->kernels->wait_on_host(pass.stream, replica->forward_done);
-        replica->listener.on_backward(replica->listener.context);
-        if (batch->reference_losses && !weigh_pairs(replica, &pass, batch, gradient_scale, err))
+        r->kernels->wait_on_host(pass.stream, r->forward_done);
+        r->listener.on_backward(r->listener.context);
+        if (has_pairs && !weigh_pairs(r, &pass, w, gradient_scale, err))
             return false;
         nb_transformer_backward(&pass, nb_gradient_limit(step->micro_batch_count));
-        download(replica, &gradient_fault, replica->memory.fault, 1);
+        download(r, &w->gradient_fault, r->memory.fault, 1);
     }
-    download(replica, replica->losses, replica->memory.losses, pass.target_count);
-    nb_pacer_follow(replica->pacer, step->pulse);
-    if (!synchronize(replica, err))
+    return fetch_losses(r, w, err) && synchronize(r, err);
+}
+
+bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
+                    nb_error *err)
+{
+    work w = {.batch = batch};
+    if (!nb_batch_rows_make(&w.rows, batch, replica->pass.workload->limits, err))
         return false;
+    w.losses = nb_alloc((size_t)w.rows.target_count, sizeof *w.losses);
+    bool ok = w.rows.row_count == 0 || compute(replica, &w, err);
 
     *result = (nb_pass_result){0};
-    if (!nb_sum_losses(&result->loss_sum, replica->losses, batch->weights, pass.target_count,
-                       step->target_count))
+    if (!nb_sum_losses(&result->loss_sum, w.losses, batch->weights, w.rows.target_count,
+                       replica->step->target_count))
         result->fault = "the loss is not finite, or too large to sum";
-    else if (gradient_fault)
+    else if (w.gradient_fault)
         result->fault = "the gradient is not finite, or too large to sum";
     if (batch->losses)
-        memcpy(batch->losses, replica->losses, (size_t)pass.target_count * sizeof(float));
-    return true;
+        memcpy(batch->losses, w.losses, (size_t)w.rows.target_count * sizeof *w.losses);
+    free(w.losses);
+    nb_batch_rows_free(&w.rows);
+    return ok;
 }
 
 bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
@@ -299,7 +327,7 @@ bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece 
     const nb_model_config *config = &replica->pass.workload->config;
     nb_pass pass = replica->pass;
     show_tokens(replica, &pass, piece->text + piece->first, piece->count);
-    nb_upload_piece_positions(&pass, piece);
+    nb_upload_piece_rows(&pass, piece);
     nb_transformer_forward(&pass);
     nb_head_next_logits(&pass);
     int32_t vocab_size = nb_vocab_size(pass.workload);

@@ -120,7 +120,7 @@ bool nb_benchmark(nb_benchmark_result *result, const nb_backend *backend,
         .config = *config,
         .lora = adapter->lora,
         .parameters = adapter->parameters,
-        .limits = {batch.token_count, options->example_length},
+        .limits = {.token_count = batch.token_count, .example_length = options->example_length},
         .base_bytes = nb_base_bytes(config, shards),
         .base_is_loaded = true,
     };
