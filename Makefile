@@ -82,7 +82,6 @@ cute: suites .venv/cute/installed
 bench: nibble .venv/peer/installed
 	@$(INSTALL) bench
 	$(PEER) -m bench.side_by_side
-	$(PEER) -m bench.preferences
 
 bench-text: nibble .venv/peer/installed
 	$(PEER) -m bench.text

@@ -4,7 +4,6 @@ It has a fused AdamW, no recomputation unless asked, and no padding. It computes
 each step, as nibble does in a first epoch. It writes `tokens` and `seconds` for each step.
 """
 
-import argparse
 import json
 import tempfile
 import time
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.peer import DTYPES, load_model
+from bench.peer import DTYPES, load_model, make_parser
 from compare.preferences.peer import make_trainer
 from support.data import read_rows
 
@@ -34,20 +33,10 @@ class StepTimer(transformers.TrainerCallback):  # type: ignore[misc]
             print(json.dumps(line), file=metrics)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("--model", "--data", "--output"):
-        parser.add_argument(name, type=Path, required=True)
-    for name in ("--lora-r", "--batch-size", "--threads"):
-        parser.add_argument(name, type=int, required=True)
-    parser.add_argument("--precision", choices=DTYPES, required=True)
-    for name in ("--compile", "--recompute"):
-        parser.add_argument(name, action="store_true")
-    return parser.parse_args()
-
-
 def main() -> None:
-    arguments = parse_arguments()
+    parser = make_parser(__doc__)
+    parser.add_argument("--recompute", action="store_true")
+    arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     model = load_model(arguments.model, DTYPES[arguments.precision], arguments.lora_r)
     with tempfile.TemporaryDirectory() as scratch:

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -15,107 +14,45 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from bench.shapes import GEMMA3_270M, GRANITE_1B_A400M, QWEN3_0_6B, QWEN3_5_0_8B, SMOLLM2_135M
-from support import draws
-from support.checkpoints import Checkpoint, Config
-from support.data import masked_row, write_rows
+from bench.cases import CASES, RANK, THREADS, Case, Options
+from support.data import Row
 from support.processes import Process
 from support.processor import has_fast_bf16
 from support.program import ROOT, Nibble, Output, flags
 
-RANK = 16
-THREADS = 2
-
 # Otherwise glibc hands each large tensor back to the kernel, and the next step faults it in again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-# Each is the one before it and more: as installed, keeping freed memory, and under torch.compile.
-PEERS = ("plain", "tuned", "compiled")
+# Each is the one before it and more. The first is TRL's default of gradient checkpointing, which
+# takes the least memory and is only for pairs. Then: without that, keeping freed memory, and under
+# torch.compile.
+PEERS = ("recomputing", "plain", "tuned", "compiled")
 
 TIME_LIMIT_S = 3600
 SAMPLE_S = 0.05
 # A trainer is stopped when the machine has less than this left, before Linux picks a victim.
 LEAST_FREE_BYTES = 1 << 30
 
-Options = dict[str, Any]
 Starter = Callable[[Options], Process]
 
 
 @dataclass(frozen=True)
-class Targets:
-    least_speed: float  # as a multiple of the fastest peer's
-    most_memory: float  # as a share of the smallest peer's
-
-
-@dataclass(frozen=True)
-class Case:
-    shape: str
-    config: Config
-    precision: str
-    batch_size: int
-    row_tokens: int
-    targets: Targets | None
-    # What the command line may change:
-    rounds: int = 3
-    warm_up: int = 2
-    steps: int = 4
-
-
-_SMALL = partial(Case, "SmolLM2-135M", SMOLLM2_135M, batch_size=2, row_tokens=512)
-_LARGE_VOCABULARY = partial(
-    Case, precision="fp32", batch_size=1, row_tokens=512, targets=Targets(1.5, 1 / 2), rounds=1
-)
-CASES = {
-    "fp32": _SMALL("fp32", targets=Targets(1.7, 1 / 3)),
-    "bf16": _SMALL("bf16", targets=Targets(2, 1 / 2) if has_fast_bf16() else None),
-    "long": Case("Qwen3-0.6B", QWEN3_0_6B, "fp32", 1, 2048, None, rounds=1, warm_up=1, steps=2),
-    "qwen3.5": _LARGE_VOCABULARY("Qwen3.5-0.8B", QWEN3_5_0_8B),
-    "gemma3": _LARGE_VOCABULARY("Gemma-3-270M", GEMMA3_270M),
-    "experts": Case(
-        "Granite-3.1-1B-A400M", GRANITE_1B_A400M, "fp32", 1, 512, Targets(2, 1 / 3), rounds=1
-    ),
-}
-
-
-@dataclass(frozen=True)
 class Run:
-    tokens_per_second: list[float]  # of each step after the warm-up
+    steps: list[Row]  # their metrics, after the warm-up
     peak_bytes: int
     first_step_s: float  # from the start of the process to the end of step one
 
-
-def kept_model(case: Case, keep: Path) -> Path:
-    folder = keep / case.shape
-    if not folder.exists():
-        unfinished = keep / "unfinished"
-        shutil.rmtree(unfinished, ignore_errors=True)
-        Checkpoint(case.config).write(unfinished).rename(folder)
-    return folder
+    def total(self, field: str) -> int:
+        return sum(step[field] for step in self.steps)
 
 
-def write_job(case: Case, keep: Path, scratch: Path) -> Options:
-    """The options that both trainers take."""
-    rows = (
-        masked_row(draws.integers(f"row {index}", case.row_tokens, 0, case.config["vocab_size"]), 1)
-        for index in range((case.warm_up + case.steps) * case.batch_size)
-    )
-    return {
-        "model": kept_model(case, keep),
-        "data": write_rows(scratch / "data.jsonl", rows),
-        "precision": case.precision,
-        "lora_r": RANK,
-        "batch_size": case.batch_size,
-        "threads": THREADS,
-    }
-
-
-def start_nibble(nibble: Nibble, options: Options) -> Process:
+def start_nibble(case: Case, nibble: Nibble, options: Options) -> Process:
     # A fresh shard cache, so that every run pays for packing the base and sending it.
-    return nibble.start("train", device="cpu", cache_dir=f"{options['output']}-cache", **options)
+    own = {"device": "cpu", "cache_dir": f"{options['output']}-cache", "no_shuffle": True}
+    return nibble.start("train", **own, **case.own_options, **options)
 
 
-def start_peer(peer: str, keep: Path, scratch: Path, options: Options) -> Process:
+def start_peer(case: Case, peer: str, keep: Path, scratch: Path, options: Options) -> Process:
     # Nothing else is inherited: variables such as OPENBLAS_CORETYPE would slow it down.
     environment = {
         "PATH": os.environ["PATH"],
@@ -125,12 +62,11 @@ def start_peer(peer: str, keep: Path, scratch: Path, options: Options) -> Proces
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": str(THREADS),
         "TORCHINDUCTOR_CACHE_DIR": str(keep / "compiled"),
-        **({} if peer == "plain" else KEEP_FREED_MEMORY),
+        **(KEEP_FREED_MEMORY if peer in ("tuned", "compiled") else {}),
     }
-    words = flags({**options, "compile": peer == "compiled"})
-    return Process(
-        [sys.executable, "-m", "bench.peer", *words], environment, scratch, options["output"]
-    )
+    words = flags({**options, "compile": peer == "compiled", "recompute": peer == "recomputing"})
+    module = "bench.preferences_peer" if case.data.has_pairs else "bench.peer"
+    return Process([sys.executable, "-m", module, *words], environment, scratch, options["output"])
 
 
 def read_peak_bytes(pids: list[int]) -> dict[int, int]:
@@ -169,9 +105,7 @@ def measure(case: Case, start: Starter, job: Options, output: Output) -> Run | N
     steps = output.metrics()[case.warm_up :]
     assert first_step_s
     assert len(steps) == case.steps
-    assert all(step["tokens"] == case.batch_size * case.row_tokens for step in steps)
-    speeds = [step["tokens"] / step["seconds"] for step in steps]
-    return Run(speeds, sum(peaks.values()), first_step_s)
+    return Run(steps, sum(peaks.values()), first_step_s)
 
 
 def processor_name() -> str:
@@ -183,19 +117,27 @@ def processor_name() -> str:
 
 def report(case: Case, runs: dict[str, list[Run]]) -> bool:
     """Prints the figures, and returns whether nibble meets the case's targets."""
-    print(f"{'':18}{'tokens/s':>9}{'range':>14}{'peak MB':>9}{'first step':>12}")
+    unit = "pairs/s" if case.data.has_pairs else "examples/s"
+    print(f"{'':20}{'tokens/s':>9}{'range':>14}{unit:>12}{'peak MB':>9}{'first step':>12}")
+    assert len({run.total("tokens") for own in runs.values() for run in own}) <= 1
     speed, memory, first_step_s = {}, {}, {}
     for name, own in runs.items():
         if not own:
-            print(f"{name:18} does not fit in this machine's memory")
+            print(f"{name:20} does not fit in this machine's memory")
             continue
-        speeds = [step for run in own for step in run.tokens_per_second]
+        speeds = [step["tokens"] / step["seconds"] for run in own for step in run.steps]
         speed[name] = statistics.median(speeds)
         memory[name] = statistics.median(run.peak_bytes for run in own) / 1e6
         first_step_s[name] = statistics.median(run.first_step_s for run in own)
         spread = f"{min(speeds):.1f}-{max(speeds):.1f}"
-        figures = f"{speed[name]:9.1f} {spread:>13}{memory[name]:9.0f}{first_step_s[name]:10.1f} s"
-        print(f"{name:18}{figures}")
+        rate = speed[name] * case.steps * case.batch_size / own[0].total("tokens")
+        print(
+            f"{name:20}{speed[name]:9.1f} {spread:>13}{rate:12.3f}"
+            f"{memory[name]:9.0f}{first_step_s[name]:10.1f} s"
+        )
+    for run in runs["nibble"][:1]:
+        print(f"\nnibble computed {run.total('computed_tokens') / run.total('tokens'):.0%}", end="")
+        print(f" of the examples' {run.total('tokens')} tokens.")
     if "nibble" not in speed or len(speed) == 1:
         print("\nThere is nothing to compare.")
         return not case.targets or len(runs) == len(speed)
@@ -205,20 +147,19 @@ def report(case: Case, runs: dict[str, list[Run]]) -> bool:
     start_ratio = first_step_s.pop("nibble") / min(first_step_s.values())
     targets = case.targets
     least = f" (at least {targets.least_speed})" if targets else ""
-    most = f" (at most {targets.most_memory:.3f})" if targets else ""
+    most_memory = targets.most_memory if targets else None
+    most = f" (at most {most_memory:.3f})" if most_memory else ""
     print(f"\nSpeed:      {speed_ratio:.2f} times the fastest peer's{least}")
     print(f"Memory:     {memory_ratio:.3f} times the smallest peer's{most}")
     print(f"First step: {start_ratio:.2f} times the time of the earliest peer's")
     return not targets or (
-        speed_ratio >= targets.least_speed and memory_ratio <= targets.most_memory
+        speed_ratio >= targets.least_speed and (not most_memory or memory_ratio <= most_memory)
     )
 
 
-def report_kernels(case: Case, nibble: Nibble, job: Options) -> None:
+def report_kernels(length: int, nibble: Nibble, job: Options) -> None:
     options = {name: value for name, value in job.items() if name != "data"}
-    run = nibble.run(
-        "bench", device="cpu", max_length=case.row_tokens, max_steps=1, json=True, **options
-    )
+    run = nibble.run("bench", device="cpu", max_length=length, max_steps=1, json=True, **options)
     result = json.loads(run.stdout)
     speed, share = result["tokens_per_second"], result["share_of_peak"]
     print(f"\nPasses alone, on {result['device_kind']}: {speed:.1f} tokens/s,")
@@ -231,9 +172,13 @@ def report_kernels(case: Case, nibble: Nibble, job: Options) -> None:
 def run_case(case: Case, peers: list[str], keep: Path, with_kernels: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder, Nibble(Path(folder), TIME_LIMIT_S) as nibble:
         scratch = Path(folder)
-        job = write_job(case, keep, scratch)
-        starters: dict[str, Starter] = {"nibble": partial(start_nibble, nibble)}
-        starters |= {f"Python, {peer}": partial(start_peer, peer, keep, scratch) for peer in peers}
+        job = case.write_job(nibble, keep, scratch)
+        starters: dict[str, Starter] = {"nibble": partial(start_nibble, case, nibble)}
+        starters |= {
+            f"Python, {peer}": partial(start_peer, case, peer, keep, scratch)
+            for peer in peers
+            if case.data.has_pairs or peer != "recomputing"
+        }
         runs: dict[str, list[Run]] = {name: [] for name in starters}
         for turn in range(1, case.rounds + 1):
             for index, (name, start) in enumerate(starters.items()):
@@ -241,14 +186,14 @@ def run_case(case: Case, peers: list[str], keep: Path, with_kernels: bool) -> bo
                 if run := measure(case, start, job, Output(scratch / f"run-{turn}-{index}")):
                     runs[name].append(run)
 
-        tokens = f"{case.batch_size} x {case.row_tokens} tokens"
-        print(f"\n{case.shape} shape, NF4, rank {RANK} all-linear, {tokens}, {case.precision},")
+        print(f"\n{case.shape} shape, NF4, rank {RANK} all-linear, {case.precision},")
+        print(f"{case.batch_size} a step: {case.data.description}", *flags(case.own_options))
         print(f"{THREADS} threads on {processor_name()}\n")
         meets_targets = report(case, runs)
         if case.precision == "bf16" and not has_fast_bf16():
             print("This processor has no fast bf16 instruction, so no target applies.")
-        if with_kernels:
-            report_kernels(case, nibble, job)
+        if with_kernels and case.data.random_length:
+            report_kernels(case.data.random_length, nibble, job)
         print(flush=True)
     return meets_targets
 
@@ -263,7 +208,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     # Without the instruction, no target applies in bf16, and PyTorch is very slow in it.
-    usual = [name for name in CASES if name != "bf16" or has_fast_bf16()]
+    usual = [
+        name
+        for name, case in CASES.items()
+        if case.data.is_at_hand and (case.precision != "bf16" or has_fast_bf16())
+    ]
     add("--cases", nargs="+", choices=CASES, default=usual, help=f"default: {' '.join(usual)}")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="the Python stack's settings")
     add("--rounds", type=positive, help="runs of each trainer")
