@@ -204,6 +204,7 @@ stage_candidates() {
     speed "decoding in every pass" --device-memory "$memory"
     NB_CUDA_DECODE=in-turn speed "the same, NB_CUDA_DECODE=in-turn" --device-memory "$memory"
     NB_CUDA_LORA=apart speed NB_CUDA_LORA=apart
+    NB_CUDA_ATTENTION=mma speed NB_CUDA_ATTENTION=mma
     speed "the defaults again"
     speed "--placement offload" --placement offload
     speed "twice the tokens" --batch-size 2 --micro-batch-tokens $((2 * token_count))

@@ -212,18 +212,24 @@ START_TEST(a_folded_linear_needs_no_pass_for_addends)
 }
 END_TEST
 
+static const nb_case attended = {"attention", nb_case_attention, .tokens = 70, NB_HEADS(1, 1, 128),
+                                 .lengths = {70}};
+
 static const struct {
     const char *variable, *value;
+    const nb_case *affected;
     bool changes_bits;
-} candidates[] = {{"NB_CUDA_DECODE", "in-turn", false}, {"NB_CUDA_LORA", "apart", true}};
+} candidates[] = {{"NB_CUDA_DECODE", "in-turn", &folded, false},
+                  {"NB_CUDA_LORA", "apart", &folded, true},
+                  {"NB_CUDA_ATTENTION", "mma", &attended, true}};
 
 START_TEST(a_candidate_is_a_kind_of_its_own_just_if_it_changes_bits)
 {
     nb_error err;
-    nb_rig usual = nb_case_run(&folded, emulated_target());
+    nb_rig usual = nb_case_run(candidates[_i].affected, emulated_target());
     ck_assert_int_eq(setenv(candidates[_i].variable, candidates[_i].value, 1), 0);
-    assert_matches(&folded, nb_plain_kernels());
-    nb_rig other = nb_case_run(&folded, emulated_target());
+    assert_matches(candidates[_i].affected, nb_plain_kernels());
+    nb_rig other = nb_case_run(candidates[_i].affected, emulated_target());
     const nb_kernels *op = usual.kernels;
     ck_assert(nb_results_equal(&usual.results, &other.results, &err) !=
               candidates[_i].changes_bits);

@@ -25,8 +25,10 @@ def test_counts_agree_with_the_models_sizes(precision, weights):
     in_bf16 = LAYER_VALUES + HEAD_VALUES - in_fp8
     assert total("products", "flops") == pytest.approx(4 * TOKENS * in_bf16, rel=0.01)
     assert total("products in FP8", "flops") == pytest.approx(4 * TOKENS * in_fp8, rel=0.01)
-    # Nine products over half the square, and whole steps on its diagonal.
-    assert 1 < total("attention", "flops") / (36 * 9 * TOKENS**2 * 4096) < 1.04
+    # Nine products over half the square, with whole tiles of 128 on its diagonal.
+    assert total("attention", "flops") == pytest.approx(
+        36 * 9 * TOKENS * (TOKENS + 128) * 4096, rel=0.02
+    )
     # The embedding's rows are decoded in any case.
     decoded = 2 * TOKENS * 4096 + (2 * 2 * LAYER_VALUES if weights == "decoded" else 0)
     assert total("decoding weights", "written_bytes") == pytest.approx(decoded, rel=0.01)

@@ -342,7 +342,7 @@ template <int D>
 void choose_backward(nb_stream *s, const backward_tensors &t, const nb_attention *attention)
 {
     if constexpr (suits_warpgroups(D)) {
-        if (s->device->has_wgmma)
+        if (s->device->uses_wgmma)
             return enqueue_backward<sm90_dq_tiling<D>, sm90_dk_dv_tiling<D>>(s, t, attention);
     }
     enqueue_backward<dq_tiling<D>, dk_dv_tiling<D>>(s, t, attention);

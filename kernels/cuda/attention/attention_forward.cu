@@ -134,7 +134,7 @@ template <int D>
 void choose_forward(nb_stream *s, const forward_tensors &t, const nb_attention *attention)
 {
     if constexpr (suits_warpgroups(D)) {
-        if (s->device->has_wgmma)
+        if (s->device->uses_wgmma)
             return enqueue_forward<sm90_forward_tiling<D>>(s, t, attention);
     }
     using two_bands = forward_tiling<D, 2>;

@@ -64,18 +64,24 @@ bool has_machine_code([[maybe_unused]] const cudaDeviceProp &card)
     return IS_EMULATED;
 }
 
+bool has_wgmma(const cudaDeviceProp &card)
+{
+    return card.major == 9;
+}
+
 /* Everything that may change a bit of a result. */
 void name_kind(nb_device *device, const cudaDeviceProp &card)
 {
     size_t cublas = device->cublas->version();
     const char *arithmetic = device->multiplies_in_fp8 ? " fp8" : device->folds_lora ? "" : "/a";
+    const char *attention = has_wgmma(card) && !device->uses_wgmma ? "/m" : "";
     /* The module's identity covers nvcc. For PTX, the driver is a compiler too. */
     char driver[24] = "";
     if (!has_machine_code(card))
         snprintf(driver, sizeof driver, ", driver %d", driver_version());
     int length = snprintf(device->kind, sizeof device->kind,
-                          "%s%s sm_%d%d, %d SMs, cuBLAS %zu.%zu.%zu%s, module " NB_CUDA_BUILD,
-                          IS_EMULATED ? "emulated cuda" : "cuda", arithmetic, card.major,
+                          "%s%s%s sm_%d%d, %d SMs, cuBLAS %zu.%zu.%zu%s, module " NB_CUDA_BUILD,
+                          IS_EMULATED ? "emulated cuda" : "cuda", arithmetic, attention, card.major,
                           card.minor, card.multiProcessorCount, cublas / 10000, cublas / 100 % 100,
                           cublas % 100, driver);
     NB_ASSERT(length < static_cast<int>(sizeof device->kind));
@@ -111,7 +117,7 @@ bool inspect(nb_device *device, nb_error *err)
     if (!device->cublas)
         return false;
     device->shared_limit_bytes = card.sharedMemPerBlockOptin;
-    device->has_wgmma = card.major == 9;
+    device->uses_wgmma = device->uses_wgmma && has_wgmma(card);
     memcpy(device->card_id, card.uuid.bytes, sizeof device->card_id);
     name_kind(device, card);
     return true;
@@ -124,6 +130,7 @@ nb_device *open(int index, bool multiplies_in_fp8, nb_error *err)
     device.multiplies_in_fp8 = multiplies_in_fp8;
     /* Not selected yet: that makes a context, which costs a second and half a gigabyte. */
     bool ok = read_choice(&device.folds_lora, "NB_CUDA_LORA", "folded", "apart", err) &&
+              read_choice(&device.uses_wgmma, "NB_CUDA_ATTENTION", "wgmma", "mma", err) &&
               read_choice(&device.decodes_ahead, "NB_CUDA_DECODE", "ahead", "in-turn", err) &&
               inspect(&device, err);
     return ok ? new nb_device(device) : nullptr;

@@ -19,12 +19,11 @@ struct nb_device {
     char kind[NB_DEVICE_KIND_BYTES];
     uint8_t card_id[NB_CARD_ID_BYTES];
     size_t shared_limit_bytes; /* for one block */
-    bool has_wgmma;
     const nb::cublas_library *cublas;
     bool multiplies_in_fp8;
-    /* Which way is faster depends on the card; see docs/guides/gpu.md. Folding changes the
-     * rounding, so it is part of the device's kind. */
-    bool folds_lora, decodes_ahead;
+    /* Which way is faster depends on the card; see docs/internals/gpu-checks.md. The first two
+     * change the rounding, so they are part of the device's kind. */
+    bool folds_lora, uses_wgmma, decodes_ahead;
     /* It runs a collective that could not be aborted, so its resources are never released. */
     bool is_stuck;
 };
