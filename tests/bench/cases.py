@@ -77,7 +77,7 @@ def pairs(prompt_length: int, answer_length: int) -> Data:
     return Data(f"pairs with {lengths}, the reference included", rows, has_pairs=True)
 
 
-def real_rows(path: Path, **options: object) -> Data:
+def real_rows(path: Path, **options: Any) -> Data:
     """As nibble reads them with SmolLM2's tokenizer, and shuffled."""
 
     def rows(nibble: Nibble, _: int) -> Iterator[Row]:

@@ -48,7 +48,7 @@ class Run:
 
 def start_nibble(case: Case, nibble: Nibble, options: Options) -> Process:
     # A fresh shard cache, so that every run pays for packing the base and sending it.
-    own = {"device": "cpu", "cache_dir": f"{options['output']}-cache", "no_shuffle": True}
+    own: Options = {"device": "cpu", "cache_dir": f"{options['output']}-cache", "no_shuffle": True}
     return nibble.start("train", **own, **case.own_options, **options)
 
 
