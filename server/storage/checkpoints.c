@@ -286,14 +286,13 @@ static bool load_adapter(nb_adapter *adapter, const char *folder, const nb_model
     nb_adapter *saved = nb_peft_read(folder, config, err);
     if (!saved)
         return false;
-    bool fits = saved->lora.rank == adapter->lora.rank &&
-                saved->value_count == adapter->value_count &&
-                nb_module_sets_equal(&saved->lora.targets, &adapter->lora.targets);
+    bool fits = nb_loras_are_alike(&saved->lora, &adapter->lora);
     if (fits)
         memcpy(adapter->values, saved->values, (size_t)adapter->value_count * sizeof(float));
     nb_adapter_free(saved);
     return fits || nb_fail(err,
-                           "the adapter in %s has another rank or other targets than this job's; "
+                           "the adapter in %s has another rank, alpha, kind, targets or tokens "
+                           "than this job's; "
                            "restore the job's options or choose another --output",
                            folder);
 }

@@ -358,7 +358,7 @@ START_TEST(adapter_of_another_shape_is_refused)
     ck_assert_int_eq(other->value_count, adapter->value_count);
     ASSERT_REFUSED(
         nb_checkpoints_load(&found, &config, other, moments, NULL, &(nb_reference_losses){0}, &err),
-        err, "another rank or other targets");
+        err, "another rank, alpha, kind");
     nb_adapter_free(other);
     nb_found_checkpoint_free(&found);
 }
@@ -395,6 +395,7 @@ START_TEST(damaged_file_falls_back_and_says_so)
     } else {
         adapter->lora.alpha++;
         save(3);
+        adapter->lora.alpha--;
         ck_assert(rename(path_in(3, file).text, path.text) == 0);
     }
     ck_assert_int_eq(resumed_step(), 1);
