@@ -7,6 +7,7 @@
 #include "model/adapter/peft.h"
 #include "model/adapter/training_record.h"
 #include "model/export/card.h"
+#include "model/formats/tensor_files.h"
 #include "rpc/messages/job_description.h"
 
 enum { MAX_METRICS_LINE_BYTES = 1024, MAX_TOKENIZER_BYTES = 256 << 20 };
@@ -118,10 +119,13 @@ static bool store(const result *r, const char *folder, nb_error *err)
     return ok;
 }
 
-static bool check_is_no_output(const char *folder, nb_error *err)
+static bool check_is_for_adapters(const char *folder, nb_error *err)
 {
-    return !(nb_folder_holds(folder, NB_CHECKPOINTS_FOLDER) || nb_output_is_held(folder)) ||
-           nb_fail(err, "%s is a job's own output folder; fetch into another --output", folder);
+    if (nb_folder_holds(folder, NB_CHECKPOINTS_FOLDER) || nb_output_is_held(folder))
+        return nb_fail(err, "%s is a job's own output folder; fetch into another --output", folder);
+    /* transformers would from then on load it with the adapter. */
+    return !nb_folder_holds_model(folder) ||
+           nb_fail(err, "%s holds a base or a merged model; fetch into another --output", folder);
 }
 
 /* Whether the fetched metrics start with all of the folder's. */
@@ -186,15 +190,26 @@ static bool check_nothing_is_lost(const result *r, const char *folder, nb_error 
     return ok;
 }
 
+static bool check_no_tokenizer_is_lost(const result *r, const char *folder, nb_error *err)
+{
+    const char *name = nb_tokenizer_texts_obstacle(folder, &r->tokenizer);
+    return !name || nb_fail(err,
+                            "%s holds a %s that the adapter's own would replace; move it, or fetch "
+                            "into another --output",
+                            folder, name);
+}
+
 bool nb_run_fetch(const nb_options *options, nb_error *err)
 {
-    if (!check_is_no_output(options->output, err))
+    if (!check_is_for_adapters(options->output, err))
         return false;
     result r = {.is_best = options->best};
     nb_connection connection;
     bool ok = nb_connection_open(&connection, &options->connect, err) &&
               (download(&r, connection.client, err) || nb_connection_fail(&connection, err)) &&
-              check_nothing_is_lost(&r, options->output, err) && store(&r, options->output, err);
+              check_nothing_is_lost(&r, options->output, err) &&
+              check_no_tokenizer_is_lost(&r, options->output, err) &&
+              store(&r, options->output, err);
     nb_connection_close(&connection);
     nb_buffer_free(&r.metrics);
     nb_tokenizer_texts_free(&r.tokenizer);

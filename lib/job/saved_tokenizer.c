@@ -114,6 +114,7 @@ static bool edit(edition *e, const char *folder, nb_list added, const json_t *co
     if (ok && added.count > 0) {
         ok = add_tokens(e->tokenizer, e->settings, folder, added, err);
         /* Beside a decoder, the older files are not read. */
+        json_object_update(e->settings, files.from_map);
         const char *name;
         json_t *text;
         json_object_foreach (files.names, name, text)

@@ -10,10 +10,10 @@
 #include "base/memory.h"
 #include "base/wording.h"
 #include "job/examples.h"
+#include "job/new_tokens.h"
+#include "model/adapter/from_base.h"
 
 enum { MOST_SAMPLED_ROWS = 16384, NEARBY_ROWS = 16 };
-/* Not exactly zero: weight decay left Llama 3's unused rows at about 1e-21. */
-#define ZERO_LENGTH 1e-10
 /* Of a row's length. Rounding to bf16 moves it by 0.002. In the base SmolLM2-135M the unused
  * tokens are within 0.0002 of each other, and <|im_end|> is 0.014 from the nearest. */
 #define TWIN_DISTANCE 0.005
@@ -72,7 +72,7 @@ static bool is_untrained(matrix *m, int64_t id)
     read_row(m->row, m->weight, id);
     double length = distance(m->row, NULL, cols), from_mean = distance(m->row, m->mean, cols);
     /* A short row that was learned is near the mean too if that is short, but points elsewhere. */
-    if (length < ZERO_LENGTH || from_mean < fmin(MEAN_DISTANCE * m->spread, length / 2))
+    if (length < NB_ZERO_ROW_LENGTH || from_mean < fmin(MEAN_DISTANCE * m->spread, length / 2))
         return true;
     int64_t end = NB_MIN(m->weight->rows, id + NEARBY_ROWS + 1);
     for (int64_t other = NB_MAX(0, id - NEARBY_ROWS); other < end; other++) {
@@ -118,22 +118,32 @@ static void find_untrained(nb_tokens *found, const nb_weight *weight, const uint
     matrix_free(&m);
 }
 
-/* For a shell, and with the tokens that the user has given. An id stands for what a list or quotes
- * cannot hold. The caller frees it. */
+/* An id stands for a text that a list or quotes cannot hold, or that would be read as another
+ * token. `text` may be NULL. */
+static void spell_token(nb_buffer *list, int32_t id, const char *text,
+                        const nb_tokenizer *tokenizer)
+{
+    nb_error ignored;
+    if (text && !strpbrk(text, ",' \t\r\n") && nb_token_of_item(text, tokenizer, &ignored) == id)
+        nb_buffer_printf(list, "%s,", text);
+    else
+        nb_buffer_printf(list, "%d,", id);
+}
+
+/* For a shell, and with the tokens that the user has given. The caller frees it. */
 static char *spell_option(const nb_tokens *tokens, const nb_job_settings *settings,
                           const nb_tokenizer *tokenizer)
 {
     enum { MOST_TEXTS = 16 };
     nb_buffer list = {0};
-    for (size_t i = 0; i < settings->train_tokens.count; i++)
-        nb_buffer_printf(&list, "%s,", settings->train_tokens.items[i]);
+    nb_error ignored;
+    for (size_t i = 0; i < settings->train_tokens.count; i++) {
+        const char *item = settings->train_tokens.items[i];
+        spell_token(&list, nb_token_of_item(item, tokenizer, &ignored), item, tokenizer);
+    }
     for (size_t i = 0; i < tokens->count; i++) {
         const char *text = nb_tokenizer_added_text(tokenizer, tokens->ids[i]);
-        if (tokens->count > MOST_TEXTS || strpbrk(text, ",' \t\r\n") ||
-            strspn(text, "0123456789") == strlen(text))
-            nb_buffer_printf(&list, "%d,", tokens->ids[i]);
-        else
-            nb_buffer_printf(&list, "%s,", text);
+        spell_token(&list, tokens->ids[i], tokens->count > MOST_TEXTS ? NULL : text, tokenizer);
     }
     char *option = nb_format("--train-tokens '%.*s'", (int)list.size - 1, list.data);
     nb_buffer_free(&list);

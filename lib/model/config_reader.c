@@ -239,8 +239,8 @@ static bool parse_multimodal(nb_model_config *c, const nb_wrapper *wrapper, json
     const nb_family *family = find_wrapped_family(wrapper, text, err);
     if (!family || !parse_text_model(c, family, text, err))
         return nb_fail_at(err, "text_config");
-    c->stored.may_lack_head = wrapper->ties_embeddings && !c->tied_embeddings &&
-                              !nb_json_get(root, "tie_word_embeddings");
+    c->stored.is_tie_disputed =
+        wrapper->ties_embeddings != c->tied_embeddings && !nb_json_get(root, "tie_word_embeddings");
     return true;
 }
 

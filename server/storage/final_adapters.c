@@ -122,14 +122,26 @@ static bool refuse_fresh(const nb_output_folder *output, bool is_best, nb_error 
                    nb_output_folder_name(output), is_best ? " in " NB_BEST_FOLDER "/" : "");
 }
 
+static bool refuse_tokenizer(const nb_output_folder *output, const char *name, bool is_best,
+                             nb_error *err)
+{
+    return nb_fail(err,
+                   "%s holds %s%s, which the tokenizer with the new tokens would replace; move it, "
+                   "or choose another --output",
+                   nb_output_folder_name(output), is_best ? NB_BEST_FOLDER "/" : "", name);
+}
+
 bool nb_final_adapters_check_fresh(const nb_output_folder *output, const nb_job_settings *settings,
                                    nb_error *err)
 {
     char *last = nb_output_folder_path(output, NULL),
          *best = nb_output_folder_path(output, NB_BEST_FOLDER);
     /* Its card would be replaced, and transformers would from then on load it with the adapter. */
-    bool has_model =
-        nb_folder_holds(last, NB_WEIGHTS_FILE) || nb_folder_holds(last, NB_WEIGHTS_INDEX_FILE);
+    bool has_model = nb_folder_holds_model(last);
+    const char *tokenizer = nb_has_tokenizer(last) ? NB_TOKENIZER_FILE
+                            : nb_folder_holds(last, NB_TOKENIZER_CONFIG_FILE)
+                                ? NB_TOKENIZER_CONFIG_FILE
+                                : NULL;
     bool may_own_best = nb_job_is_evaluated(&settings->eval) &&
                         !(settings->init_adapter && nb_is_same_file(settings->init_adapter, best));
     bool has_last = holds_weights(last) || nb_folder_holds(last, NB_PEFT_CONFIG_FILE) ||
@@ -140,17 +152,34 @@ bool nb_final_adapters_check_fresh(const nb_output_folder *output, const nb_job_
     if (has_model)
         return nb_fail(err, "%s holds a model; give the adapter a folder of its own as --output",
                        nb_output_folder_name(output));
-    return is_free || refuse_fresh(output, !has_last, err);
+    if (!is_free)
+        return refuse_fresh(output, !has_last, err);
+    return !tokenizer || settings->add_tokens.count == 0 ||
+           refuse_tokenizer(output, tokenizer, false, err);
+}
+
+/* Only now are the tokens of an --init-adapter known, and a best/ from before a kill told from
+ * somebody's own. */
+static bool check_no_tokenizer_is_lost(const nb_job *job, const nb_output_folder *output,
+                                       result wanted, nb_error *err)
+{
+    char *folder = nb_output_folder_path(output, wanted.name);
+    const char *name = nb_tokenizer_texts_obstacle(folder, &job->tokenizer);
+    free(folder);
+    return !name || refuse_tokenizer(output, name, wanted.name != NULL, err);
 }
 
 bool nb_final_adapters_check_own(const nb_job *job, nb_output_folder *output, nb_error *err)
 {
     finding best = inspect(job, output, best_of(job));
     /* A job that was killed as it wrote best/ has left at least the line of its first step. */
-    if (job->steps_done == 0)
-        return (best != FOREIGN &&
-                (best != UNKNOWN || nb_output_folder_find_step(output, 1).step > 0)) ||
-               refuse_fresh(output, true, err);
+    if (job->steps_done == 0) {
+        if (best == FOREIGN || (best == UNKNOWN && nb_output_folder_find_step(output, 1).step == 0))
+            return refuse_fresh(output, true, err);
+        return check_no_tokenizer_is_lost(job, output, last_of(job), err) &&
+               (!nb_job_is_evaluated(&job->settings.eval) ||
+                check_no_tokenizer_is_lost(job, output, best_of(job), err));
+    }
     if (best != FOREIGN && inspect(job, output, last_of(job)) != FOREIGN)
         return true;
     return nb_fail(err,
@@ -218,6 +247,27 @@ static bool set_aside(const char *folder, const nb_output_folder *output, nb_err
     return ok;
 }
 
+/* One that was put there or edited since the job began. */
+static bool set_tokenizer_aside(const char *folder, const nb_job *job,
+                                const nb_output_folder *output, nb_error *err)
+{
+    const char *name = nb_tokenizer_texts_obstacle(folder, &job->tokenizer);
+    if (!name)
+        return true;
+    char *aside = nb_output_folder_make_set_aside(output, err);
+    bool ok = aside && set_file_aside(folder, aside, NB_TOKENIZER_FILE, err) &&
+              set_file_aside(folder, aside, NB_TOKENIZER_CONFIG_FILE, err);
+    if (ok) {
+        char *from = nb_output_folder_shown(output, folder),
+             *to = nb_output_folder_shown(output, aside);
+        nb_warn("the %s in %s is not this job's; it is kept in %s", name, from, to);
+        free(to);
+        free(from);
+    }
+    free(aside);
+    return ok;
+}
+
 /* What a kill left half written would otherwise be published with the adapter. */
 static void remove_if_draft(void *folder, const char *name)
 {
@@ -254,7 +304,8 @@ static bool put(const nb_job *job, nb_output_folder *output, result wanted, nb_e
     char *folder = nb_output_folder_path(output, wanted.name);
     bool may_replace = seen == NOTHING || seen == SAME || seen == EARLIER;
     bool ok = nb_list_folder(folder, remove_if_draft, folder, err) &&
-              (may_replace || set_aside(folder, output, err)) &&
+              (may_replace ? wanted.step == 0 || set_tokenizer_aside(folder, job, output, err)
+                           : set_aside(folder, output, err)) &&
               (wanted.step == 0 || write_adapter(folder, job, output, wanted, err));
     free(folder);
     return ok || nb_output_folder_fail(output, err);

@@ -7,10 +7,12 @@
 #include "server/storage/output_folder.h"
 
 /* For a job that starts at step one, before it is loaded: refuses a folder that holds an adapter,
- * unless that may be the job's own best, from before a kill. */
+ * unless that may be the job's own best, from before a kill, or a tokenizer that --add-tokens
+ * would replace. */
 bool nb_final_adapters_check_fresh(const nb_output_folder *output, const nb_job_settings *settings,
                                    nb_error *err);
-/* For any job, once it is loaded: refuses a folder that holds another job's adapter. */
+/* For any job, once it is loaded: refuses a folder that holds another job's adapter, or before
+ * the first step a tokenizer that the job would replace. */
 bool nb_final_adapters_check_own(const nb_job *job, nb_output_folder *output, nb_error *err);
 /* Whether the folder has all that the finished job wrote, undamaged. `checkpoint` is its last. */
 bool nb_final_adapters_is_whole(const nb_job *job, nb_output_folder *output,

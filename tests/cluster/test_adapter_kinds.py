@@ -9,7 +9,7 @@ import pytest
 
 from compare.mathematics import outcome
 from compare.mathematics.cases import KIND_CASES
-from support import adapters, chats, tokenizer
+from support import adapters, chats, token_files, tokenizer
 from support.adapters import Adapter
 from support.checkpoints import (
     TINY_VOCAB_SIZE,
@@ -22,8 +22,9 @@ from support.data import rows_of_lengths, write_rows
 from support.emulator import emulated_gpus
 from support.errors import error_line
 from support.fleet import ONE_THREAD, Fleet, Trained
+from support.multimodal import multimodal
 from support.pairs import text_pairs, words
-from support.program import Nibble
+from support.program import Nibble, files_in
 
 FOR_CUDA = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
 TIED = tiny_config(tie_word_embeddings=True, num_hidden_layers=3, **FOR_CUDA)
@@ -106,6 +107,22 @@ def test_a_new_adapter_starts_from_the_base(nibble, tmp_path, data):
     assert stated == {"embed_tokens": ids, "lm_head": ids}
 
 
+def test_a_row_of_zeros_starts_as_a_new_token_does(nibble, tmp_path):
+    config = tiny_config(num_hidden_layers=6)
+    weights, tables = generate_weights(config), ("model.embed_tokens", "lm_head")
+    for table in tables:
+        weights[f"{table}.weight"][[3, 7]] = [[1e-8], [0]]
+    model = Checkpoint(config, dtype="float32").write(tmp_path / "model", weights)
+    data = write_rows(tmp_path / "data.jsonl", [{"input_ids": [7, 1, 2, 7, 3]}])
+
+    output = nibble.train(model=model, data=data, train_tokens="3,7", max_steps=1, learning_rate=0)
+
+    tensors = adapters.read_tensors(output.folder)
+    for table in tables:
+        mean = weights[f"{table}.weight"].mean(axis=0)
+        assert tensors[f"{PREFIX}{table}.{ROWS}"] == pytest.approx(np.tile(mean, (2, 1)), abs=1e-6)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_as_a_reference_a_new_adapter_is_the_base(nibble, tmp_path, kind):
     model = Checkpoint(TIED).write(tmp_path / "model")
@@ -129,6 +146,44 @@ def test_as_a_reference_a_new_adapter_is_the_base(nibble, tmp_path, kind):
     untrained = nibble.train(model=model, **on_chosen, **KINDS[kind], max_steps=1)
     base_loss = nibble.evaluate(model=model, **on_chosen)["loss"]
     assert untrained.column("loss") == pytest.approx([base_loss], rel=1e-6)
+
+
+# -- Which tokens are meant --
+
+
+def with_accent(model):
+    """Its last merge makes one token of the two bytes of é, which is also how 0xE9 is spelt."""
+    description = read_json(model / "tokenizer.json")
+    vocab, merges = description["model"]["vocab"], description["model"]["merges"]
+    vocab["Ã©"] = vocab.pop("".join(merges.pop()))
+    merges.append(["Ã", "©"])
+    (model / "tokenizer.json").write_text(json.dumps(description))
+    return model
+
+
+def test_a_text_trains_the_token_that_it_gives(nibble, tmp_path, data):
+    model = with_accent(Checkpoint(TIED).write(tmp_path / "model"))
+    job = {"model": model, "data": data, "max_steps": 1}
+    space_and_t, accent = 257, 510  # as transformers encodes " t" and "é"
+
+    output = nibble.train(**job, train_tokens=" t,é")
+
+    stated = read_json(output.folder / adapters.CONFIG_FILE)["trainable_token_indices"]
+    assert stated == [space_and_t, accent]
+    assert f"--train-tokens {accent} " in refusal(nibble, tmp_path, **job, add_tokens="é")
+    spaced = nibble.run("train", status=2, **job, output=tmp_path / "no", train_tokens="he, t")
+    assert "in an option of its own" in error_line(spaced)
+
+
+def test_a_text_that_gives_another_token_within_a_word_is_refused(nibble, tmp_path, data):
+    model = Checkpoint(TIED).write(tmp_path / "model")
+    description = read_json(model / "tokenizer.json")
+    description["pre_tokenizer"]["add_prefix_space"] = True
+    (model / "tokenizer.json").write_text(json.dumps(description))
+
+    message = refusal(nibble, tmp_path, model=model, data=data, train_tokens="t")
+
+    assert "id 257 at the start of a text, and id 116 within a word" in message
 
 
 # -- The same bytes --
@@ -191,11 +246,21 @@ def test_a_job_resumes_on_another_fleet_and_fetch_brings_the_tokenizer(
         checkpoint = fleet.checkpoints()[2]
         for name in (adapters.WEIGHTS_FILE, "tokenizer.json", "tokenizer_config.json"):
             assert (fetched / name).read_bytes() == (checkpoint / name).read_bytes()
+        fleet.control("fetch", output=fetched)
+        (fetched / "tokenizer_config.json").write_text("{}")
+        base = shutil.copytree(job["model"], tmp_path / "base")
+        for folder, content in [(fetched, "a tokenizer_config.json"), (base, "a base")]:
+            before = files_in(folder)
+            assert f"holds {content}" in error_line(fleet.control("fetch", status=1, output=folder))
+            assert files_in(folder) == before
         fleet.kill()
 
         assert "--dora was true" in fleet.refusal(dora=None)
         assert "--add-tokens was" in fleet.refusal(add_tokens=",".join(reversed(NEW_TOKENS)))
+        (fleet.output.folder / "tokenizer.json").write_text("mine")
         assert fleet.finish_alone()[0] == Trained.read(trained)
+        kept = fleet.output.folder / "checkpoints/set-aside-1/tokenizer.json"
+        assert kept.read_text() == "mine"
 
 
 # -- Using the result --
@@ -236,6 +301,43 @@ def test_new_tokens_go_with_the_adapter_and_into_the_merged_model(nibble, tmp_pa
     assert nibble.evaluate(model=merged, data=job["data"])["loss"] == pytest.approx(
         of_adapter, rel=3e-3
     )
+
+
+def test_the_saved_tokenizers_keep_what_the_older_map_decided(nibble, tmp_path, data):
+    """compare.adapter_kinds has transformers read the same."""
+    model, merged = Checkpoint(TIED).write(tmp_path / "model"), tmp_path / "merged"
+    token_files.write(model, token_files.OVERRULED_CONFIG)
+
+    output = nibble.train(model=model, data=data, add_tokens="<a>", max_steps=1)
+    nibble.run("merge", adapter=output.folder, output=merged)
+
+    for folder in (output.folder, merged):
+        saved = read_json(folder / "tokenizer_config.json")
+        assert {key: saved[key] for key in token_files.AS_OVERRULED} == token_files.AS_OVERRULED
+
+
+@pytest.mark.parametrize(
+    ("token", "change"),
+    [
+        *(("<a>", {flag: True}) for flag in ("lstrip", "rstrip", "normalized")),
+        ("<a>", {"special": False}),
+        (tokenizer.END_TEXT, {"rstrip": True}),
+    ],
+)
+def test_another_trainers_token_that_a_job_would_change_is_refused(
+    nibble, tmp_path, job, trained, token, change
+):
+    start = shutil.copytree(trained.folder, tmp_path / "start")
+    (start / "nibble.json").unlink()
+    settings = read_json(start / "tokenizer_config.json")
+    for entry in settings["added_tokens_decoder"].values():
+        entry |= change if entry["content"] == token else {}
+    (start / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    message = refusal(nibble, tmp_path, model=job["model"], data=job["data"], init_adapter=start)
+
+    assert f'cannot keep the token "{token}"' in message
+    assert "merge the adapter" in message
 
 
 @pytest.mark.parametrize("has_record", [True, False])
@@ -330,6 +432,9 @@ REFUSED = {
     "an old token as new": ({}, {"add_tokens": tokenizer.END_TEXT}, "give it as --train-tokens"),
     "a new token twice": ({}, {"add_tokens": "<a>,<a>"}, "give it once"),
     "a new token as old": ({}, {"train_tokens": "<a>"}, "give it as --add-tokens"),
+    "a byte's spelling as an old token": ({}, {"train_tokens": "é"}, "spells id 233 so"),
+    "a byte's spelling as a new token": ({}, {"add_tokens": "é"}, "choose another text"),
+    "a new token after a space": ({}, {"add_tokens": " <a>"}, "whitespace"),
     "an id beyond the model": ({}, {"train_tokens": TINY_VOCAB_SIZE}, "give a lower id"),
     "a LoRA on the embedding": ({}, {"target_modules": "embed_tokens"}, "--train-tokens"),
     "DoRA on experts": (
@@ -367,3 +472,46 @@ def test_tokens_are_refused_where_the_config_is_wrong_about_the_tie(nibble, tmp_
     message = refusal(nibble, tmp_path, model=model, data=data, train_tokens=1)
 
     assert 'set "tie_word_embeddings" to false' in message
+
+
+@pytest.mark.parametrize(
+    ("family", "text_is_tied", "is_tied"),
+    [("ministral3", False, False), ("ministral3", False, True), ("qwen3_5", True, True)],
+)
+def test_tokens_are_refused_until_a_multimodal_class_is_told_of_the_tie(
+    nibble, tmp_path, data, family, text_is_tied, is_tied
+):
+    """By default mistral3 ties and qwen3_5 does not, whatever their text models say."""
+    config = multimodal(tiny_config(family, tie_word_embeddings=text_is_tied))
+    del config["tie_word_embeddings"]
+    remedied = config | {"tie_word_embeddings": is_tied}
+    model = Checkpoint(config).write(tmp_path / "model", generate_weights(remedied))
+    job = {"model": model, "data": data, "train_tokens": 1, "max_steps": 1}
+
+    message = refusal(nibble, tmp_path, **job)
+
+    assert f'set "tie_word_embeddings" to {json.dumps(is_tied)} at the top' in message
+    (model / "config.json").write_text(json.dumps(remedied))
+    stated = read_json(nibble.train(**job).folder / adapters.CONFIG_FILE)["trainable_token_indices"]
+    assert stated == ([1] if is_tied else {"embed_tokens": [1], "lm_head": [1]})
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens_from"),
+    [
+        ("tokenizer.json", "add_tokens"),
+        ("best/tokenizer.json", "add_tokens"),
+        ("tokenizer_config.json", "init_adapter"),
+    ],
+)
+def test_a_tokenizer_in_the_output_is_not_replaced(
+    nibble, tmp_path, job, trained, name, tokens_from
+):
+    own = tmp_path / "refused" / name
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    if tokens_from == "init_adapter":
+        job = {"model": job["model"], "data": job["data"], "init_adapter": trained.folder}
+
+    assert f"holds {name}, which" in refusal(nibble, tmp_path, **job, eval_data=job["data"])
+    assert own.read_text() == "mine"

@@ -18,7 +18,7 @@ import transformers
 from compare import layouts
 from compare.mathematics import live, outcome, peer
 from compare.mathematics.cases import KIND_CASES
-from support import chats, tokenizer
+from support import chats, token_files, tokenizer
 from support.checkpoints import Checkpoint, tiny_config
 from support.data import read_rows, token_rows, write_rows
 from support.multimodal import multimodal
@@ -31,6 +31,7 @@ CONFIGS = {
     "untied": tiny_config(),
     "tied": tiny_config(tie_word_embeddings=True),
     "multimodal": multimodal(tiny_config("gemma3")),
+    "multimodal, untied": multimodal(tiny_config("ministral3"), tie_word_embeddings=False),
 }
 # Each with the option of nibble's, and that of PEFT's.
 KINDS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -122,6 +123,20 @@ def check_both_ways(nibble: Nibble, folder: Path) -> None:
             check_pefts_here(nibble, f"{config_name}, {kind}", job, theirs, grows)
 
 
+def check_special_tokens(nibble: Nibble, folder: Path) -> None:
+    """Adding tokens gives the config a decoder, beside which the older map is not read."""
+    model, merged = Checkpoint(CONFIGS["tied"]).write(folder / "map"), folder / "map-merged"
+    token_files.write(model, token_files.OVERRULED_CONFIG)
+    data = write_rows(folder / "data.jsonl", token_rows(4))
+    output = nibble.train(model=model, data=data, add_tokens="<a>", max_steps=1).folder
+    nibble.run("merge", adapter=output, output=merged)
+    for name, saved in {"base": model, "adapter": output, "merged model": merged}.items():
+        reader = transformers.AutoTokenizer.from_pretrained(saved)
+        found = {key: getattr(reader, key) for key in token_files.AS_OVERRULED}
+        if found != token_files.AS_OVERRULED:
+            failures.append(f"the special tokens of the {name}")
+
+
 def check_real_model_ends_its_turns(nibble: Nibble, folder: Path) -> None:
     model = huggingface_hub.snapshot_download(
         live.REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]
@@ -163,6 +178,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Nibble(Path(folder), live.TIME_LIMIT_S) as nibble:
         check_merged_cases(nibble, Path(folder))
         check_both_ways(nibble, Path(folder))
+        check_special_tokens(nibble, Path(folder))
         check_real_model_ends_its_turns(nibble, Path(folder))
     if failures:
         sys.exit("Failed: " + ", ".join(failures))

@@ -49,6 +49,13 @@ CASES: dict[str, tuple[dict[str, Any], list[int]]] = {
     ),
 }
 
+# Without a decoder the map beats the config, and these are the special tokens of transformers.
+OVERRULED_CONFIG = {
+    _CONFIG: {"pad_token": tokenizer.END_TEXT, "extra_special_tokens": ["<A>"]},
+    _MAP: {"eos_token": {"content": "<B>"}, "pad_token": None, "extra_special_tokens": ["<C>"]},
+}
+AS_OVERRULED = {"eos_token": "<B>", "pad_token": None, "extra_special_tokens": ["<A>", "<C>"]}
+
 
 def write(folder: Path, files: dict[str, Any]) -> None:
     tokenizer.write(folder)

@@ -41,19 +41,24 @@ typedef struct {
     float *out;
 } measuring;
 
+static double row_length(const nb_weight *weight, int64_t row)
+{
+    float values[PIECE_VALUES];
+    double squares = 0;
+    for (int64_t first = 0; first < weight->cols; first += PIECE_VALUES) {
+        int64_t count = NB_MIN(weight->cols - first, PIECE_VALUES);
+        nb_weight_decode(values, weight, row * weight->cols + first, count);
+        for (int64_t i = 0; i < count; i++)
+            squares += (double)values[i] * values[i];
+    }
+    return sqrt(squares);
+}
+
 static void measure_row(void *context, int64_t row, int thread)
 {
     (void)thread;
     const measuring *m = context;
-    float values[PIECE_VALUES];
-    double squares = 0;
-    for (int64_t first = 0; first < m->weight->cols; first += PIECE_VALUES) {
-        int64_t count = NB_MIN(m->weight->cols - first, PIECE_VALUES);
-        nb_weight_decode(values, m->weight, row * m->weight->cols + first, count);
-        for (int64_t i = 0; i < count; i++)
-            squares += (double)values[i] * values[i];
-    }
-    m->out[row] = (float)sqrt(squares);
+    m->out[row] = (float)row_length(m->weight, row);
 }
 
 static void average_piece(void *context, int64_t piece, int thread)
@@ -78,7 +83,8 @@ static void start_rows(float *rows, const nb_trained_tokens *tokens, const nb_we
     const float *mean = NULL;
     for (int32_t i = 0; i < tokens->count; i++) {
         float *row = rows + i * table->cols;
-        if (tokens->ids[i] < known_count) {
+        if (tokens->ids[i] < known_count &&
+            row_length(table, tokens->ids[i]) >= NB_ZERO_ROW_LENGTH) {
             nb_weight_decode(row, table, tokens->ids[i] * table->cols, table->cols);
         } else if (mean) {
             memcpy(row, mean, (size_t)table->cols * sizeof *row);
@@ -142,19 +148,22 @@ static bool start_alike(const nb_weight *a, const nb_weight *b)
 static bool are_tied(const nb_model_config *config, const nb_model_weights *weights)
 {
     return weights->head.values == weights->embedding.values ||
-           (config->stored.may_lack_head && start_alike(&weights->head, &weights->embedding));
+           (config->stored.is_tie_disputed && start_alike(&weights->head, &weights->embedding));
 }
 
-/* PEFT shares trained rows if transformers has tied the weights, which goes by the weights too. An
- * adapter's tensors must follow from the config alone. */
+/* PEFT shares trained rows, and transformers ties a head that grows, if the outermost config says
+ * that the head is tied. Loading goes by the weights too, so the two must agree. */
 bool nb_lora_check_tie(const nb_lora *lora, const nb_model_config *config, bool is_tied,
                        nb_error *err)
 {
-    return lora->embedding_tokens.count == 0 || is_tied == config->tied_embeddings ||
-           nb_fail(err,
-                   "this model's head is %s its embedding, though its config.json does not say so; "
-                   "for trained tokens, set \"tie_word_embeddings\" to %s there",
-                   is_tied ? "tied to" : "apart from", is_tied ? "true" : "false");
+    bool is_stated_rightly = is_tied == config->tied_embeddings && !config->stored.is_tie_disputed;
+    return lora->embedding_tokens.count == 0 || is_stated_rightly ||
+           nb_fail(
+               err,
+               "this model's head is %s its embedding, which PEFT cannot tell from config.json; "
+               "for trained tokens, set \"tie_word_embeddings\" to %s at the top level of that "
+               "file, in a copy of the model that PEFT then gets too",
+               is_tied ? "tied to" : "apart from", is_tied ? "true" : "false");
 }
 
 bool nb_lora_check_base(const nb_lora *lora, const char *folder, const nb_model_config *config,

@@ -51,17 +51,10 @@ static bool check_rank_of_experts(const json_t *root, const nb_model_config *con
 
 static bool check_variants_unused(const json_t *root, nb_error *err)
 {
-    static const char *const variants[] = {"rank_pattern",
-                                           "alpha_pattern",
-                                           "modules_to_save",
-                                           "lora_bias",
-                                           "fan_in_fan_out",
-                                           "layer_replication",
-
-                                           "alora_invocation_tokens",
-                                           "use_qalora",
-                                           "arrow_config",
-                                           "megatron_config"};
+    static const char *const variants[] = {
+        "rank_pattern",   "alpha_pattern",     "modules_to_save",         "lora_bias",
+        "fan_in_fan_out", "layer_replication", "alora_invocation_tokens", "use_qalora",
+        "arrow_config",   "megatron_config"};
     for (size_t i = 0; i < NB_COUNT(variants); i++)
         if (nb_field_is_set(root, variants[i]))
             return nb_fail(err, "%s is not supported; use a plain LoRA adapter", variants[i]);

@@ -49,9 +49,9 @@ typedef struct {
     bool is_double_quantized;       /* NF4 */
     nb_fp8_block block;             /* FP8; a size of 0 spans the weight */
     bool packs_head;                /* lm_head is quantized too */
-    /* The text model is untied, but the class around it would tie. So a head is to be expected, and
-     * if none is stored, it is a copy of the embedding. */
-    bool may_lack_head;
+    /* The text model is tied and the class around it by default is not, or the reverse. If no head
+     * is stored, it is the embedding or a copy of that. */
+    bool is_tie_disputed;
     nb_module_set skipped; /* not quantized */
 } nb_stored_formats;
 

@@ -79,6 +79,30 @@ bool nb_tokenizer_texts_write(const char *folder, const nb_tokenizer_texts *text
             write_text(folder, NB_TOKENIZER_FILE, &texts->tokenizer, err));
 }
 
+static bool holds_other_text(const char *folder, const char *name, const nb_buffer *text)
+{
+    char *path = nb_format("%s/%s", folder, name);
+    nb_buffer old = {0};
+    nb_error too_long;
+    bool differs = nb_path_exists(path) &&
+                   !(nb_read_file(&old, path, text->size, &too_long) && old.size == text->size &&
+                     memcmp(old.data, text->data, text->size) == 0);
+    nb_buffer_free(&old);
+    free(path);
+    return differs;
+}
+
+const char *nb_tokenizer_texts_obstacle(const char *folder, const nb_tokenizer_texts *texts)
+{
+    if (texts->tokenizer.size == 0)
+        return NULL;
+    if (holds_other_text(folder, NB_TOKENIZER_FILE, &texts->tokenizer))
+        return NB_TOKENIZER_FILE;
+    return holds_other_text(folder, NB_TOKENIZER_CONFIG_FILE, &texts->config)
+               ? NB_TOKENIZER_CONFIG_FILE
+               : NULL;
+}
+
 void nb_tokenizer_texts_free(nb_tokenizer_texts *texts)
 {
     nb_buffer_free(&texts->tokenizer);

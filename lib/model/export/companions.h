@@ -14,6 +14,8 @@ typedef struct {
 
 /* Does nothing if there is none. */
 bool nb_tokenizer_texts_write(const char *folder, const nb_tokenizer_texts *texts, nb_error *err);
+/* The name of a file that writing them would replace with other bytes, or NULL. */
+const char *nb_tokenizer_texts_obstacle(const char *folder, const nb_tokenizer_texts *texts);
 void nb_tokenizer_texts_free(nb_tokenizer_texts *texts);
 
 bool nb_has_tokenizer(const char *folder);

@@ -310,7 +310,7 @@ static void complete_config(nb_exporter *exporter, nb_weight_format float_format
     nb_exporter_set_option(exporter, "dtype", json_string(nb_torch_dtype(float_format)));
     nb_exporter_set_option(exporter, "torch_dtype", json_string(nb_torch_dtype(float_format)));
     /* A base that claims a tie but stores another head was trained with that head. */
-    bool claims_tie = exporter->config.tied_embeddings || exporter->config.stored.may_lack_head;
+    bool claims_tie = exporter->config.tied_embeddings || exporter->config.stored.is_tie_disputed;
     if (claims_tie && nb_exporter_stores_head(exporter))
         nb_exporter_set_option(exporter, "tie_word_embeddings", json_false());
     /* The Python files that Phi's map names are not carried along. */

@@ -167,7 +167,7 @@ static void describe_tables(nb_exporter *exporter, const nb_lora *lora)
     const nb_model_config *config = &exporter->config;
     if (nb_lora_vocab_size(lora, config) > config->vocab_size)
         set_text_option(exporter, "vocab_size", json_integer(nb_lora_vocab_size(lora, config)));
-    if (!unties(config, lora) || !(config->tied_embeddings || config->stored.may_lack_head))
+    if (!unties(config, lora) || !(config->tied_embeddings || config->stored.is_tie_disputed))
         return;
     nb_log(
         "the adapter changes the head and the embedding differently, so they are no longer tied");

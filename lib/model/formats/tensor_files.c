@@ -136,6 +136,12 @@ static nb_tensor_files *open_with(bool (*add)(nb_tensor_files *, const char *, n
     return NULL;
 }
 
+bool nb_folder_holds_model(const char *folder)
+{
+    return nb_folder_holds(folder, NB_WEIGHTS_FILE) ||
+           nb_folder_holds(folder, NB_WEIGHTS_INDEX_FILE);
+}
+
 nb_tensor_files *nb_tensor_files_open_folder(const char *folder, nb_error *err)
 {
     return open_with(add_folder, folder, err);

@@ -9,6 +9,9 @@
 
 typedef struct nb_tensor_files nb_tensor_files;
 
+/* Whether the folder has a model's weights file, or an index. */
+bool nb_folder_holds_model(const char *folder);
+
 /* A model's folder: its one weights file, or else the files that its index lists. */
 nb_tensor_files *nb_tensor_files_open_folder(const char *folder, nb_error *err);
 nb_tensor_files *nb_tensor_files_open_file(const char *path, nb_error *err);

@@ -71,8 +71,22 @@ static json_t *read_specials(nb_token_files *files, json_t *config)
     return specials;
 }
 
+/* A copy of a setting, in which each token is only its text. */
+static json_t *without_flags(json_t *value)
+{
+    if (text_of(value))
+        return json_incref(text_of(value));
+    json_t *copy = json_copy(value), *item;
+    const char *key;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        json_array_set_new(copy, i, without_flags(json_array_get(value, i)));
+    json_object_foreach (value, key, item)
+        json_object_set_new(copy, key, without_flags(item));
+    return copy;
+}
+
 /* The map beats the config, but for the list of extra tokens, which it extends. */
-static void merge_map(json_t *config, json_t *map)
+static void merge_map(nb_token_files *files, json_t *config, json_t *map)
 {
     json_t *own = nb_json_get(config, EXTRA);
     own = json_array_size(own) > 0 ? own : nb_json_get(config, OLDER_EXTRA);
@@ -82,6 +96,10 @@ static void merge_map(json_t *config, json_t *map)
     if (json_array_size(list) > 0)
         json_object_set(config, EXTRA, list);
     json_decref(list);
+    for (void *at = json_object_iter(map); at; at = json_object_iter_next(map, at)) {
+        const char *key = json_object_iter_key(at);
+        json_object_set_new(files->from_map, key, without_flags(json_object_get(config, key)));
+    }
 }
 
 typedef struct {
@@ -140,8 +158,10 @@ static void add_encoder(nb_token_files *files, json_t *encoder, const json_t *sp
 
 bool nb_token_files_read(nb_token_files *files, const char *folder, nb_error *err)
 {
-    *files = (nb_token_files){
-        .overriding = json_array(), .further = json_array(), .names = json_object()};
+    *files = (nb_token_files){.overriding = json_array(),
+                              .further = json_array(),
+                              .names = json_object(),
+                              .from_map = json_object()};
     json_t *config = nb_token_file_read(folder, "tokenizer_config.json", err);
     json_t *decoder = json_incref(nb_json_get(config, "added_tokens_decoder"));
     json_t *map = config ? nb_token_file_read(folder, "special_tokens_map.json", err) : NULL;
@@ -151,7 +171,7 @@ bool nb_token_files_read(nb_token_files *files, const char *folder, nb_error *er
     bool ok = encoder != NULL;
     if (ok) {
         if (!decoder)
-            merge_map(config, map);
+            merge_map(files, config, map);
         json_t *specials = read_specials(files, config);
         add_decoder(files, decoder);
         add_encoder(files, encoder, specials);
@@ -177,6 +197,7 @@ void nb_token_files_free(nb_token_files *files)
     json_decref(files->overriding);
     json_decref(files->further);
     json_decref(files->names);
+    json_decref(files->from_map);
     json_decref(files->word_pattern);
 }
 

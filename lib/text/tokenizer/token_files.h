@@ -10,6 +10,7 @@ typedef struct {
     json_t *overriding;   /* a list; their flags beat those of tokenizer.json */
     json_t *further;      /* a list, to be added in this order unless they are there already */
     json_t *names;        /* the text of bos_token, eos_token and their kin */
+    json_t *from_map;     /* the settings that the older map has decided, with tokens as texts */
     json_t *word_pattern; /* the "pretokenize_regex", or NULL */
     bool splits_special_tokens;
 } nb_token_files;

@@ -189,7 +189,7 @@ static bool assign_tensors(nb_model_plan *plan, const char *folder, const nb_mod
 
     nb_weight_plan *embedding = &first->weights[0], *head = &last->weights[last->weight_count - 1];
     /* A shared tensor may be stored under either name. */
-    if (config->tied_embeddings || config->stored.may_lack_head) {
+    if (config->tied_embeddings || config->stored.is_tie_disputed) {
         embedding->tensor = embedding->tensor ? embedding->tensor : head->tensor;
         head->tensor = head->tensor ? head->tensor : embedding->tensor;
     }
