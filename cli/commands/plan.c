@@ -70,6 +70,9 @@ static void print_job(const nb_forecast *f)
     if (f->saved_share > 0)
         printf("saved        %.0f%% of the tokens: shared, or after the last trained one\n",
                100 * f->saved_share);
+    if (f->better_micro_batch_tokens > 0)
+        printf("sharing      --micro-batch-tokens %d would compute a long beginning less often\n",
+               f->better_micro_batch_tokens);
     if (f->group_size == 2)
         puts(
             "objective    dpo; in the first epoch, the reference adds a forward pass to each step");

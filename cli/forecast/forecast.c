@@ -47,6 +47,7 @@ static bool read_batches(nb_forecast *f, nb_model_source *source, const nb_job_s
         (int32_t)NB_MIN((int64_t)f->group_size * packing.batch_size, counts.example_count);
     f->mean_example_tokens = (double)counts.token_count / (double)counts.example_count;
     f->saved_share = nb_batcher_saved_share(batcher);
+    f->better_micro_batch_tokens = nb_batcher_better_tokens(batcher);
     nb_batch_free(&first);
     nb_batcher_free(batcher);
     nb_dataset_free(dataset);

@@ -30,7 +30,8 @@ typedef struct {
     int32_t group_size;                                  /* 2 for pairs, and otherwise 1 */
     int32_t micro_batch_count, step_example_count;       /* of the first step */
     double mean_example_tokens;
-    double saved_share; /* of the tokens, which are not computed; 0 without data */
+    double saved_share;                /* of the tokens, which are not computed; 0 without data */
+    int32_t better_micro_batch_tokens; /* with which more would be saved; or 0 */
 } nb_forecast;
 
 /* Reads config.json, and the data if the options name any. Opens no device. */

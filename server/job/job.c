@@ -118,13 +118,12 @@ bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
     job->batcher = nb_batcher_new(job->dataset, &settings->batches,
                                   nb_sharing_of(&job->config, job->adapter->lora.dropout));
     nb_job_measure_batches(job);
-    int32_t uncounted = nb_batcher_uncounted_tokens(job->batcher);
-    if (job->eval_batcher)
-        uncounted = NB_MAX(uncounted, nb_batcher_uncounted_tokens(job->eval_batcher));
-    if (uncounted > 0)
-        nb_log(
-            "examples share a beginning of %d tokens, which comes on top of --micro-batch-tokens",
-            uncounted);
+    /* A resume cannot change the option. */
+    int32_t better_tokens = job->is_resumed ? 0 : nb_batcher_better_tokens(job->batcher);
+    if (better_tokens > 0)
+        nb_log("examples share a long beginning; --micro-batch-tokens %d would compute it less "
+               "often, and take more memory",
+               better_tokens);
     double steps = nb_job_length(job, settings->max_steps, settings->epochs);
     if (steps > INT32_MAX)
         return nb_fail(err, "%.0f steps are too many; lower --epochs", steps);

@@ -180,12 +180,19 @@ def test_data_and_plan_foretell_what_the_metrics_count(nibble, model, tmp_path, 
     assert plan["step"]["saved_share"] == pytest.approx(1 - computed / 640)
 
 
-def test_a_beginning_longer_than_the_micro_batch_is_still_shared(nibble, model, tmp_path):
-    data = write_chats(tmp_path / "data.jsonl", beginning=200)
+def test_a_long_beginning_takes_no_more_memory_than_was_asked_for(nibble, model, tmp_path):
+    job = {"model": model, "data": write_chats(tmp_path / "data.jsonl", beginning=200)}
+    once = {"max_steps": 1, **ON_CPU}
+    advice = "--micro-batch-tokens 500 would compute"
 
-    output = nibble.train(model=model, data=data, micro_batch_tokens=80, max_steps=1, **ON_CPU)
+    plan = nibble.run("plan", **job, micro_batch_tokens=300, device_memory="8GiB").stdout
+    tight = nibble.run("train", **job, micro_batch_tokens=300, output=tmp_path / "tight", **once)
+    advised = nibble.train(**job, micro_batch_tokens=500, **once)
 
-    assert output.column("computed_tokens") == [2 * 200 + 8 * 19]
+    assert "up to 300 tokens, 2 in a step" in plan
+    assert advice in plan
+    assert advice in tight.stderr
+    assert advised.column("computed_tokens") == [200 + 8 * 19]
 
 
 def test_a_bad_row_is_told_from_those_that_share_its_beginning(nibble, tmp_path):

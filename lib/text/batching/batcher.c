@@ -15,7 +15,6 @@ struct nb_batcher {
     const nb_dataset *dataset;
     nb_batcher_options options;
     nb_sharing sharing;
-    nb_tree_room room;
     int32_t group_size; /* a group is an example, or a pair */
     int64_t group_count;
     int32_t *order;      /* [group_count]: the shuffled groups; NULL without shuffling */
@@ -116,21 +115,19 @@ static int32_t usual_beginning(nb_batcher *batcher)
     return length;
 }
 
-/* More room takes more memory throughout the job, so it must be worth that. */
-static void make_room_for_long_beginnings(nb_batcher *batcher)
+int32_t nb_batcher_better_tokens(nb_batcher *batcher)
 {
-    int32_t length = usual_beginning(batcher), capacity = batcher->room.capacity;
-    if (length <= capacity / 2)
-        return;
-    double computed_share = 1 - nb_batcher_saved_share(batcher);
-    batcher->room.uncounted = NB_MIN(length, NB_MAX_MICRO_BATCH_TOKENS - capacity);
-    if (1 - nb_batcher_saved_share(batcher) > 0.9 * computed_share)
-        batcher->room.uncounted = 0;
-}
-
-int32_t nb_batcher_uncounted_tokens(const nb_batcher *batcher)
-{
-    return batcher->room.uncounted;
+    const int32_t length = usual_beginning(batcher), given = batcher->options.micro_batch_tokens;
+    if (length <= given / 2)
+        return 0;
+    /* Room for the beginning, and at least as much again for what follows it. */
+    const int32_t better = NB_MIN(length + NB_MAX(given, length), NB_MAX_MICRO_BATCH_TOKENS);
+    nb_batcher_options options = batcher->options;
+    options.micro_batch_tokens = better;
+    nb_batcher *roomier = nb_batcher_new(batcher->dataset, &options, batcher->sharing);
+    bool pays = 1 - nb_batcher_saved_share(roomier) <= 0.9 * (1 - nb_batcher_saved_share(batcher));
+    nb_batcher_free(roomier);
+    return pays ? better : 0;
 }
 
 /* -- The batcher -- */
@@ -144,14 +141,12 @@ nb_batcher *nb_batcher_new(const nb_dataset *dataset, const nb_batcher_options *
     *batcher = (nb_batcher){.dataset = dataset,
                             .options = *options,
                             .sharing = sharing,
-                            .room.capacity = options->micro_batch_tokens,
                             .group_size = group_size,
                             .group_count = nb_dataset_count(dataset).example_count / group_size,
                             .order_epoch = -1};
     batcher->is_left_out = nb_alloc((size_t)batcher->group_count, sizeof(bool));
     if (options->shuffle)
         batcher->order = nb_alloc((size_t)batcher->group_count, sizeof *batcher->order);
-    make_room_for_long_beginnings(batcher);
     return batcher;
 }
 
@@ -221,7 +216,7 @@ nb_micro_batch_limits nb_batcher_limits(const nb_batcher *batcher)
         limits.example_length = NB_MAX(limits.example_length, size.example_length);
     }
     int64_t step_tokens = largest_step_tokens(batcher, limits.token_count);
-    int32_t most_packed = batcher->room.capacity + batcher->room.uncounted;
+    int32_t most_packed = batcher->options.micro_batch_tokens;
     limits.token_count = NB_MAX(limits.token_count, (int32_t)NB_MIN(step_tokens, most_packed));
     int64_t step_groups = NB_MIN(batcher->options.batch_size, batcher->group_count);
     if (batcher->sharing.is_allowed)
@@ -298,8 +293,8 @@ nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
 {
     NB_ASSERT(step >= 1);
     nb_paths paths = choose_examples(batcher, step);
-    int32_t tree_count, capacity = batcher->room.capacity;
-    nb_tree *trees = nb_join_paths(paths, batcher->room, &tree_count);
+    int32_t tree_count, capacity = batcher->options.micro_batch_tokens;
+    nb_tree *trees = nb_join_paths(paths, capacity, &tree_count);
     nb_packing_item *items = nb_alloc((size_t)tree_count, sizeof *items);
     for (int32_t i = 0; i < tree_count; i++)
         items[i] = (nb_packing_item){.id = i, .size = packing_size(&trees[i], capacity)};

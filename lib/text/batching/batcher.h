@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     int32_t batch_size; /* examples a step; an epoch's last step may have fewer */
     /* A shared token counts once, and one after its example's last target not at all. A longer
-     * example is a micro-batch of its own. See also nb_batcher_uncounted_tokens. */
+     * example is a micro-batch of its own. */
     int32_t micro_batch_tokens;
     bool shuffle; /* anew in each epoch */
     uint64_t seed;
@@ -48,10 +48,10 @@ bool nb_batcher_has_examples(const nb_batcher *batcher); /* that are not left ou
 int64_t nb_batcher_steps_per_epoch(const nb_batcher *batcher);
 /* Bounds that hold for every step of every epoch, and are as tight as is cheap to know. */
 nb_micro_batch_limits nb_batcher_limits(const nb_batcher *batcher);
-/* A shared beginning of over half a micro-batch would leave little room for examples to share it.
- * So where the job's first steps gain a tenth by that, up to this many of its tokens are not
- * counted. 0 for most jobs. */
-int32_t nb_batcher_uncounted_tokens(const nb_batcher *batcher);
+/* A shared beginning of over half a micro-batch leaves little room for examples to share it.
+ * Returns a greater micro_batch_tokens with which the first steps would compute a tenth less, or 0.
+ * That takes more memory, so it is only advice. */
+int32_t nb_batcher_better_tokens(nb_batcher *batcher);
 /* The share of the examples' tokens that is not computed, in the first epoch, or in the first steps
  * of a long one. */
 double nb_batcher_saved_share(nb_batcher *batcher);

@@ -131,14 +131,13 @@ static nb_tree joined(const nb_tree *left, const nb_tree *right)
                      .trunk = NB_MIN(shared, NB_MIN(left->trunk, right->trunk))};
 }
 
-static bool fits(const nb_tree *tree, nb_tree_room room)
+static bool fits(const nb_tree *tree, int32_t capacity)
 {
-    int32_t uncounted = tree->trunk > room.capacity / 2 ? NB_MIN(tree->trunk, room.uncounted) : 0;
-    return tree->size - uncounted <= room.capacity && tree->fork_count <= NB_MAX_FORKS &&
+    return tree->size <= capacity && tree->fork_count <= NB_MAX_FORKS &&
            tree->token_count <= NB_MAX_MICRO_BATCH_TOKENS;
 }
 
-nb_tree *nb_join_paths(nb_paths paths, nb_tree_room room, int32_t *tree_count)
+nb_tree *nb_join_paths(nb_paths paths, int32_t capacity, int32_t *tree_count)
 {
     /* While they grow, a tree is kept at the place of its first group and of its last. */
     const int32_t group_size = paths.group_size, group_count = paths.count / group_size;
@@ -155,7 +154,7 @@ nb_tree *nb_join_paths(nb_paths paths, nb_tree_room room, int32_t *tree_count)
             continue;
         int32_t group = seams[i].path / group_size;
         const nb_tree left = trees[group - 1], right = trees[group], both = joined(&left, &right);
-        if (fits(&both, room)) {
+        if (fits(&both, capacity)) {
             trees[group - left.path_count / group_size] = both;
             trees[group + right.path_count / group_size - 1] = both;
         }

@@ -27,13 +27,6 @@ void nb_sort_paths(nb_paths paths);
 int32_t nb_least_shared_count(const nb_path *first, const nb_path *second);
 
 typedef struct {
-    int32_t capacity; /* the greatest size of a tree, unless it is a single group */
-    /* Up to this much of a beginning that all its paths share comes on top, if that beginning is
-     * over half the capacity. */
-    int32_t uncounted;
-} nb_tree_room;
-
-typedef struct {
     const nb_path *paths; /* the first shares nothing here, whatever its shared_count */
     int32_t path_count;
     /* Its rows, and each path's last target. So it also bounds the tree's predictions. */
@@ -43,6 +36,7 @@ typedef struct {
     int32_t trunk;       /* the rows that all its paths share; INT32_MAX for a single one */
 } nb_tree;
 
-/* Joins neighbours among sorted paths wherever there is room, those that share most first. Returns
- * trees[*tree_count] in the paths' order, which the caller frees. */
-nb_tree *nb_join_paths(nb_paths paths, nb_tree_room room, int32_t *tree_count);
+/* Joins neighbours among sorted paths, those that share most first. Only a tree of a single group
+ * has a size above `capacity`. Returns trees[*tree_count] in the paths' order, which the caller
+ * frees. */
+nb_tree *nb_join_paths(nb_paths paths, int32_t capacity, int32_t *tree_count);

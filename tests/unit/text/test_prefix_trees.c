@@ -52,6 +52,7 @@ static nb_dataset *dataset_of(const text *texts, int count, int group_size)
 typedef struct {
     int64_t row_count, micro_batch_count;
     int32_t most_rows; /* that the limits allow */
+    int32_t better_tokens;
 } packed;
 
 /* An epoch, whose every micro-batch a worker must accept. */
@@ -61,8 +62,9 @@ static packed pack(const text *texts, int count, int group_size, nb_batcher_opti
     nb_dataset *dataset = dataset_of(texts, count, group_size);
     nb_batcher *batcher = nb_batcher_new(dataset, &options, rule);
     const nb_micro_batch_limits limits = nb_batcher_limits(batcher);
-    const int32_t room = options.micro_batch_tokens + nb_batcher_uncounted_tokens(batcher);
-    packed result = {.most_rows = limits.token_count};
+    const int32_t room = options.micro_batch_tokens;
+    packed result = {.most_rows = limits.token_count,
+                     .better_tokens = nb_batcher_better_tokens(batcher)};
     int64_t row_count = 0;
     bool *is_used = nb_alloc((size_t)count, sizeof *is_used), is_right = true;
     for (int64_t step = 1; step <= nb_batcher_steps_per_epoch(batcher); step++) {
@@ -141,20 +143,21 @@ START_TEST(long_and_short_examples_share_only_with_their_like)
 }
 END_TEST
 
-START_TEST(a_long_beginning_gets_room_only_where_that_pays)
+START_TEST(more_room_for_a_long_beginning_is_advised_where_it_pays_and_never_taken)
 {
     text texts[12];
     for (int i = 0; i < 12; i++)
         texts[i] = (text){{{1, 75}, {2 + i, 25}}};
-    packed roomier = pack_step(texts, 12, 100, sharing);
-    ck_assert(roomier.most_rows == 175 && roomier.row_count == 3 * 75 + 12 * 24);
+    packed tight = pack_step(texts, 12, 100, sharing);
+    ck_assert(tight.most_rows == 100 && tight.better_tokens == 175);
+    ck_assert_int_eq(pack_step(texts, 12, 175, sharing).row_count, 3 * 75 + 12 * 24);
 
     for (int i = 0; i < 12; i++)
         texts[i].runs[1].count = 2;
-    ck_assert_int_eq(pack_step(texts, 12, 100, sharing).most_rows, 100);
+    ck_assert_int_eq(pack_step(texts, 12, 100, sharing).better_tokens, 0);
     for (int i = 2; i < 12; i++)
         texts[i] = (text){{{2 + i, 100}}};
-    ck_assert_int_eq(pack_step(texts, 12, 100, sharing).most_rows, 100);
+    ck_assert_int_eq(pack_step(texts, 12, 100, sharing).better_tokens, 0);
 }
 END_TEST
 
@@ -217,8 +220,7 @@ START_TEST(a_huge_batch_is_joined)
             .id = i, .tokens = tokens + i * LENGTH, .length = LENGTH, .row_count = LENGTH};
     }
     nb_sort_paths(paths);
-    const nb_tree_room room = {.capacity = NB_SHORTEST_FORK + 2 * TREE_PATHS};
-    free(nb_join_paths(paths, room, &tree_count));
+    free(nb_join_paths(paths, NB_SHORTEST_FORK + 2 * TREE_PATHS, &tree_count));
     ck_assert_int_eq(tree_count, COUNT / TREE_PATHS);
     free(paths.items);
     free(tokens);
@@ -231,7 +233,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, a_tree_is_cut_where_least_is_shared);
     tcase_add_test(tests, a_short_fork_costs_only_its_own_tokens);
     tcase_add_test(tests, long_and_short_examples_share_only_with_their_like);
-    tcase_add_test(tests, a_long_beginning_gets_room_only_where_that_pays);
+    tcase_add_test(tests, more_room_for_a_long_beginning_is_advised_where_it_pays_and_never_taken);
     tcase_add_loop_test(tests, a_micro_batch_has_no_more_forks_than_kernels_take, 0, 3);
     tcase_add_test(tests, a_micro_batch_fits_a_lease_however_much_is_shared);
     tcase_add_loop_test(tests, any_trees_stay_within_the_limits, 0, 120);
