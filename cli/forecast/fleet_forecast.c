@@ -32,7 +32,7 @@ nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *o
     int64_t round_count = NB_CEIL_DIV(task_count, f.device_count);
     nb_fleet_model given =
         nb_model_fleet(NB_MIN(node_count, task_count), arithmetic_seconds / task_count,
-                       node->adapter_value_count, link);
+                       node->adapter_value_count, node->step_down_bytes, link);
     f.step_seconds =
         (double)round_count * given.micro_batch_seconds / nb_fleet_efficiency(&given, round_count);
     f.efficiency = arithmetic_seconds / (double)f.device_count / f.step_seconds;
@@ -41,7 +41,7 @@ nb_fleet_forecast nb_forecast_fleet(const nb_forecast *node, const nb_options *o
     double group_tokens = node->group_size * example_rows;
     double groups = fmax(floor(options->job.batches.micro_batch_tokens / group_tokens), 1);
     nb_fleet_model full = nb_model_fleet(node_count, groups * node->group_size * example_seconds,
-                                         node->adapter_value_count, link);
+                                         node->adapter_value_count, node->step_down_bytes, link);
     f.good_batch_size =
         nb_fleet_rounds_for(&full, NB_GOOD_EFFICIENCY) * f.device_count * (int64_t)groups;
     return f;

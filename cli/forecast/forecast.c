@@ -169,14 +169,16 @@ static void work_out(nb_forecast *f, const nb_options *options)
     f->download_bytes = nb_expected_download_bytes(&f->workload.config);
     f->base_bytes = nb_whole_base_bytes(&f->workload);
     f->checkpoint_bytes = 3 * value_count * sizeof(float); /* the adapter and AdamW's moments */
-    f->step_down_bytes = value_count * nb_dtype_size(f->machine.kernels->activation_dtype);
+    size_t own_bytes = value_count * nb_dtype_size(f->machine.kernels->activation_dtype);
+    bool is_sent_in_fp32 = f->workload.lora.use_dora;
+    f->step_down_bytes = is_sent_in_fp32 ? value_count * sizeof(float) : own_bytes;
     f->step_up_bytes = value_count * NB_TYPICAL_GRADIENT_BITS / 8;
-    f->device_adapter_bytes = f->step_down_bytes + value_count * sizeof(int64_t);
+    f->device_adapter_bytes = own_bytes + value_count * sizeof(int64_t);
 
     /* What a checkpoint holds, and a copy while one is written; the sum of the gradients; the
-     * adapter in bf16; and two contributions that are being received. */
-    f->server_adapter_bytes = 2 * f->checkpoint_bytes +
-                              value_count * (sizeof(int64_t) + sizeof(uint16_t)) +
+     * adapter in bf16, if it is sent so; and two contributions that are being received. */
+    f->server_adapter_bytes = 2 * f->checkpoint_bytes + value_count * sizeof(int64_t) +
+                              (is_sent_in_fp32 ? 0 : value_count * sizeof(uint16_t)) +
                               2 * f->step_up_bytes;
 }
 

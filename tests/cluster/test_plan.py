@@ -70,6 +70,16 @@ def test_experts_fit_one_card_at_2048_tokens(nibble, config_of, size, memory):
     assert result["recommendation"] == "replicated"
 
 
+def test_dora_travels_in_fp32_and_lies_on_a_device_in_bf16(nibble, config_of):
+    options = {"model": config_of("Qwen3-30B-A3B"), "device_memory": "80GiB", "dora": True}
+
+    result = plan(nibble, **options)
+
+    count = result["adapter_values"]
+    assert result["step"]["down_bytes"] == 4 * count
+    assert result["adapter_bytes"] == {"server": 39 * count, "device": 10 * count}
+
+
 def test_adapter_on_experts_shows_its_cost(nibble, config_of):
     options = {"model": config_of("Qwen3-30B-A3B"), "device_memory": "80GiB"}
     usual = plan(nibble, **options)

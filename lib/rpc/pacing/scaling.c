@@ -5,14 +5,12 @@
 #include "rpc/messages/gradient_codec.h"
 #include "rpc/pacing/uploads.h"
 
-/* GPUs take the adapter in bf16. */
-enum { DOWNLOAD_BITS = 16 };
 /* Of one core of the server, for each value, as `make bench-wire` measures them. */
 #define TRANSFER_SECONDS_PER_BIT 0.22e-9
 #define UPDATE_SECONDS 2.5e-9
 
 nb_fleet_model nb_model_fleet(int node_count, double micro_batch_seconds, int64_t value_count,
-                              double link_gigabits_per_second)
+                              size_t download_bytes, double link_gigabits_per_second)
 {
     double values = (double)value_count;
     double bit_seconds =
@@ -20,7 +18,7 @@ nb_fleet_model nb_model_fleet(int node_count, double micro_batch_seconds, int64_
     return (nb_fleet_model){
         .node_count = node_count,
         .micro_batch_seconds = micro_batch_seconds,
-        .download_seconds = values * DOWNLOAD_BITS * bit_seconds,
+        .download_seconds = 8 * (double)download_bytes * bit_seconds,
         .upload_seconds = values * NB_TYPICAL_GRADIENT_BITS * bit_seconds,
         .place_count = nb_upload_place_count(value_count),
         .update_seconds = values * UPDATE_SECONDS / NB_MODELLED_SERVER_CORES,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
@@ -15,7 +16,7 @@ typedef struct {
 
 /* For an adapter of this size, and a server of NB_MODELLED_SERVER_CORES. */
 nb_fleet_model nb_model_fleet(int node_count, double micro_batch_seconds, int64_t value_count,
-                              double link_gigabits_per_second);
+                              size_t download_bytes, double link_gigabits_per_second);
 enum { NB_MODELLED_SERVER_CORES = 8 };
 
 /* The share of a step in which a device computes, if each takes `round_count` micro-batches. */

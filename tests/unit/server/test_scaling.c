@@ -18,7 +18,8 @@ static const double links[] = {1, 10, 25, 100};
 static nb_fleet_model fleet_of(size_t model, int node_count, double link)
 {
     return nb_model_fleet(node_count, 2048 / models[model].tokens_per_second,
-                          models[model].value_count, link);
+                          models[model].value_count,
+                          (size_t)models[model].value_count * sizeof(uint16_t), link);
 }
 
 static double simulated_efficiency(const nb_fleet_model *fleet, int round_count)
