@@ -28,8 +28,7 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
     };
 
     /* Memory comes first: a worker that cannot fit should say so before a long download. */
-    assignment->node = nb_node_open(backend, workload, err);
-    assignment->failed_at_planning = !assignment->node;
+    assignment->node = nb_node_try_open(backend, workload, &assignment->failed_at_planning, err);
     if (!assignment->node)
         return NB_GIVE_UP;
     nb_meter_note_plan(nb_session_meter(session), nb_node_placement(assignment->node),

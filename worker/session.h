@@ -36,8 +36,8 @@ const Nibble__V1__Welcome *nb_session_join(nb_session *session,
  * too long, or the server is out of reach, the work is dropped. From any thread; it does not wait.
  */
 void nb_session_leave(nb_session *session);
-/* Tells the server why this worker is about to go. `at_planning`: it could not prepare its devices
- * for the job's largest micro-batch. */
+/* Tells the server why this worker is about to go. `at_planning`: its devices have no room for
+ * the job's largest micro-batch. */
 void nb_session_give_up(nb_session *session, const nb_error *cause, bool at_planning);
 /* From any thread. */
 nb_worker_vitals nb_session_read_vitals(nb_session *session);

@@ -198,8 +198,9 @@ static bool check_reference(const nb_adapter *reference, const char *folder,
 {
     if (!nb_loras_are_alike(&model->adapter->lora, &reference->lora))
         return nb_fail(err,
-                       "the reference in %s has another rank, scale or targets than --adapter; "
-                       "give the adapter that its job began with as --reference-adapter",
+                       "the reference in %s differs from --adapter in its rank, scale, targets, "
+                       "DoRA or trained tokens; give the adapter that its job began with as "
+                       "--reference-adapter",
                        folder);
     return is_stated ||
            strcmp(nb_hash_hex(nb_adapter_hash(reference)).text,

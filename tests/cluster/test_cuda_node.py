@@ -262,6 +262,8 @@ def test_worker_with_a_broken_kernel_does_not_train(nibble, tmp_path, job):
     log = refusal(nibble, tmp_path, job, **emulated_gpus(1))
 
     assert re.search(r"device 0 \(.*\) failed the self-check .*kernel glu_backward gave", log)
+    assert "gave up" in log
+    assert "--max-length" not in log
 
 
 @pytest.mark.parametrize("token_count", [1793, 1999])

@@ -83,7 +83,8 @@ static bool open_link(nb_node *node, const nb_backend *backend, nb_error *err)
     return node->link != NULL;
 }
 
-nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err)
+nb_node *nb_node_try_open(const nb_backend *backend, const nb_workload *workload, bool *lacks_room,
+                          nb_error *err)
 {
     NB_ASSERT(backend->device_count <= NB_MAX_DEVICES);
     nb_node *node = nb_alloc(1, sizeof *node);
@@ -94,15 +95,24 @@ nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb
     nb_claim_cards(backend);
     /* The self-check runs in the memory that the replicas then take. That is measured again right
      * before they do, since others may have come to the card meanwhile. */
-    if (open_devices(node, backend, err) &&
-        nb_memory_suffices(backend, node->devices, workload, err) &&
-        ((!backend->cuda && backend->kernels->activation_dtype == NB_F32) ||
-         nb_selftest_workload(backend, workload, err)) &&
-        nb_memory_budget(node->uses, backend, node->devices, workload, err) &&
-        open_replicas(node, err) && open_link(node, backend, err))
+    bool needs_check = backend->cuda || backend->kernels->activation_dtype != NB_F32;
+    bool is_open = open_devices(node, backend, err);
+    bool has_room = is_open && nb_memory_suffices(backend, node->devices, workload, err);
+    bool is_sound = has_room && (!needs_check || nb_selftest_workload(backend, workload, err));
+    bool is_allocated = is_sound &&
+                        nb_memory_budget(node->uses, backend, node->devices, workload, err) &&
+                        open_replicas(node, err);
+    *lacks_room = (is_open && !has_room) || (is_sound && !is_allocated);
+    if (is_allocated && open_link(node, backend, err))
         return node;
     nb_node_free(node);
     return NULL;
+}
+
+nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err)
+{
+    bool lacks_room;
+    return nb_node_try_open(backend, workload, &lacks_room, err);
 }
 
 void nb_node_free(nb_node *node)

@@ -13,6 +13,9 @@ typedef struct nb_node nb_node;
  * out later. GPUs must then pass the self-check at the workload's widths. Copies the workload,
  * whose table of parameters must outlast the node. */
 nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err);
+/* The same, and says whether it failed for want of room, so that shorter examples might help. */
+nb_node *nb_node_try_open(const nb_backend *backend, const nb_workload *workload, bool *lacks_room,
+                          nb_error *err);
 void nb_node_free(nb_node *node); /* accepts NULL */
 
 /* Of the device that holds the most. */
