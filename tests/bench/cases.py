@@ -84,8 +84,10 @@ def real_rows(path: Path, **options: Any) -> Data:
         found = nibble.run(
             "data", model=TEXT / "tokenizers/smollm2", data=path, json=True, **options
         )
-        lines = sorted(found.stdout.splitlines(), key=lambda line: draws.integers(line, 2, 0, 9973))
-        for row in itertools.cycle(map(json.loads, lines)):
+        lines = found.stdout.splitlines()
+        # By place and not by content, which would put equal rows into one step.
+        order = sorted(range(len(lines)), key=lambda at: draws.integers(f"place {at}", 2, 0, 9973))
+        for row in itertools.cycle(json.loads(lines[at]) for at in order):
             yield {"input_ids": row["input_ids"], "labels": row["labels"]}
 
     return Data(f"rows of {path.name}", rows, is_at_hand=TEXT.is_dir())
