@@ -85,7 +85,9 @@ static int32_t longest_context(const nb_forecast *f, nb_placement placement)
                 NB_MIN(w.config.max_positions, NB_MAX_MICRO_BATCH_TOKENS / f->group_size) + 1;
     while (too_long - fitting > 1) {
         int32_t length = fitting + (too_long - fitting) / 2;
-        w.limits = (nb_micro_batch_limits){f->group_size * length, length, f->group_size - 1};
+        int32_t rows = f->group_size * length;
+        w.limits =
+            (nb_micro_batch_limits){rows, length, nb_most_forks(rows, f->step_example_count)};
         nb_memory_use use;
         if (nb_plan_placement(&use, &f->machine, &w, placement))
             fitting = length;

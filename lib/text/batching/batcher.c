@@ -207,7 +207,23 @@ static int64_t largest_step_tokens(const nb_batcher *batcher, int32_t longest)
     return token_count;
 }
 
-nb_micro_batch_limits nb_batcher_limits(const nb_batcher *batcher)
+/* A recurrent layer keeps megabytes for each fork. So they are counted where all epochs are alike
+ * and short, as in an evaluation, whose large rounds would otherwise reserve the most. */
+static int32_t most_forks(nb_batcher *batcher, int32_t row_count)
+{
+    int64_t step_groups = NB_MIN(batcher->options.batch_size, batcher->group_count);
+    int32_t bound = nb_most_forks(row_count, step_groups * batcher->group_size), counted = 0;
+    if (batcher->options.shuffle || batcher->group_count > SAMPLE_GROUPS)
+        return bound;
+    for (int64_t step = 1; step <= nb_batcher_steps_per_epoch(batcher); step++) {
+        nb_batch batch = nb_batcher_step(batcher, step);
+        counted = NB_MAX(counted, batch.most_forks);
+        nb_batch_free(&batch);
+    }
+    return NB_MIN(bound, counted);
+}
+
+nb_micro_batch_limits nb_batcher_limits(nb_batcher *batcher)
 {
     nb_micro_batch_limits limits = {0};
     for (int64_t i = 0; i < batcher->group_count; i++) {
@@ -218,9 +234,8 @@ nb_micro_batch_limits nb_batcher_limits(const nb_batcher *batcher)
     int64_t step_tokens = largest_step_tokens(batcher, limits.token_count);
     int32_t most_packed = batcher->options.micro_batch_tokens;
     limits.token_count = NB_MAX(limits.token_count, (int32_t)NB_MIN(step_tokens, most_packed));
-    int64_t step_groups = NB_MIN(batcher->options.batch_size, batcher->group_count);
     if (batcher->sharing.is_allowed)
-        limits.fork_count = nb_most_forks(limits.token_count, step_groups * batcher->group_size);
+        limits.fork_count = most_forks(batcher, limits.token_count);
     return limits;
 }
 
@@ -301,8 +316,14 @@ nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
 
     nb_batch batch = {.micro_batch_count = nb_pack(items, tree_count, capacity)};
     batch.micro_batches = allocate_bins(items, trees, tree_count, batch.micro_batch_count);
-    for (int32_t i = 0; i < tree_count; i++)
-        append_tree(&batch, &batch.micro_batches[items[i].bin], batcher, &trees[items[i].id]);
+    int32_t *fork_counts = nb_alloc((size_t)batch.micro_batch_count, sizeof *fork_counts);
+    for (int32_t i = 0; i < tree_count; i++) {
+        const nb_tree *tree = &trees[items[i].id];
+        append_tree(&batch, &batch.micro_batches[items[i].bin], batcher, tree);
+        fork_counts[items[i].bin] += tree->fork_count;
+        batch.most_forks = NB_MAX(batch.most_forks, fork_counts[items[i].bin]);
+    }
+    free(fork_counts);
     qsort(batch.micro_batches, (size_t)batch.micro_batch_count, sizeof *batch.micro_batches,
           compare_micro_batches);
     free(items);

@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
     int32_t micro_batch_count;
     nb_micro_batch *micro_batches; /* owned; the largest first */
+    int32_t most_forks;            /* none of them has more */
     int64_t token_count;           /* the examples' own */
     int64_t row_count;             /* the tokens that are computed */
     int64_t target_count;          /* the divisor of the step's loss, unless it has pairs */
@@ -47,7 +48,7 @@ bool nb_batcher_has_examples(const nb_batcher *batcher); /* that are not left ou
 
 int64_t nb_batcher_steps_per_epoch(const nb_batcher *batcher);
 /* Bounds that hold for every step of every epoch, and are as tight as is cheap to know. */
-nb_micro_batch_limits nb_batcher_limits(const nb_batcher *batcher);
+nb_micro_batch_limits nb_batcher_limits(nb_batcher *batcher);
 /* A shared beginning of over half a micro-batch leaves little room for examples to share it.
  * Returns a greater micro_batch_tokens with which the first steps would compute a tenth less, or 0.
  * That takes more memory, so it is only advice. */

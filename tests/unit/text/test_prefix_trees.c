@@ -51,7 +51,7 @@ static nb_dataset *dataset_of(const text *texts, int count, int group_size)
 
 typedef struct {
     int64_t row_count, micro_batch_count;
-    int32_t most_rows; /* that the limits allow */
+    int32_t most_rows, most_forks; /* that the limits allow */
     int32_t better_tokens;
 } packed;
 
@@ -64,6 +64,7 @@ static packed pack(const text *texts, int count, int group_size, nb_batcher_opti
     const nb_micro_batch_limits limits = nb_batcher_limits(batcher);
     const int32_t room = options.micro_batch_tokens;
     packed result = {.most_rows = limits.token_count,
+                     .most_forks = limits.fork_count,
                      .better_tokens = nb_batcher_better_tokens(batcher)};
     int64_t row_count = 0;
     bool *is_used = nb_alloc((size_t)count, sizeof *is_used), is_right = true;
@@ -116,6 +117,13 @@ START_TEST(each_shared_token_counts_once)
     ck_assert(whole.micro_batch_count == 1 && whole.row_count == 30 + 2 * 20 + 6 * 9);
     ck_assert_int_eq(pack_step(samples, 6, 130, (nb_sharing){0}).row_count, 6 * 59L);
     ck_assert_int_eq(pack_step(samples, 6, 1, sharing).micro_batch_count, 6);
+}
+END_TEST
+
+START_TEST(fixed_steps_reserve_only_the_forks_that_they_have)
+{
+    ck_assert_int_eq(pack_step(samples, 6, 130, sharing).most_forks, 3);
+    ck_assert_int_eq(pack_step(samples, 6, 129, sharing).most_forks, 1);
 }
 END_TEST
 
@@ -200,7 +208,7 @@ START_TEST(any_trees_stay_within_the_limits)
             texts[i].runs[k] = (run){below(&random, 2), below(&random, 5) * (_i % 3 ? 7 : 16)};
         texts[i].runs[MAX_RUNS - 1] = (run){i % group_size, 1}; /* a pair's answers must differ */
     }
-    nb_batcher_options options = {.batch_size = 1 + below(&random, 100), .shuffle = true};
+    nb_batcher_options options = {.batch_size = 1 + below(&random, 100), .shuffle = _i % 4 < 2};
     options.micro_batch_tokens = 1 + below(&random, _i % 5 ? 300 : 9000);
     const nb_sharing rule = {.is_allowed = true, .longest_short_example = _i % 7 ? 0 : 70};
     ck_assert_int_le(pack(texts, count, group_size, options, rule).row_count,
@@ -230,6 +238,7 @@ END_TEST
 void nb_add_tests(TCase *tests)
 {
     tcase_add_test(tests, each_shared_token_counts_once);
+    tcase_add_test(tests, fixed_steps_reserve_only_the_forks_that_they_have);
     tcase_add_test(tests, a_tree_is_cut_where_least_is_shared);
     tcase_add_test(tests, a_short_fork_costs_only_its_own_tokens);
     tcase_add_test(tests, long_and_short_examples_share_only_with_their_like);
