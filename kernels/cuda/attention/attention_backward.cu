@@ -22,11 +22,7 @@ namespace
 /* Two operands leave a warp no registers for a second band. They are Q and dO, or K and V. */
 template <int D> using dq_tiling = warp_tiling<D, 1, 2, 1>;
 template <int D> using dk_dv_tiling = warp_tiling<D, 1, 2, 2>;
-#ifdef VARIANT
-template <int D> using sm90_dq_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 64>;
-#else
 template <int D> using sm90_dq_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 128>;
-#endif
 template <int D> using sm90_dk_dv_tiling = warpgroup_tiling<D, 2, D <= 128 ? 64 : 32, D <= 64>;
 /* A warpgroup's registers hold dK or dV of a head of 256, not both. dV's only operand is K. */
 using sm90_dv_tiling = warpgroup_tiling<256, 1, 64, false>;

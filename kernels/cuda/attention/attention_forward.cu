@@ -81,15 +81,11 @@ template <class Tiling> struct online_softmax {
 
 /* The operand is Q, and the sum is O. */
 template <int D, int Bands> using forward_tiling = warp_tiling<D, Bands, 1, 1>;
-#ifdef VARIANT
-template <int D> using sm90_forward_tiling = warpgroup_tiling<D, 1, 64, D <= 64, D <= 128 ? 2 : 1>;
-#else
 template <int D> using sm90_forward_tiling = warpgroup_tiling<D, 1, D <= 128 ? 128 : 64, D <= 128>;
-#endif
 
 /* A block for each tile of queries and each head. */
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::THREADS, Tiling::MIN_BLOCKS)
+__global__ void __launch_bounds__(Tiling::THREADS)
     attention_forward(forward_tensors t, schedule plan)
 {
     constexpr int D = Tiling::HEAD_SIZE;

@@ -73,7 +73,6 @@ template <int D, int Bands, int Operands, int Sums>
 struct warp_tiling : tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands> {
     using shape = tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Bands, Operands>;
     static constexpr bool IS_COMPILED = true, SKIPS_UNSEEN_STEPS = true;
-    static constexpr int MIN_BLOCKS = 0;                   /* as many as happen to fit */
     static constexpr size_t SHARED_LIMIT_BYTES = 99 << 10; /* a GeForce card's */
 
     /* Whether a thread has registers for its operands, its sums and a step's dot products, with
@@ -126,13 +125,12 @@ struct warp_tiling : tile_shape<D, NB_MIN(D, NB_CUDA_ATTENTION_STRIP_COLS), Band
 
 /* For sm_90: two warpgroups start products, and do other work while those run. The functions are as
  * above. */
-template <int D, int Operands, int StepRows, bool HoldsOperands, int MinBlocks = 1>
+template <int D, int Operands, int StepRows, bool HoldsOperands>
 struct warpgroup_tiling : tile_shape<D, D, 1, Operands> {
     using shape = tile_shape<D, D, 1, Operands>;
     /* A warpgroup's warps go everywhere together, and the two then wait for each other. */
     static constexpr bool IS_COMPILED = COMPILES_WGMMA, SKIPS_UNSEEN_STEPS = false;
-    static constexpr int MIN_BLOCKS = MinBlocks;
-    static constexpr size_t SHARED_LIMIT_BYTES = (227 << 10) / MinBlocks;
+    static constexpr size_t SHARED_LIMIT_BYTES = 227 << 10;
     static constexpr int STEP_ROWS = StepRows;
     static constexpr bool HOLDS_OPERANDS = HoldsOperands;
 
