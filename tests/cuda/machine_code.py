@@ -1,7 +1,7 @@
 """Checks what nvcc made of the kernels, for each architecture. It needs no GPU.
 
 Usage: machine_code.py NVCC FOLDER ARCHITECTURE...
-FOLDER holds the PTX that the module's build kept, and an architecture is as in CMake, like 90a-real.
+FOLDER holds the PTX that the module's build kept. An architecture is as in CMake, like 90a-real.
 """
 
 import re
@@ -152,7 +152,16 @@ def kernels_in(ptx: Path, architecture: str, nvcc: Path, work: Path) -> list[Ker
 
 def faults_missed(architecture: str, nvcc: Path, work: Path) -> list[str]:
     ptx = work / "faulty.ptx"
-    run(nvcc, f"-arch=compute_{architecture}", "-I", SOURCES.parents[1], "-ptx", HERE / "faulty_kernels.cu", "-o", ptx)
+    run(
+        nvcc,
+        f"-arch=compute_{architecture}",
+        "-I",
+        SOURCES.parents[1],
+        "-ptx",
+        HERE / "faulty_kernels.cu",
+        "-o",
+        ptx,
+    )
     faulty = {kernel.name: kernel for kernel in kernels_in(ptx, architecture, nvcc, work)}
     return [
         f"the check does not notice that {name} {rule.fault}"
