@@ -69,6 +69,7 @@ def test_data_shows_examples_lengths_and_counts(nibble, job):
         "cut              1 (at 43 tokens)",
         "tokens           83",
         "trained tokens   33 (40%)",
+        "saved tokens     4% (shared, or after the last trained one)",
         "longest example  43 tokens",
         "steps an epoch   2 (at 1 example a step)",
         "steps            5 (in 2.5 epochs)",
