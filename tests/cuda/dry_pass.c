@@ -101,8 +101,7 @@ static nb_forest write_roots(bench *b, nb_tensor input, const dry_pass *sizes)
         limbs[i] = (nb_limb){.row_count = sizes->example_length, .parent = NB_NO_LIMB};
     nb_forest forest = nb_link_limbs(limbs, count);
     forest.limbs.data = input.data;
-    if (b->ok)
-        b->kernels->upload(b->stream, input.data, limbs, (size_t)count * sizeof *limbs);
+    b->kernels->upload(b->stream, input.data, limbs, (size_t)count * sizeof *limbs);
     free(limbs);
     return forest;
 }
@@ -127,19 +126,19 @@ static void run(bench *b, const nb_workload *workload, nb_memory_plan *plan, con
     size_t kept_bytes = nb_memory_plan_keep_decoded(NULL, NULL, workload, b->kernels, kept_count);
     nb_memory_plan_keep_decoded(plan, bytes_of(b, kept_bytes), workload, b->kernels, kept_count);
     nb_model_weights *weights = weights_of(b, &workload->config, sizes);
-    const nb_pass pass = {.kernels = b->kernels,
-                          .stream = b->stream,
-                          .workload = workload,
-                          .weights = weights,
-                          .memory = plan,
-                          .embedding_rows = plan->inputs.tokens,
-                          .training = true,
-                          .token_count = sizes->token_count,
-                          .forest = write_roots(b, plan->inputs.limbs, sizes),
-                          .prediction_count = sizes->target_count};
+    nb_pass pass = {.kernels = b->kernels,
+                    .stream = b->stream,
+                    .workload = workload,
+                    .weights = weights,
+                    .memory = plan,
+                    .embedding_rows = plan->inputs.tokens,
+                    .training = true,
+                    .token_count = sizes->token_count,
+                    .prediction_count = sizes->target_count};
     if (b->ok) {
         for (int32_t layer = 0; layer < layer_count; layer++)
             nb_transformer_prepare_base(&pass, layer);
+        pass.forest = write_roots(b, plan->inputs.limbs, sizes);
         write_inputs(b, &plan->inputs, &pass);
         for (int32_t layer = 0; layer < layer_count; layer++)
             nb_transformer_prepare_adapter(&pass, layer);
