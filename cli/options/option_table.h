@@ -16,6 +16,7 @@ typedef enum {
     NB_COMMAND_DRAIN,
     NB_COMMAND_FETCH,
     NB_COMMAND_CREDENTIALS,
+    NB_COMMAND_IMPORT,
     NB_COMMAND_DATA,
     NB_COMMAND_EVAL,
     NB_COMMAND_GENERATE,
@@ -43,7 +44,7 @@ typedef struct {
     const nb_setting *setting; /* that it was made from, or NULL */
 } nb_option;
 
-enum { NB_MAX_OPTIONS = 96 };
+enum { NB_MAX_OPTIONS = 128 };
 /* Filled in before main. */
 extern nb_option nb_option_table[NB_MAX_OPTIONS];
 extern size_t nb_option_count;

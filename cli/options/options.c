@@ -27,31 +27,13 @@ bool nb_option_is_stated(const nb_options *options, const char *name)
     return options->stated[nb_option_find(name) - nb_option_table] != NULL;
 }
 
-/* Other lists drop the spaces before an item, but a token's text may start with one. */
-static bool parse_tokens(nb_list *tokens, const char *text, nb_error *err)
-{
-    if (strstr(text, ", "))
-        return nb_fail(err,
-                       "a space after a comma may or may not be part of a token; leave it out, "
-                       "or give a token that starts with a space in an option of its own");
-    size_t earlier_count = tokens->count;
-    for (text += strspn(text, ","); *text; text += strspn(text, ",")) {
-        size_t size_bytes = strcspn(text, ",");
-        nb_list_add(tokens, text, size_bytes);
-        text += size_bytes;
-    }
-    return tokens->count > earlier_count || nb_fail(err, "the value is empty; give one");
-}
-
 static bool parse_value(nb_options *options, const nb_option *option, const char *text,
                         nb_error *err)
 {
     if (option->is_address && !nb_address_host_length(text))
         return nb_fail(err, "expected HOST:PORT, such as 127.0.0.1:7070, not \"%s\"", text);
-    void *field = (char *)options + option->offset;
-    if (field == &options->job.add_tokens || field == &options->job.train_tokens)
-        return parse_tokens(field, text, err);
-    return nb_value_parse(field, option->type, option->value, option->range, text, err);
+    return nb_value_parse((char *)options + option->offset, option->type, option->value,
+                          option->range, text, err);
 }
 
 static bool state(nb_options *options, const nb_option *option, const char *text, nb_error *err)

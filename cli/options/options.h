@@ -30,7 +30,13 @@ typedef struct {
     const char *prompt, *system;
     bool raw;
     int32_t max_new_tokens;
-    double temperature;
+    double temperature, top_p;
+    int32_t top_k; /* or 0 for all */
+    nb_list stops;
+
+    enum { NB_EXPORT_SAFETENSORS, NB_EXPORT_GGUF } format;
+    enum { NB_EXPORT_BF16, NB_EXPORT_F16, NB_EXPORT_Q8_0 } gguf_type;
+    const char *foreign_job;
 
     int32_t worker_count;
     nb_device_options device; /* for train, the thread count is that of each worker */

@@ -111,9 +111,22 @@ static void split_paths(nb_list *paths, const char *text)
     }
 }
 
+static void split_tokens(nb_list *tokens, const char *text)
+{
+    for (text += strspn(text, ","); *text; text += strspn(text, ",")) {
+        size_t size_bytes = strcspn(text, ",");
+        nb_list_add(tokens, text, size_bytes);
+        text += size_bytes;
+    }
+}
+
 static void split_list(nb_list *list, nb_value_type type, const char *text)
 {
-    if (type == NB_VALUE_PATHS)
+    if (type == NB_VALUE_TEXTS && *text)
+        nb_list_add(list, text, strlen(text));
+    else if (type == NB_VALUE_TOKENS)
+        split_tokens(list, text);
+    else if (type == NB_VALUE_PATHS)
         split_paths(list, text);
     else if (type == NB_VALUE_VARIABLES)
         nb_variables_split(list, text);
@@ -128,6 +141,10 @@ static bool refuse_empty(nb_error *err)
 
 static bool parse_list(nb_list *list, nb_value_type type, const char *text, nb_error *err)
 {
+    if (type == NB_VALUE_TOKENS && strstr(text, ", "))
+        return nb_fail(err,
+                       "a space after a comma may or may not be part of a token; leave it out, "
+                       "or give a token that starts with a space in an option of its own");
     size_t earlier_count = list->count;
     split_list(list, type, text);
     return list->count > earlier_count || refuse_empty(err);

@@ -17,6 +17,8 @@ typedef enum {
 
     /* The rest are an nb_list. They differ in where one text is cut into items. */
     NB_VALUE_ITEMS,     /* at commas */
+    NB_VALUE_TOKENS,    /* at commas, keeping the spaces */
+    NB_VALUE_TEXTS,     /* nowhere */
     NB_VALUE_WORDS,     /* at commas and spaces */
     NB_VALUE_PATHS,     /* at commas, except within the name of a file that exists */
     NB_VALUE_PAIRS,     /* at commas, into NAME=TEXT */
