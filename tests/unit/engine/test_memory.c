@@ -9,11 +9,11 @@
 static nb_memory_use use_of(const nb_backend *backend, const nb_workload *workload)
 {
     nb_error err;
-    nb_memory_use use;
+    nb_budget budget;
     nb_device *device = nb_backend_open(backend, 0, &err);
-    ASSERT_OK(nb_memory_budget(&use, backend, &device, workload, &err), err);
+    ASSERT_OK(nb_memory_budget(&budget, backend, &device, workload, &err), err);
     backend->kernels->device_close(device);
-    return use;
+    return budget.uses[0];
 }
 
 static const char *const target_lists[] = {"all-linear", "q_proj,down_proj", "up_proj"};

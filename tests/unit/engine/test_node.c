@@ -164,6 +164,48 @@ START_TEST(cancelled_run_leaves_no_trace_in_the_next)
 }
 END_TEST
 
+static void turn_to(nb_node *node, const tiny_model *to)
+{
+    nb_error err;
+    bool lacks_room;
+    ASSERT_OK(nb_node_bind(node, &to->workload, &lacks_room, &err), err);
+    ASSERT_OK(nb_node_set_adapter(node, to->adapter->values, &err), err);
+}
+
+START_TEST(workloads_take_turns_on_one_placed_base)
+{
+    tiny_model other = tiny_model_new("{}");
+    other.workload.lora.rank = 7;
+    other.workload.lora.use_dora = true;
+    other.workload.limits.token_count = 200;
+    renew_adapter(&other);
+    nb_micro_batch wide = BATCH(3, 100, 100);
+    nb_backend one = cpu_backend(1), two = fake_gpu_backend(2);
+    sums expected = sum_with(&one, &other, &wide, 1);
+
+    two.placement = (nb_placement)_i;
+    two.memory_limit_bytes = nb_gpu_reserve_bytes(2) + ((size_t)64 << 20);
+    nb_node *node = open_node(&two, &model);
+    int placed_count = gpus.placed_count;
+    turn_to(node, &other);
+    assert_same_sums(sum_on(node, &other, &wide, 1), &expected);
+
+    nb_error err;
+    bool lacks_room;
+    other.workload.limits.token_count = NB_MAX_MICRO_BATCH_TOKENS;
+    ASSERT_REFUSED(nb_node_bind(node, &other.workload, &lacks_room, &err), err, "would need");
+    ck_assert(lacks_room);
+    turn_to(node, &model);
+    assert_same_sums(sum_on(node, &model, batches, BATCH_COUNT), &on_one_device);
+    ck_assert_int_eq(gpus.placed_count, placed_count);
+
+    nb_node_free(node);
+    free(expected.gradient);
+    nb_micro_batch_free(&wide);
+    tiny_model_free(&other);
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     tcase_add_checked_fixture(tests, set_up, tear_down);
@@ -175,5 +217,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, collective_that_fails_mid_job_never_gives_a_sum);
     tcase_add_test(tests, failed_broadcast_fails_placing_the_base);
     tcase_add_test(tests, sum_through_host_memory_reports_an_overflow);
+    tcase_add_loop_test(tests, workloads_take_turns_on_one_placed_base, NB_PLACEMENT_REPLICATED,
+                        NB_PLACEMENT_OFFLOAD + 1);
     tcase_add_test(tests, cancelled_run_leaves_no_trace_in_the_next);
 }

@@ -8,13 +8,7 @@
 #include "base/wording.h"
 #include "engine/memory/card_claim.h"
 
-/* One pool of memory: a GPU's, or the host's, which all CPU devices and one base share. */
-typedef struct {
-    nb_machine machine;
-    char name[32 + NB_DEVICE_KIND_BYTES];
-    int claimant_count; /* the processes among which its free memory was divided */
-    bool is_capped;     /* by --device-memory */
-} pool;
+typedef nb_memory_pool pool;
 
 static nb_short_text text(size_t size_bytes)
 {
@@ -32,6 +26,7 @@ static bool measure(pool *p, const nb_backend *backend, nb_device *device, int i
                     const nb_workload *workload, nb_error *err)
 {
     int count = backend->device_count;
+    *p = (pool){0};
     p->machine = (nb_machine){.kernels = backend->kernels,
                               .device = device,
                               .device_count = count,
@@ -197,25 +192,33 @@ bool nb_memory_suffices(const nb_backend *backend, nb_device *const *devices,
     return plan_tightest(pools, &least, backend, devices, workload, err) != NULL;
 }
 
-bool nb_memory_budget(nb_memory_use *uses, const nb_backend *backend, nb_device *const *devices,
+bool nb_memory_rebudget(nb_budget *budget, const nb_backend *backend, const nb_workload *workload,
+                        nb_error *err)
+{
+    nb_layout layout = budget->uses[0].layout;
+    for (int i = 0; i < count_pools(backend); i++) {
+        const pool *p = &budget->pools[i];
+        if (!nb_plan_level(&budget->uses[i], &p->machine, workload, layout))
+            return refuse(p, workload, layout.placement, &budget->uses[i], err);
+        nb_plan_spare_memory(&budget->uses[i], &p->machine, workload);
+    }
+    for (int i = count_pools(backend); i < backend->device_count; i++)
+        budget->uses[i] = budget->uses[0];
+    return true;
+}
+
+bool nb_memory_budget(nb_budget *budget, const nb_backend *backend, nb_device *const *devices,
                       const nb_workload *workload, nb_error *err)
 {
-    int pool_count = count_pools(backend);
-    pool pools[NB_MAX_DEVICES] = {0};
-    nb_memory_use least;
-    const pool *tightest = plan_tightest(pools, &least, backend, devices, workload, err);
+    const pool *tightest =
+        plan_tightest(budget->pools, &budget->uses[0], backend, devices, workload, err);
     if (!tightest)
         return false;
     if (backend->placement == NB_PLACEMENT_AUTO)
-        explain_choice(tightest, workload, least.layout.placement);
-
-    for (int i = 0; i < backend->device_count; i++) {
-        if (i >= pool_count || !nb_plan_level(&uses[i], &pools[i].machine, workload, least.layout))
-            uses[i] = least;
-        if (i < pool_count) {
-            nb_plan_spare_memory(&uses[i], &pools[i].machine, workload);
-            announce(&pools[i], workload, &uses[i]);
-        }
-    }
+        explain_choice(tightest, workload, budget->uses[0].layout.placement);
+    if (!nb_memory_rebudget(budget, backend, workload, err))
+        return false;
+    for (int i = 0; i < count_pools(backend); i++)
+        announce(&budget->pools[i], workload, &budget->uses[i]);
     return true;
 }

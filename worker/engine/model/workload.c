@@ -1,5 +1,7 @@
 #include "engine/model/workload.h"
 
+#include "base/memory.h"
+
 nb_linear_sizes nb_linear_sizes_of(const nb_workload *workload, int32_t layer,
                                    nb_layer_linear linear)
 {
@@ -15,6 +17,23 @@ nb_linear_sizes nb_linear_sizes_of(const nb_workload *workload, int32_t layer,
     }
     sizes.rank = sizes.adapted_count > 0 ? workload->lora.rank : 0;
     return sizes;
+}
+
+nb_hash nb_workload_shape(const nb_workload *workload)
+{
+    const nb_lora *lora = &workload->lora;
+    const nb_hash table = nb_parameters_hash(&workload->parameters);
+    nb_hasher *hasher = nb_hasher_new();
+    nb_hasher_add(hasher, &workload->purpose, sizeof workload->purpose);
+    nb_hasher_add(hasher, &workload->limits, sizeof workload->limits);
+    nb_hasher_add(hasher, &table, sizeof table);
+    nb_hasher_add(hasher, &lora->dropout, sizeof lora->dropout);
+    const nb_trained_tokens *lists[] = {&lora->embedding_tokens, &lora->head_tokens};
+    for (size_t i = 0; i < NB_COUNT(lists); i++)
+        nb_hasher_add(hasher, lists[i]->ids, (size_t)lists[i]->count * sizeof *lists[i]->ids);
+    nb_hash shape = nb_hasher_result(hasher);
+    nb_hasher_free(hasher);
+    return shape;
 }
 
 /* A trained head has all of a chunk's logits and their gradient in memory, so it takes fewer. */

@@ -51,6 +51,9 @@ static inline bool nb_trains_head(const nb_workload *workload)
     return nb_lora_changes_head(&workload->lora, &workload->config);
 }
 
+/* Of all that decides its memory and the shapes of its kernels, among workloads on one base. */
+nb_hash nb_workload_shape(const nb_workload *workload);
+
 /* The most predictions that reach the head at a time. */
 int64_t nb_loss_chunk_rows(const nb_workload *workload, const nb_kernels *kernels);
 

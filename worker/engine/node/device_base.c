@@ -88,6 +88,18 @@ bool nb_device_base_prepare(nb_device_base *base, nb_error *err)
     return pass->kernels->synchronize(pass->stream, err) && nb_device_base_synchronize(base, err);
 }
 
+void nb_device_base_release(nb_device_base *base)
+{
+    nb_host_table_release(base->embedding);
+    nb_host_table_release(base->layer_inputs);
+}
+
+bool nb_device_base_allocate(nb_device_base *base, nb_error *err)
+{
+    return nb_host_table_allocate(base->embedding, err) &&
+           nb_host_table_allocate(base->layer_inputs, err);
+}
+
 /* -- During a pass -- */
 
 nb_tensor nb_device_base_show_tokens(nb_device_base *base, const int32_t *tokens, int32_t count)

@@ -28,8 +28,13 @@ bool nb_device_base_stream_layers(nb_device_base *base, const nb_layer_store *st
 /* After that: fails unless a fetch of the layer brings every byte of its shard. */
 bool nb_device_base_check_layer(nb_device_base *base, int32_t layer, const nb_shard *shard,
                                 nb_error *err);
-/* Once all shards have come, and before any adapter does. It waits for the device. */
+/* Once all shards have come, and before any adapter does; and again in a new plan of memory. It
+ * waits for the device. */
 bool nb_device_base_prepare(nb_device_base *base, nb_error *err);
+
+/* The memory that depends on the pass's workload, before and after that changes. */
+void nb_device_base_release(nb_device_base *base);
+bool nb_device_base_allocate(nb_device_base *base, nb_error *err);
 
 /* -- During a pass -- */
 

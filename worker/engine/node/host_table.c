@@ -8,39 +8,54 @@
 struct nb_host_table {
     const nb_pass *pass;
     nb_device *device;
+    nb_weight *stand_in;
     const char *values;
     size_t row_bytes;
     char *host_rows; /* those of a pass's tokens */
     void *device_rows;
 };
 
-nb_host_table *nb_host_table_open(nb_weight *table, const nb_pass *pass, nb_device *device,
-                                  nb_error *err)
-{
-    NB_ASSERT(!nb_is_quantized(table->format));
-    nb_host_table *t = nb_alloc(1, sizeof *t);
-    *t = (nb_host_table){.pass = pass, .device = device, .values = table->values};
-    t->row_bytes = (size_t)(table->cols * nb_weight_bits(table->format) / 8);
-    int32_t token_count = pass->workload->limits.token_count;
-    size_t size_bytes = (size_t)token_count * t->row_bytes;
-    t->host_rows = nb_try_alloc(size_bytes, 1, "a micro-batch's embeddings", err);
-    t->device_rows = t->host_rows ? pass->kernels->allocate(device, size_bytes, err) : NULL;
-    if (!t->device_rows) {
-        nb_host_table_free(t);
-        return NULL;
-    }
-    table->rows = token_count;
-    table->values = t->device_rows;
-    return t;
-}
-
-void nb_host_table_free(nb_host_table *table)
+void nb_host_table_release(nb_host_table *table)
 {
     if (!table)
         return;
     if (table->device_rows)
         table->pass->kernels->release(table->device, table->device_rows);
     free(table->host_rows);
+    table->device_rows = table->host_rows = NULL;
+}
+
+bool nb_host_table_allocate(nb_host_table *table, nb_error *err)
+{
+    if (!table)
+        return true;
+    int32_t token_count = table->pass->workload->limits.token_count;
+    size_t size_bytes = (size_t)token_count * table->row_bytes;
+    table->host_rows = nb_try_alloc(size_bytes, 1, "a micro-batch's embeddings", err);
+    if (table->host_rows)
+        table->device_rows = table->pass->kernels->allocate(table->device, size_bytes, err);
+    table->stand_in->rows = token_count;
+    table->stand_in->values = table->device_rows;
+    return table->device_rows != NULL;
+}
+
+nb_host_table *nb_host_table_open(nb_weight *table, const nb_pass *pass, nb_device *device,
+                                  nb_error *err)
+{
+    NB_ASSERT(!nb_is_quantized(table->format));
+    nb_host_table *t = nb_alloc(1, sizeof *t);
+    *t =
+        (nb_host_table){.pass = pass, .device = device, .stand_in = table, .values = table->values};
+    t->row_bytes = (size_t)(table->cols * nb_weight_bits(table->format) / 8);
+    if (nb_host_table_allocate(t, err))
+        return t;
+    nb_host_table_free(t);
+    return NULL;
+}
+
+void nb_host_table_free(nb_host_table *table)
+{
+    nb_host_table_release(table);
     free(table);
 }
 

@@ -13,5 +13,9 @@ nb_host_table *nb_host_table_open(nb_weight *table, const nb_pass *pass, nb_devi
                                   nb_error *err);
 void nb_host_table_free(nb_host_table *table); /* accepts NULL */
 
+/* The stand-in's memory, before and after the pass's workload changes. Both accept NULL. */
+void nb_host_table_release(nb_host_table *table);
+bool nb_host_table_allocate(nb_host_table *table, nb_error *err);
+
 /* Makes row i of the stand-in that of tokens[i]. */
 void nb_host_table_show(nb_host_table *table, const int32_t *tokens, int32_t count);

@@ -9,6 +9,8 @@
 #include "engine/node/replica.h"
 #include "engine/selftest/selftest.h"
 
+enum { CHECKED_SHAPE_COUNT = 64 };
+
 typedef struct {
     nb_node *node;
     int index;
@@ -17,11 +19,15 @@ typedef struct {
 } member;
 
 struct nb_node {
+    const nb_backend *backend;
     const nb_kernels *kernels;
     nb_workload workload;
+    nb_hash shape; /* of the workload that the replicas have memory for; else zeros */
+    nb_hash checked_shapes[CHECKED_SHAPE_COUNT]; /* a ring of those that passed the self-check */
+    size_t check_count;
     int device_count;
     nb_device *devices[NB_MAX_DEVICES];
-    nb_memory_use uses[NB_MAX_DEVICES]; /* all with one layout */
+    nb_budget budget;
     member members[NB_MAX_DEVICES];
     nb_link *link;
     nb_layer_store *store; /* NULL if the base is replicated */
@@ -62,8 +68,8 @@ static bool open_devices(nb_node *node, const nb_backend *backend, nb_error *err
 static bool open_replicas(nb_node *node, nb_error *err)
 {
     for (int i = 0; i < node->device_count; i++) {
-        nb_replica *replica =
-            nb_replica_open(node->kernels, node->devices[i], &node->workload, &node->uses[i], err);
+        nb_replica *replica = nb_replica_open(node->kernels, node->devices[i], &node->workload,
+                                              &node->budget.uses[i], err);
         node->members[i] = (member){.node = node, .index = i, .replica = replica};
         if (!replica)
             return false;
@@ -83,24 +89,39 @@ static bool open_link(nb_node *node, const nb_backend *backend, nb_error *err)
     return node->link != NULL;
 }
 
+/* It runs in the memory that the replicas then take. */
+static bool check_kernels(nb_node *node, nb_error *err)
+{
+    if (!node->backend->cuda && node->kernels->activation_dtype == NB_F32)
+        return true;
+    nb_hash shape = nb_workload_shape(&node->workload);
+    for (size_t i = 0; i < CHECKED_SHAPE_COUNT; i++)
+        if (nb_hash_equal(node->checked_shapes[i], shape))
+            return true;
+    if (!nb_selftest_workload(node->backend, &node->workload, err))
+        return false;
+    node->checked_shapes[node->check_count++ % CHECKED_SHAPE_COUNT] = shape;
+    return true;
+}
+
 nb_node *nb_node_try_open(const nb_backend *backend, const nb_workload *workload, bool *lacks_room,
                           nb_error *err)
 {
     NB_ASSERT(backend->device_count <= NB_MAX_DEVICES);
     nb_node *node = nb_alloc(1, sizeof *node);
+    node->backend = backend;
     node->kernels = backend->kernels;
     node->workload = *workload;
+    node->shape = nb_workload_shape(workload);
     node->device_count = backend->device_count;
     node->dispatcher = nb_dispatcher_new(node->device_count, nb_shard_count(&workload->config));
     nb_claim_cards(backend);
-    /* The self-check runs in the memory that the replicas then take. That is measured again right
-     * before they do, since others may have come to the card meanwhile. */
-    bool needs_check = backend->cuda || backend->kernels->activation_dtype != NB_F32;
+    /* Memory is measured again after the self-check, since others may have come to the card. */
     bool is_open = open_devices(node, backend, err);
     bool has_room = is_open && nb_memory_suffices(backend, node->devices, workload, err);
-    bool is_sound = has_room && (!needs_check || nb_selftest_workload(backend, workload, err));
+    bool is_sound = has_room && check_kernels(node, err);
     bool is_allocated = is_sound &&
-                        nb_memory_budget(node->uses, backend, node->devices, workload, err) &&
+                        nb_memory_budget(&node->budget, backend, node->devices, workload, err) &&
                         open_replicas(node, err);
     *lacks_room = (is_open && !has_room) || (is_sound && !is_allocated);
     if (is_allocated && open_link(node, backend, err))
@@ -132,16 +153,16 @@ void nb_node_free(nb_node *node)
 
 nb_memory_use nb_node_memory_use(const nb_node *node)
 {
-    nb_memory_use most = node->uses[0];
+    nb_memory_use most = node->budget.uses[0];
     for (int i = 1; i < node->device_count; i++)
-        if (node->uses[i].size_bytes > most.size_bytes)
-            most = node->uses[i];
+        if (node->budget.uses[i].size_bytes > most.size_bytes)
+            most = node->budget.uses[i];
     return most;
 }
 
 const char *nb_node_placement(const nb_node *node)
 {
-    return nb_placement_name(node->uses[0].layout.placement);
+    return nb_placement_name(node->budget.uses[0].layout.placement);
 }
 
 /* -- The base and the adapter -- */
@@ -165,7 +186,7 @@ static bool replicate(nb_node *node, const nb_shard *shards, int32_t first, int3
 
 static bool place_embeddings(nb_node *node, const nb_shard *shards, nb_error *err)
 {
-    if (!node->uses[0].layout.embeds_on_host)
+    if (!node->budget.uses[0].layout.embeds_on_host)
         return replicate(node, shards, NB_EMBEDDING_STAGE, 1, err);
     for (int i = 0; i < node->device_count; i++)
         if (!nb_device_base_embed_on_host(base_of(node, i), &shards[NB_EMBEDDING_STAGE], err))
@@ -175,7 +196,7 @@ static bool place_embeddings(nb_node *node, const nb_shard *shards, nb_error *er
 
 static bool place_layers(nb_node *node, const nb_shard *shards, nb_error *err)
 {
-    nb_placement placement = node->uses[0].layout.placement;
+    nb_placement placement = node->budget.uses[0].layout.placement;
     int32_t layer_count = node->workload.config.layer_count;
     if (placement == NB_PLACEMENT_REPLICATED)
         return replicate(node, shards, NB_FIRST_LAYER_STAGE, layer_count, err);
@@ -195,14 +216,48 @@ static bool place_layers(nb_node *node, const nb_shard *shards, nb_error *err)
     return true;
 }
 
+static bool prepare_bases(nb_node *node, nb_error *err)
+{
+    for (int i = 0; i < node->device_count; i++)
+        if (!nb_device_base_prepare(base_of(node, i), err))
+            return false;
+    return true;
+}
+
 bool nb_node_place_base(nb_node *node, const nb_shard *shards, nb_error *err)
 {
     bool ok = place_embeddings(node, shards, err) && place_layers(node, shards, err) &&
               replicate(node, shards, nb_head_stage(&node->workload.config), 1, err);
     nb_release_cards();
-    for (int i = 0; ok && i < node->device_count; i++)
-        ok = nb_device_base_prepare(base_of(node, i), err);
-    return ok;
+    return ok && prepare_bases(node, err);
+}
+
+static bool allocate_replicas(nb_node *node, nb_error *err)
+{
+    for (int i = 0; i < node->device_count; i++)
+        if (!nb_replica_allocate(node->members[i].replica, &node->budget.uses[i], err))
+            return false;
+    return true;
+}
+
+bool nb_node_bind(nb_node *node, const nb_workload *workload, bool *lacks_room, nb_error *err)
+{
+    nb_hash shape = nb_workload_shape(workload);
+    node->workload = *workload;
+    node->has_sum = *lacks_room = false;
+    if (nb_hash_equal(shape, node->shape))
+        return true;
+    node->shape = (nb_hash){0};
+    for (int i = 0; i < node->device_count; i++)
+        nb_replica_release(node->members[i].replica);
+    bool has_room = nb_memory_rebudget(&node->budget, node->backend, workload, err);
+    bool is_sound = has_room && check_kernels(node, err);
+    bool is_allocated = is_sound && allocate_replicas(node, err);
+    *lacks_room = !has_room || (is_sound && !is_allocated);
+    if (!is_allocated || !prepare_bases(node, err))
+        return false;
+    node->shape = shape;
+    return true;
 }
 
 bool nb_node_set_adapter(nb_node *node, const float *values, nb_error *err)

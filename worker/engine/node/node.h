@@ -11,7 +11,7 @@ typedef struct nb_node nb_node;
 
 /* Settles the placement, and allocates for the workload's worst micro-batch, so that nothing runs
  * out later. GPUs must then pass the self-check at the workload's widths. Copies the workload,
- * whose table of parameters must outlast the node. */
+ * whose table of parameters must last while the node is bound to it. Borrows the backend. */
 nb_node *nb_node_open(const nb_backend *backend, const nb_workload *workload, nb_error *err);
 /* The same, and says whether it failed for want of room, so that shorter examples might help. */
 nb_node *nb_node_try_open(const nb_backend *backend, const nb_workload *workload, bool *lacks_room,
@@ -25,6 +25,10 @@ const char *nb_node_placement(const nb_node *node);
 
 /* Once, before any run. Borrows the bytes of shards[nb_shard_count] until the node is freed. */
 bool nb_node_place_base(nb_node *node, const nb_shard *shards, nb_error *err);
+/* After that, between runs: turns the node to another workload on the same base, which stays where
+ * it is. An adapter must then be set or fed. After a failure it can only be bound again or freed.
+ */
+bool nb_node_bind(nb_node *node, const nb_workload *workload, bool *lacks_room, nb_error *err);
 bool nb_node_set_adapter(nb_node *node, const float *values, nb_error *err);
 
 /* Starts a new sum, and computes micro-batches until the source has no more, one is faulty or the

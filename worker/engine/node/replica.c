@@ -99,7 +99,7 @@ static void after_gradient(void *context, int32_t stage)
 
 /* -- Opening and closing -- */
 
-static bool allocate(nb_replica *r, const nb_memory_use *use, nb_error *err)
+static bool allocate_blocks(nb_replica *r, const nb_memory_use *use, nb_error *err)
 {
     const nb_workload *workload = r->pass.workload;
     nb_memory_plan_make(&r->memory, NULL, workload, r->kernels, use->level);
@@ -118,14 +118,38 @@ static bool allocate(nb_replica *r, const nb_memory_use *use, nb_error *err)
     return r->decoded_block != NULL;
 }
 
-static bool open_streams(nb_replica *r, nb_error *err)
+bool nb_replica_allocate(nb_replica *replica, const nb_memory_use *use, nb_error *err)
 {
+    nb_replica *r = replica;
+    if (!allocate_blocks(r, use, err) || !nb_device_base_allocate(r->base, err))
+        return false;
+    r->losses = nb_alloc((size_t)r->pass.workload->limits.token_count, sizeof *r->losses);
     r->pass.stream = r->kernels->stream_open(r->device, &r->memory.kernel_limits, err);
-    r->sum = r->pass.stream ? nb_device_sum_open(&r->pass, r->device, err) : NULL;
-    r->adapter = r->sum ? nb_device_adapter_open(&r->pass, r->device, err) : NULL;
-    r->forward_done = r->adapter ? r->kernels->event_open(r->device, err) : NULL;
-    r->pacer = r->forward_done ? nb_pacer_open(r->kernels, r->device, r->pass.stream, err) : NULL;
-    return r->pacer != NULL;
+    r->adapter = r->pass.stream ? nb_device_adapter_open(&r->pass, r->device, err) : NULL;
+    r->pacer = r->adapter ? nb_pacer_open(r->kernels, r->device, r->pass.stream, err) : NULL;
+    return r->pacer && nb_upload_constants(&r->pass, err) && synchronize(r, err);
+}
+
+void nb_replica_release(nb_replica *replica)
+{
+    nb_replica *r = replica;
+    if (r->pass.stream)
+        r->kernels->stream_close(r->pass.stream);
+    nb_device_adapter_free(r->adapter);
+    nb_pacer_free(r->pacer);
+    nb_device_base_release(r->base);
+    if (r->decoded_block)
+        r->kernels->release(r->device, r->decoded_block);
+    if (r->block) {
+        nb_arena_lift_guards(r->block, r->memory.size_bytes);
+        r->kernels->release(r->device, r->block);
+    }
+    free(r->losses);
+    r->pass.stream = NULL;
+    r->adapter = NULL;
+    r->pacer = NULL;
+    r->block = r->decoded_block = NULL;
+    r->losses = NULL;
 }
 
 nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
@@ -145,9 +169,9 @@ nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
                         .weights = nb_device_base_weights(r->base),
                         .memory = &r->memory,
                         .hooks = &r->hooks};
-    r->losses = nb_alloc((size_t)workload->limits.token_count, sizeof *r->losses);
-    if (allocate(r, use, err) && open_streams(r, err) && nb_upload_constants(&r->pass, err) &&
-        synchronize(r, err))
+    r->sum = nb_device_sum_open(&r->pass, device, err);
+    r->forward_done = r->sum ? kernels->event_open(device, err) : NULL;
+    if (r->forward_done && nb_replica_allocate(r, use, err))
         return r;
     nb_replica_free(r);
     return NULL;
@@ -157,22 +181,11 @@ void nb_replica_free(nb_replica *replica)
 {
     if (!replica)
         return;
-    const nb_kernels *kernels = replica->kernels;
-    if (replica->pass.stream)
-        kernels->stream_close(replica->pass.stream);
+    nb_replica_release(replica);
     nb_device_sum_free(replica->sum);
-    nb_device_adapter_free(replica->adapter);
-    nb_pacer_free(replica->pacer);
     nb_device_base_free(replica->base);
     if (replica->forward_done)
-        kernels->event_close(replica->device, replica->forward_done);
-    if (replica->decoded_block)
-        kernels->release(replica->device, replica->decoded_block);
-    if (replica->block) {
-        nb_arena_lift_guards(replica->block, replica->memory.size_bytes);
-        kernels->release(replica->device, replica->block);
-    }
-    free(replica->losses);
+        replica->kernels->event_close(replica->device, replica->forward_done);
     free(replica);
 }
 

@@ -16,6 +16,11 @@ nb_replica *nb_replica_open(const nb_kernels *kernels, nb_device *device,
                             const nb_workload *workload, const nb_memory_use *use, nb_error *err);
 void nb_replica_free(nb_replica *replica); /* accepts NULL */
 
+/* Around a change of the borrowed workload: frees all but the base, and allocates it for the new
+ * one. The base must then be prepared again, and an adapter set. */
+void nb_replica_release(nb_replica *replica);
+bool nb_replica_allocate(nb_replica *replica, const nb_memory_use *use, nb_error *err);
+
 /* Its parts, which last as long as it does. The base must be placed before any pass. */
 nb_device_base *nb_replica_base(nb_replica *replica);
 nb_device_sum *nb_replica_sum(nb_replica *replica);
