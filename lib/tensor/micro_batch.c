@@ -40,6 +40,10 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
         copy.shared_counts = nb_alloc(examples, sizeof(int32_t));
         memcpy(copy.shared_counts, batch->shared_counts, examples * sizeof(int32_t));
     }
+    copy.draws_per_example = batch->draws_per_example;
+    if (batch->draws)
+        copy.draws = nb_alloc((size_t)batch->example_count * (size_t)batch->draws_per_example,
+                              sizeof *copy.draws);
     return copy;
 }
 
@@ -51,6 +55,7 @@ void nb_micro_batch_free(nb_micro_batch *batch)
     free(batch->example_ids);
     free(batch->weights);
     free(batch->losses);
+    free(batch->draws);
     free(batch->reference_losses);
     free(batch->shared_counts);
     *batch = (nb_micro_batch){0};

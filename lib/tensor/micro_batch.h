@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "tensor/sampling.h"
+
 /* The most tokens in all the examples of a micro-batch. At this size a lease fits one message. */
 enum { NB_MAX_MICRO_BATCH_TOKENS = 1 << 18 };
 
@@ -29,6 +31,11 @@ typedef struct {
     /* [example_count], or NULL for zeros: how many of each example's first rows are those of the
      * example before it. */
     int32_t *shared_counts;
+
+    /* For sampling, where the examples are prompts without targets. An output:
+     * [example_count, draws_per_example], which is the sampling's max_new_tokens. */
+    nb_draw *draws;
+    int32_t draws_per_example;
 } nb_micro_batch;
 
 /* Upper bounds over all of a job's micro-batches, from which a device plans its memory. */
@@ -40,7 +47,7 @@ typedef struct {
 
 /* With zeroed arrays, and none of those that may be NULL. */
 nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count);
-/* The copy asks for losses if the batch does, and has zeros for them. */
+/* The copy asks for losses or draws if the batch does, and has zeros for them. */
 nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);
 void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */
 

@@ -11,9 +11,10 @@ typedef struct {
     int64_t number;
     int64_t target_count; /* of the whole step */
     int32_t micro_batch_count;
-    nb_dpo_step dpo;   /* for micro-batches that have reference losses */
-    nb_work_kind work; /* a gradient also needs a workload that is for training */
-    nb_pulse *pulse;   /* or NULL */
+    nb_dpo_step dpo;      /* for micro-batches that have reference losses */
+    nb_sampling sampling; /* for NB_WORK_SAMPLE */
+    nb_work_kind work;    /* a gradient also needs a workload that is for training */
+    nb_pulse *pulse;      /* or NULL */
     nb_adapter_feed feed;
 } nb_step;
 
