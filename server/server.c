@@ -213,9 +213,13 @@ static bool load_base(nb_server *server, nb_error *err)
 /* The data comes first, so that a mistake in it shows before the weights are even downloaded. */
 bool nb_server_load(nb_server *server, nb_error *err)
 {
-    bool ok = load_data(server, err) && load_base(server, err) &&
-              nb_final_adapters_check_own(server->live->job, server->live->output, err) &&
-              nb_output_folder_rewind(server->live->output, server->resumed.step, err);
+    if (!load_data(server, err) || !load_base(server, err) ||
+        !nb_final_adapters_check_own(server->live->job, server->live->output, err))
+        return false;
+    json_t *hyperparameters = nb_job_hyperparameters(server->live->job);
+    bool ok =
+        nb_output_folder_rewind(server->live->output, server->resumed.step, hyperparameters, err);
+    json_decref(hyperparameters);
     if (ok && server->resumed.step > 0 && nb_server_has_steps_left(server))
         nb_log("resuming after step %d, from %s", server->resumed.step, server->resumed.path);
     return ok;

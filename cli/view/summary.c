@@ -57,6 +57,9 @@ static void add_figures(nb_page *page, const Nibble__V1__Status *status)
         add_rewards(page, "eval", status->eval_reward_accuracy, status->eval_reward_margin);
     if (eval && best && best->step != eval->step)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "best %.4f at step %u", best->loss, best->step);
+    if (status->initial_eval_loss > 0)
+        nb_page_add_phrase(page, NB_PLAIN, ", ", "%s%.4f before training",
+                           eval && eval->step > 0 ? "" : "eval loss ", status->initial_eval_loss);
     if (status->saved_step > 0)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "saved at step %u", status->saved_step);
 }

@@ -50,9 +50,12 @@ nb_place nb_culprits_place(const nb_culprits *culprits)
     bool names_files =
         step->is_evaluation || strcmp(nb_dataset_example(dataset, 0).path, last.path) != 0;
     nb_buffer text = {0};
-    nb_buffer_printf(&text, "%sstep %d, data line%s",
-                     step->is_evaluation ? "the evaluation of " : "", step->number,
-                     nb_plural(culprits->count));
+    if (step->number == 0)
+        nb_buffer_printf(&text, "the evaluation before step 1");
+    else
+        nb_buffer_printf(&text, "%sstep %d", step->is_evaluation ? "the evaluation of " : "",
+                         step->number);
+    nb_buffer_printf(&text, ", data line%s", nb_plural(culprits->count));
     for (int32_t i = 0; i < named_count(culprits); i++) {
         nb_example example = nb_dataset_example(dataset, culprits->first_ids[i]);
         nb_buffer_printf(&text, "%s %" PRId64, i ? "," : "", example.line);

@@ -46,7 +46,7 @@ typedef struct {
  * losses for either. What it points to is borrowed until its last contribution is counted, or the
  * job ends. By then the `losses` are filled in of each micro-batch that has them. */
 typedef struct {
-    int32_t number;
+    int32_t number; /* 0 for the evaluation before training */
     const nb_batch *batch;
     const nb_task *tasks;      /* one for each micro-batch */
     const nb_dataset *dataset; /* to name the rows of a micro-batch that fails */

@@ -14,7 +14,7 @@ static nb_job_state job_state(const nb_exchange *x)
     if (!x->base_ready)
         return NB_JOB_LOADING;
     bool is_blocked = x->obstacle.message[0] && x->phase == NB_BETWEEN_STEPS;
-    if (is_blocked || x->step.number == 0 || nb_roll_ready_count(&x->roll) == 0)
+    if (is_blocked || x->round_count == 0 || nb_roll_ready_count(&x->roll) == 0)
         return NB_JOB_WAITING;
     return x->step.is_evaluation ? NB_JOB_EVALUATING : NB_JOB_TRAINING;
 }

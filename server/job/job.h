@@ -63,7 +63,7 @@ typedef struct {
     nb_best best;
     float *best_values; /* the adapter's, at that step; NULL without evaluation */
     /* For DPO, the held-out examples last. A training example has its own once its step of the
-     * first epoch is finished, and a held-out one once the first evaluation is. */
+     * first epoch is finished, and a held-out one once there is a best step. */
     nb_reference_losses references;
     /* A step is finished only once it is evaluated. Until then, this is what gets saved. */
     nb_job_snapshot before_update;

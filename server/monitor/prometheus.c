@@ -111,6 +111,9 @@ static void add_job(writer *w, const Nibble__V1__Status *status)
         add_gauge(w, "tokens_per_second", "The rate of the last step.", status->tokens_per_second);
         add_gauge(w, "remaining_seconds", "An estimate of the time left.", status->seconds_left);
     }
+    if (status->initial_eval_loss > 0)
+        add_gauge(w, "initial_eval_loss", "The evaluation loss before step 1.",
+                  status->initial_eval_loss);
     if (status->eval->step > 0) {
         add_gauge(w, "eval_loss", "The loss of the latest evaluation.", status->eval->loss);
         add_gauge(w, "best_eval_loss", "The lowest evaluation loss.", status->best_eval->loss);

@@ -72,6 +72,7 @@ static void add_steps(Nibble__V1__Status *status, const nb_fleet_status *now,
         status->seconds_left = nb_history_seconds_left(history, total_steps);
     status->eval = new_point(history->eval);
     status->best_eval = new_point(history->best_eval);
+    status->initial_eval_loss = history->initial_eval_loss;
     status->reward_accuracy = history->last.rewards.accuracy;
     status->reward_margin = history->last.rewards.margin;
     status->eval_reward_accuracy = history->eval_rewards.accuracy;

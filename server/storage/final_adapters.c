@@ -13,9 +13,9 @@
 #include "model/formats/tensor_files.h"
 #include "server/storage/job_card.h"
 
-static const char *const file_names[] = {NB_TRAINING_RECORD_FILE, NB_CARD_FILE,
-                                         NB_TOKENIZER_FILE,       NB_TOKENIZER_CONFIG_FILE,
-                                         NB_PEFT_CONFIG_FILE,     NB_PEFT_WEIGHTS_FILE};
+static const char *const file_names[] = {
+    NB_TRAINING_RECORD_FILE,  NB_CARD_FILE,        NB_LOSS_PLOT_FILE,   NB_TOKENIZER_FILE,
+    NB_TOKENIZER_CONFIG_FILE, NB_PEFT_CONFIG_FILE, NB_PEFT_WEIGHTS_FILE};
 
 /* One of the two adapters that a job leaves. */
 typedef struct {
@@ -326,6 +326,9 @@ bool nb_final_adapters_write(const nb_job *job, nb_output_folder *output, nb_err
         nb_log(
             "the lowest eval loss was %.4f, after step %d; that adapter is in %s/" NB_BEST_FOLDER,
             job->best.loss, job->best.step, folder);
+    double initial_loss = nb_output_folder_history(output).initial_eval_loss;
+    if (job->best.step > 0 && initial_loss > 0 && job->best.loss >= initial_loss)
+        nb_warn("training did not lower the eval loss, which was %.4f before step 1", initial_loss);
     nb_log("wrote the adapter to %s", folder);
     free(folder);
     free(held);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/choice.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/wording.h"
 #include "job/template_tokens.h"
@@ -78,6 +79,21 @@ bool nb_job_card_prepare(nb_job *job, nb_error *err)
         keep_findings(job, digest, err);
     json_decref(digest);
     return ok;
+}
+
+json_t *nb_job_hyperparameters(const nb_job *job)
+{
+    json_t *settings =
+        nb_settings_for_record(&job->settings, job->objective, &job->adapter->lora, &job->config);
+    char *model = nb_printable_copy(job->settings.model);
+    json_t *object = json_pack("{ss}", "model", model);
+    const char *option;
+    json_t *value;
+    json_object_foreach (settings, option, value)
+        json_object_set(object, option + strlen("--"), value);
+    free(model);
+    json_decref(settings);
+    return object;
 }
 
 /* -- One step -- */

@@ -82,8 +82,11 @@ static bool find_line(nb_step_metrics *metrics, size_t *start, const nb_buffer *
         *offset = (size_t)(end + 1 - text->data);
         json_t *record = line ? json_loadb(line, (size_t)(end - line), 0, NULL) : NULL;
         nb_step_metrics found = from_json(record);
+        const json_t *step = json_object_get(record, "step");
+        bool is_initial = json_is_integer(step) && json_integer_value(step) == 0 &&
+                          found.is_empty && found.was_evaluated;
         json_decref(record);
-        if (found.step > 0) {
+        if (found.step > 0 || is_initial) {
             *metrics = found;
             *start = (size_t)(line - text->data);
             return true;
@@ -111,7 +114,9 @@ void nb_metrics_keep_lines(nb_buffer *text, int32_t last_step)
     size_t kept_bytes = 0, start, offset = 0;
     int32_t kept_step = 0;
     for (nb_step_metrics line; kept_step < last_step && find_line(&line, &start, text, &offset);) {
-        if (line.step > last_step || is_out_of_turn(line.step, kept_step, text, offset))
+        bool is_initial = line.step == 0 && kept_bytes == 0;
+        if (line.step > last_step ||
+            (!is_initial && is_out_of_turn(line.step, kept_step, text, offset)))
             continue;
         memmove(text->data + kept_bytes, text->data + start, offset - start);
         kept_bytes += offset - start;
@@ -142,8 +147,24 @@ static void add_to_curve(nb_history *history, const nb_step_metrics *metrics)
     point->loss += (metrics->loss - point->loss) / (steps_in_point + 1);
 }
 
+static void add_to_eval_curve(nb_history *history)
+{
+    history->eval_count++;
+    if (nb_history_eval_point_count(history) > NB_MAX_EVAL_POINTS) {
+        history->eval_halvings++;
+        for (size_t i = 0; i < NB_MAX_EVAL_POINTS / 2; i++)
+            history->eval_curve[i] = history->eval_curve[2 * i + 1];
+    }
+    if (history->eval_count % (1 << history->eval_halvings) == 0)
+        history->eval_curve[nb_history_eval_point_count(history) - 1] = history->eval;
+}
+
 void nb_history_add(nb_history *history, const nb_step_metrics *metrics)
 {
+    if (metrics->step == 0) {
+        history->initial_eval_loss = metrics->eval_loss;
+        return;
+    }
     nb_step_metrics before = history->last;
     history->last = *metrics;
     if (metrics->is_empty) {
@@ -157,6 +178,7 @@ void nb_history_add(nb_history *history, const nb_step_metrics *metrics)
         return;
     history->eval = (nb_loss_point){metrics->step, metrics->eval_loss};
     history->eval_rewards = metrics->eval_rewards;
+    add_to_eval_curve(history);
     if (history->best_eval.step == 0 || metrics->eval_loss < history->best_eval.loss)
         history->best_eval = history->eval;
 }

@@ -8,10 +8,10 @@
 #include "base/buffer.h"
 #include "tensor/dpo.h"
 
-/* One line of metrics.jsonl. */
+/* One line of metrics.jsonl. Step 0 is the evaluation before training, and is empty. */
 typedef struct {
     int32_t step;
-    bool is_empty; /* all its rows are left out, so it has neither loss nor gradient */
+    bool is_empty; /* it trained on no row, so it has neither loss nor gradient */
     double loss;
     double gradient_norm; /* before clipping */
     double learning_rate;
@@ -32,10 +32,11 @@ double nb_metrics_tokens_per_second(const nb_step_metrics *metrics);
 
 /* Reads the next whole line of metrics from *offset on, passing over damage, and moves past it. */
 bool nb_metrics_next_line(nb_step_metrics *metrics, const nb_buffer *text, size_t *offset);
-/* Leaves only the whole lines of the steps up to this one, in rising order. */
+/* Leaves only the whole lines of the steps up to this one, in rising order. For 0 it leaves none,
+ * since a job that has finished no step starts afresh. */
 void nb_metrics_keep_lines(nb_buffer *text, int32_t last_step);
 
-enum { NB_MAX_CURVE_POINTS = 256, NB_TIMED_STEPS = 9 };
+enum { NB_MAX_CURVE_POINTS = 256, NB_MAX_EVAL_POINTS = 64, NB_TIMED_STEPS = 9 };
 
 typedef struct {
     int32_t step; /* 0 for none */
@@ -48,6 +49,12 @@ typedef struct {
     nb_step_metrics last;          /* an empty one keeps the loss and rewards of the one before */
     nb_loss_point eval, best_eval; /* the best is the lowest, and the earliest on a tie */
     nb_rewards eval_rewards;       /* of the latest evaluation */
+    double initial_eval_loss;      /* before step 1, or 0. No other member counts that evaluation */
+
+    /* Every 2^eval_halvings-th of the evaluations. */
+    nb_loss_point eval_curve[NB_MAX_EVAL_POINTS];
+    int32_t eval_count;
+    int eval_halvings;
 
     /* A point is the mean of 2^halvings steps, the last of up to as many, and bears their last. */
     nb_loss_point curve[NB_MAX_CURVE_POINTS];
@@ -56,6 +63,11 @@ typedef struct {
 
     double step_seconds[NB_TIMED_STEPS]; /* a ring */
 } nb_history;
+
+static inline int32_t nb_history_eval_point_count(const nb_history *history)
+{
+    return history->eval_count >> history->eval_halvings;
+}
 
 void nb_history_add(nb_history *history, const nb_step_metrics *metrics);
 /* By the median of the last few steps, which follows a fleet that grows or shrinks, and overlooks

@@ -38,11 +38,15 @@ bool nb_output_folder_read_metrics(nb_output_folder *output, nb_buffer *text, in
 bool nb_output_folder_recall(nb_output_folder *output, int32_t last_step, nb_error *err);
 /* The line of a step, or a zeroed struct if it cannot be read. */
 nb_step_metrics nb_output_folder_find_step(nb_output_folder *output, int32_t step);
-/* Drops the lines of later steps, which are about to be taken again, and any that are damaged. */
-bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step, nb_error *err);
+/* Drops the lines of later steps, which are about to be taken again, and any that are damaged.
+ * TensorBoard gets the hyperparameters. */
+bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step,
+                             const json_t *hyperparameters, nb_error *err);
 /* Adds a line. If the disk is full, it is kept in memory and written with a later one. */
 void nb_output_folder_log_step(nb_output_folder *output, const nb_step_metrics *metrics);
 /* A summary of the lines that were recalled or added. */
 nb_history nb_output_folder_history(nb_output_folder *output);
+/* The same, as it was after a step. */
+nb_history nb_output_folder_history_at(nb_output_folder *output, int32_t step);
 /* Returns once every line is on disk. */
 bool nb_output_folder_sync(nb_output_folder *output, nb_error *err);

@@ -59,16 +59,14 @@ nb_step_metrics nb_output_folder_find_step(nb_output_folder *output, int32_t ste
 
 /* Makes the event file that of these lines. It is changed in place, and only
  * from its first wrong byte on, so a TensorBoard that has it open keeps its place. */
-static bool replay(nb_output_folder *output, const nb_buffer *lines, nb_error *err)
+static bool replay(nb_output_folder *output, const json_t *hyperparameters, const nb_buffer *lines,
+                   nb_error *err)
 {
     nb_buffer old = {0}, wanted = {0};
     bool ok =
         nb_journal_open(&output->events, 0, err) && nb_journal_read(&output->events, &old, err);
-    double now = nb_unix_seconds();
-    nb_tensorboard_append_again(&wanted, &old, NULL, now);
-    size_t offset = 0, same_bytes = 0;
-    for (nb_step_metrics metrics; nb_metrics_next_line(&metrics, lines, &offset);)
-        nb_tensorboard_append_again(&wanted, &old, &metrics, now);
+    nb_tensorboard_make(&wanted, hyperparameters, lines, &old, nb_unix_seconds());
+    size_t same_bytes = 0;
     while (same_bytes < NB_MIN(old.size, wanted.size) &&
            old.data[same_bytes] == wanted.data[same_bytes])
         same_bytes++;
@@ -90,7 +88,8 @@ static void warn_of_gaps(const nb_buffer *lines, int32_t last_step)
     int32_t count = 0, unbroken_count = 0;
     size_t offset = 0;
     for (nb_step_metrics metrics; nb_metrics_next_line(&metrics, lines, &offset);)
-        unbroken_count += metrics.step == ++count;
+        if (metrics.step > 0)
+            unbroken_count += metrics.step == ++count;
     if (count < last_step)
         nb_warn(NB_METRICS_FILE " has a gap: %d line%s damaged or missing, first that of step %d; "
                                 "the others are kept",
@@ -113,11 +112,20 @@ static bool set_metrics_aside(const nb_output_folder *output, const nb_buffer *t
     return ok;
 }
 
+/* The evaluation before training is not worth keeping alone, since every run makes it again. */
+static bool is_worth_keeping(const nb_buffer *text)
+{
+    nb_step_metrics first;
+    size_t offset = 0;
+    return text->size > 0 && !(nb_metrics_next_line(&first, text, &offset) && first.step == 0 &&
+                               offset == text->size);
+}
+
 /* Without a checkpoint, nothing says whose lines they are. */
 static bool cut_metrics(nb_output_folder *output, const nb_buffer *old, const nb_buffer *kept,
                         int32_t last_step, nb_error *err)
 {
-    if (last_step == 0 && old->size > 0 && !set_metrics_aside(output, old, err))
+    if (last_step == 0 && is_worth_keeping(old) && !set_metrics_aside(output, old, err))
         return false;
     pthread_mutex_lock(&output->lock);
     bool ok = memcmp(old->data, kept->data, kept->size) == 0
@@ -128,7 +136,8 @@ static bool cut_metrics(nb_output_folder *output, const nb_buffer *old, const nb
     return ok;
 }
 
-bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step, nb_error *err)
+bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step,
+                             const json_t *hyperparameters, nb_error *err)
 {
     nb_buffer old = {0}, kept = {0};
     if (!nb_output_folder_hold(output, err))
@@ -139,7 +148,8 @@ bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step, nb_err
         nb_buffer_append(&kept, old.data, old.size);
         nb_metrics_keep_lines(&kept, last_step);
         warn_of_gaps(&kept, last_step);
-        ok = cut_metrics(output, &old, &kept, last_step, err) && replay(output, &kept, err);
+        ok = cut_metrics(output, &old, &kept, last_step, err) &&
+             replay(output, hyperparameters, &kept, err);
     }
     nb_buffer_free(&kept);
     nb_buffer_free(&old);
@@ -172,6 +182,22 @@ nb_history nb_output_folder_history(nb_output_folder *output)
     pthread_mutex_lock(&output->lock);
     nb_history history = output->history;
     pthread_mutex_unlock(&output->lock);
+    return history;
+}
+
+nb_history nb_output_folder_history_at(nb_output_folder *output, int32_t step)
+{
+    nb_history history = nb_output_folder_history(output);
+    if (history.last.step == step)
+        return history;
+    history = (nb_history){0};
+    nb_buffer lines = {0};
+    nb_error ignored;
+    bool is_read = nb_output_folder_read_metrics(output, &lines, step, &ignored);
+    size_t offset = 0;
+    for (nb_step_metrics metrics; is_read && nb_metrics_next_line(&metrics, &lines, &offset);)
+        nb_history_add(&history, &metrics);
+    nb_buffer_free(&lines);
     return history;
 }
 

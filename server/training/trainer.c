@@ -25,6 +25,7 @@ typedef struct {
     nb_outgoing_adapter outgoing;
     const nb_adapter *published; /* the one that `outgoing` holds, or NULL if it is stale */
     nb_batch next_batch;         /* packed while the workers compute the step before */
+    bool has_held_out_references;
     double step_start_seconds;
     double tidied_seconds;
 } trainer;
@@ -115,7 +116,7 @@ static bool add_references(trainer *t, nb_open_step round, nb_batch *batch, nb_e
     bool is_first_visit = round.number <= nb_batcher_steps_per_epoch(job->batcher);
     if (round.is_evaluation) {
         table += nb_dataset_count(job->dataset).example_count;
-        is_first_visit = job->best.step == 0;
+        is_first_visit = !t->has_held_out_references;
     }
     nb_batch_want_losses(batch);
     if (is_first_visit) {
@@ -191,7 +192,21 @@ static bool evaluate(trainer *t, nb_step_metrics *metrics, nb_error *err)
     metrics->has_eval_rewards = sums.pairs.pair_count > 0;
     if (metrics->has_eval_rewards)
         metrics->eval_rewards = nb_dpo_tally_rewards(&sums.pairs);
+    t->has_held_out_references = true;
     t->step_start_seconds = nb_now_seconds(); /* an evaluation is part of no step's time */
+    return true;
+}
+
+/* What later evaluations are measured against. It is no candidate for the best, since it has no
+ * adapter worth keeping, and so the patience does not count from it. */
+static bool evaluate_before_training(trainer *t, nb_step_progress *progress, nb_error *err)
+{
+    nb_step_metrics metrics = {.step = 0, .is_empty = true, .was_evaluated = true};
+    if (!evaluate(t, &metrics, err))
+        return false;
+    nb_output_folder_log_step(t->live->output, &metrics);
+    nb_step_progress_add(progress, &metrics);
+    nb_exchange_finish_step(t->exchange);
     return true;
 }
 
@@ -289,6 +304,9 @@ static bool run_steps(trainer *t, nb_error *err)
     write_best_or_warn(t); /* the folder may be behind the checkpoint */
     t->next_batch = nb_batcher_step(job->batcher, job->steps_done + 1);
     warn_of_idle_devices(t, &t->next_batch);
+    if (job->steps_done == 0 && nb_job_has_held_out(job) &&
+        !evaluate_before_training(t, &progress, err))
+        return false;
     while (job->steps_done < job->total_steps) {
         nb_step_metrics metrics = {.step = job->steps_done + 1};
         metrics.was_evaluated = nb_job_has_held_out(job) &&
@@ -318,6 +336,8 @@ bool nb_train(const nb_live_job *live, int thread_count, nb_error *err)
         .job = live->job,
         .exchange = live->exchange,
         .thread_count = thread_count,
+        /* Only a checkpoint that has a best step is sure to hold them. */
+        .has_held_out_references = live->job->best.step > 0,
     };
     t.sum =
         nb_try_alloc((size_t)t.job->adapter->value_count, sizeof *t.sum, "the gradient sum", err);

@@ -104,9 +104,9 @@ def test_the_one_row_that_is_not_finite_is_named(nibble, job, tmp_path, held_out
     result = nibble.run("train", status=1, **options, device="cpu", output=tmp_path / "output")
 
     error = re.search(r"^error: (.*)", result.stderr, re.MULTILINE)[1]
-    place = (
-        f"the evaluation of step 1, data line 3 of {spoilt}" if held_out else "step 1, data line 3"
-    )
+    place = "step 1, data line 3"
+    if held_out:
+        place = f"the evaluation before {place} of {spoilt}"
     assert error.startswith(f"{place}: the ")
     assert error.endswith(f"without that row, run again with --skip-lines {spoilt}:3")
 

@@ -10,7 +10,7 @@ from support import adapters
 from support.client import LOSS_SCALE, Code, Contribution, pb, refusal
 from support.data import read_rows, token_rows, write_rows
 from support.fleet import ONE_THREAD, STEP_COUNT, Fleet, Trained
-from support.program import Nibble
+from support.program import Nibble, Output
 from support.scripted import ROWS, scripted_servers, write_job
 
 EVAL_STEPS = 4
@@ -66,6 +66,41 @@ def test_any_fleet_finds_the_loss_that_eval_finds(nibble, job, evaluated):
 
     assert outcome(three) == outcome(evaluated)
     assert eval_losses(three)[STEP_COUNT] == loss_of(nibble, job, three.folder)
+
+
+def test_the_loss_before_training_is_the_bases_and_is_logged_once(nibble, job, fleet):
+    expected = loss_of(nibble, job, adapter=None)
+    for last_step, is_saved in ((1, False), (2, True)):
+        fleet.start()
+        fleet.run_to(last_step)
+        if is_saved:
+            fleet.control("save")
+        assert f"eval loss {expected:.4f} before step 1" in fleet.log
+        fleet.kill()
+    fleet.serve()
+
+    assert fleet.status()["initial_eval_loss"] == expected
+    assert f"eval loss {expected:.4f} before training" in fleet.control("status").stdout
+    fleet.start_worker("a")
+    fleet.finish()
+    assert f"eval loss {expected:.4f} before" not in fleet.log
+    assert fleet.output.initial_evaluation()["eval_loss"] == expected
+    assert [line["step"] for line in read_rows(fleet.output.metrics_file)] == [
+        *range(STEP_COUNT + 1)
+    ]
+
+
+def test_training_that_never_beats_its_start_says_so_and_still_has_a_best(nibble, job, tmp_path):
+    harmful = {**job, "learning_rate": 1.0, "max_steps": 4, "eval_steps": 1, "patience": 2}
+    harmful["warmup_steps"] = 0
+    output = Output(tmp_path / "harmed")
+
+    log = nibble.run("train", **harmful, **ONE_THREAD, output=output.folder).stderr
+
+    assert min(eval_losses(output).values()) > output.initial_evaluation()["eval_loss"]
+    assert "warning: training did not lower the eval loss" in log
+    assert len(output.metrics()) >= 3
+    assert loss_of(nibble, job, output.folder / "best") == min(eval_losses(output).values())
 
 
 def test_the_adapter_of_the_lowest_loss_is_kept(nibble, job, evaluated):
@@ -229,9 +264,28 @@ def hand_in_loss(worker, lease, loss):
     return worker.send(contribution)
 
 
-def test_losses_are_weighted_by_tokens_and_no_gradient_counts_as_one(serve):
+def join_after_initial_evaluation(server):
+    worker = server.join("a")
+    for _ in ROWS[:2]:
+        assert hand_in_loss(worker, worker.lease(), 50)
+    return worker
+
+
+def test_a_held_out_row_that_fails_does_so_before_any_training(serve):
     server = serve()
     worker = server.join("a")
+
+    for _ in range(2):
+        lease = worker.lease()
+        assert (lease.step.number, server.admin.status().state) == (0, "evaluating")
+        worker.report_failure(lease, "the loss is not finite")
+
+    assert "the evaluation before step 1, data line 1 of" in server.await_end().error
+
+
+def test_losses_are_weighted_by_tokens_and_no_gradient_counts_as_one(serve):
+    server = serve()
+    worker = join_after_initial_evaluation(server)
     worker.do_step(0.01)
     first = worker.lease()
 
@@ -247,7 +301,7 @@ def test_losses_are_weighted_by_tokens_and_no_gradient_counts_as_one(serve):
 
 def test_a_held_out_row_that_fails_is_named_and_its_step_stays_unfinished(serve):
     server = serve()
-    worker = server.join("a")
+    worker = join_after_initial_evaluation(server)
     worker.do_step(0.01)
 
     for _ in range(2):
@@ -262,7 +316,7 @@ def test_a_step_whose_evaluation_is_cut_short_is_done_again(serve):
     expected = serve()
     expected.finish_with_real_worker()
     server = serve()
-    worker = server.join("a")
+    worker = join_after_initial_evaluation(server)
     worker.do_step(0.01)
     assert worker.lease().step.work == pb.WORK_KIND_LOSS
     fetch = pb.FetchRequest(best=True)

@@ -223,7 +223,7 @@ def test_a_reference_is_computed_once_and_only_when_its_pair_is_reached(serve):
 
 
 def test_an_audit_catches_a_wrong_reference(serve):
-    server = serve(audit=1)
+    server = serve(audit=1, eval_fraction=None, eval_steps=None)
     first, second = server.join("first"), server.join("second")
     lease = first.lease()
     second.lease()

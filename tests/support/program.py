@@ -78,7 +78,12 @@ class Output:
         return self.folder / "metrics.jsonl"
 
     def metrics(self) -> list[Row]:
-        return read_rows(self.metrics_file)
+        """The lines of the training steps."""
+        return [line for line in read_rows(self.metrics_file) if line["step"] > 0]
+
+    def initial_evaluation(self) -> Row:
+        (line,) = (line for line in read_rows(self.metrics_file) if line["step"] == 0)
+        return line
 
     def column(self, field: str) -> list[Any]:
         """One field of the metrics, step by step."""

@@ -7,6 +7,7 @@
 #include "model/export/companions.h"
 
 #define NB_CARD_FILE "README.md"
+#define NB_LOSS_PLOT_FILE "loss.svg"
 
 typedef enum { NB_CARD_ADAPTER, NB_CARD_MERGED, NB_CARD_QUANTIZED } nb_card_kind;
 

@@ -32,8 +32,24 @@ START_TEST(the_time_left_overlooks_a_pause_and_follows_a_faster_fleet)
 }
 END_TEST
 
+START_TEST(many_evaluations_are_thinned_out_evenly)
+{
+    nb_history history = {0};
+    for (int32_t step = 0; step <= 1000; step++)
+        nb_history_add(&history, &(nb_step_metrics){
+                                     .step = step, .was_evaluated = true, .eval_loss = step + 1});
+
+    ck_assert_double_eq(history.initial_eval_loss, 1);
+    ck_assert_int_eq(history.best_eval.step, 1);
+    ck_assert_int_eq(nb_history_eval_point_count(&history), 1000 / 16);
+    for (int32_t i = 0; i < 1000 / 16; i++)
+        ck_assert_int_eq(history.eval_curve[i].step, 16 * (int64_t)(i + 1));
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
+    tcase_add_test(tests, many_evaluations_are_thinned_out_evenly);
     tcase_add_test(tests, each_point_of_a_long_curve_is_the_mean_of_its_steps);
     tcase_add_test(tests, the_time_left_overlooks_a_pause_and_follows_a_faster_fleet);
 }
