@@ -1,5 +1,6 @@
 #include "server/storage/job_card.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -98,6 +99,38 @@ json_t *nb_job_hyperparameters(const nb_job *job)
 
 /* -- One step -- */
 
+static void add_point(json_t *curve, nb_loss_point point)
+{
+    char step[16];
+    snprintf(step, sizeof step, "%d", point.step);
+    json_object_set_new(curve, step, json_real(point.loss));
+}
+
+/* The record holds them, so that whoever has it can draw the card's plot. */
+static void add_curves(json_t *results, const nb_history *history)
+{
+    json_t *training = json_object(), *held_out = json_object();
+    for (int32_t i = 0; i < history->point_count; i++)
+        add_point(training, history->curve[i]);
+    if (history->initial_eval_loss > 0) {
+        json_object_set_new(results, "initial_eval_loss", json_real(history->initial_eval_loss));
+        add_point(held_out, (nb_loss_point){0, history->initial_eval_loss});
+    }
+    for (int32_t i = 0; i < nb_history_eval_point_count(history); i++)
+        add_point(held_out, history->eval_curve[i]);
+    /* A curve that was thinned out may lack these two. */
+    if (history->eval_count > 0) {
+        add_point(held_out, history->best_eval);
+        add_point(held_out, history->eval);
+    }
+    if (json_object_size(training) > 0)
+        json_object_set(results, "loss_curve", training);
+    if (json_object_size(held_out) > 0)
+        json_object_set(results, "eval_loss_curve", held_out);
+    json_decref(held_out);
+    json_decref(training);
+}
+
 static json_t *list_results(const nb_job *job, nb_output_folder *output, int32_t step)
 {
     json_t *results = json_pack("{si}", "steps", step);
@@ -115,6 +148,8 @@ static json_t *list_results(const nb_job *job, nb_output_folder *output, int32_t
     if (metrics.was_evaluated)
         json_object_set_new(results, "eval_loss", json_real(metrics.eval_loss));
     nb_metrics_add_rewards(results, &metrics);
+    nb_history history = nb_output_folder_history_at(output, step);
+    add_curves(results, &history);
     return results;
 }
 

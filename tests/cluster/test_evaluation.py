@@ -157,7 +157,8 @@ def test_the_best_adapter_can_be_fetched_once_there_is_one(fleet, evaluated, tmp
     assert "no evaluation" in refused.stderr
     got = tmp_path / "got" / "best" / adapters.WEIGHTS_FILE
     assert got.read_bytes() == best_bytes(evaluated) != evaluated.adapter_bytes()
-    assert got.with_name("README.md").read_text() == card.read_text()
+    for name in ("README.md", "loss.svg"):
+        assert got.with_name(name).read_text() == card.with_name(name).read_text()
 
 
 def test_an_earlier_best_adapter_never_passes_for_this_jobs(nibble, small_job, fleet, evaluated):

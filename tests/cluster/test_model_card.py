@@ -7,6 +7,7 @@ import shutil
 import socket
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import pytest
 from support import adapters
 from support.chats import chat
 from support.checkpoints import Checkpoint, generate_weights, tiny_config
-from support.data import token_rows, write_rows
+from support.data import read_rows, token_rows, write_rows
 from support.errors import error_line
 from support.program import Nibble, Output
 from support.quantized import Fp8, Nf4
@@ -76,6 +77,68 @@ def test_the_card_has_the_base_the_settings_and_the_final_loss(finished):
     assert rows["Examples in the data"] == "12"
     for name, value in SETTINGS.items():
         assert rows["--" + name.replace("_", "-")] == str(value)
+
+
+def plotted(folder):
+    """The curves of the picture that the card links to, as read off its axes: {step: loss}."""
+    (name,) = re.findall(r"!\[.+\]\((.+)\)", (folder / "README.md").read_text())
+    svg = ElementTree.parse(folder / name).getroot()
+    ticks = [text for text in svg.findall("{*}text") if text.text[0].isdigit()]
+
+    def scale(axis, anchor, baseline):
+        own = [tick for tick in ticks if tick.get("text-anchor") == anchor]
+        pixels = [float(tick.get(axis)) - baseline for tick in own]
+        return np.polynomial.Polynomial.fit(pixels, [float(tick.text) for tick in own], deg=1)
+
+    step_at, loss_at = scale("x", "middle", 0), scale("y", "end", 4)
+    curves = []
+    for line in svg.findall("{*}polyline"):
+        x, y = np.array([pair.split(",") for pair in line.get("points").split()], float).T
+        curves.append(dict(zip(step_at(x).round(), loss_at(y), strict=True)))
+    return curves
+
+
+@pytest.mark.parametrize("adapter", ["output", "output/best", "output/checkpoints/step-00000003"])
+def test_the_plot_shows_both_losses_up_to_the_adapters_step(finished, adapter):
+    rows = table(finished / adapter)
+    lines = read_rows(finished / "output/metrics.jsonl")[: int(rows["Steps"]) + 1]
+
+    training, held_out = plotted(finished / adapter)
+
+    assert training == pytest.approx({line["step"]: line["loss"] for line in lines[1:]}, abs=5e-3)
+    assert held_out == pytest.approx({line["step"]: line["eval_loss"] for line in lines}, abs=5e-3)
+    assert rows["Loss on held-out data before training"] == f"{lines[0]['eval_loss']:.4f}"
+
+
+def test_a_merged_model_has_the_plot_too(nibble, finished, base, tmp_path):
+    nibble.run("merge", model=base, adapter=finished / "output", output=tmp_path / "merged")
+
+    assert plotted(tmp_path / "merged") == plotted(finished / "output")
+
+
+def test_a_long_run_has_a_small_plot_that_keeps_its_lowest_and_last_loss(nibble, base, tmp_path):
+    data = write_rows(tmp_path / "data.jsonl", token_rows(4, shortest=2, longest=3))
+    job = {"max_steps": 301, "batch_size": 1, "eval_fraction": 0.25, "eval_steps": 1}
+    output = nibble.train(model=base, data=data, device="cpu", threads=1, lora_r=1, **job)
+
+    training, held_out = plotted(output.folder)
+
+    lowest = min(output.metrics(), key=lambda line: line["eval_loss"])
+    assert len(training) == 151
+    assert set(held_out) == {*range(0, 301, 8), lowest["step"], 301}
+    assert (output.folder / "loss.svg").stat().st_size < 12_000
+
+
+def test_a_picture_of_the_users_own_stays_and_is_not_linked(nibble, base, tmp_path):
+    own = tmp_path / "output/loss.svg"
+    own.parent.mkdir()
+    own.write_text("<svg/>")
+    data = write_rows(tmp_path / "data.jsonl", token_rows(4))
+
+    nibble.train(own.parent, model=base, data=data, device="cpu", max_steps=1)
+
+    assert own.read_text() == "<svg/>"
+    assert own.name not in own.with_name("README.md").read_text()
 
 
 def test_the_best_adapter_has_a_card_of_its_own(finished):

@@ -11,6 +11,7 @@
 #include "base/memory.h"
 #include "base/wording.h"
 #include "model/adapter/training_record.h"
+#include "model/export/loss_plot.h"
 
 #define SEAL_FORMAT "<!-- nibble rewrites this card unless it has been edited: %s -->\n"
 
@@ -54,13 +55,14 @@ static void add_front_matter(nb_buffer *text, const nb_card *card)
     nb_buffer_printf(text, "---\n");
 }
 
-static void add_results(nb_buffer *text, const json_t *results)
+static void add_results(nb_buffer *text, const json_t *results, bool has_plot)
 {
     static const char *const rows[][2] = {
         {"loss", "Training loss of the last step"},
         {"reward_accuracy", "Reward accuracy of the last step"},
         {"reward_margin", "Reward margin of the last step"},
         {"eval_loss", "Loss on held-out data"},
+        {"initial_eval_loss", "Loss on held-out data before training"},
         {"eval_reward_accuracy", "Reward accuracy on held-out data"},
         {"eval_reward_margin", "Reward margin on held-out data"},
         {"steps", "Steps"},
@@ -68,7 +70,10 @@ static void add_results(nb_buffer *text, const json_t *results)
         {"pairs", "Pairs in the data"},
         {"tokens", "Tokens in the data"},
     };
-    nb_buffer_printf(text, "\n## Training\n\n| Result | Value |\n|---|---|\n");
+    nb_buffer_printf(text, "\n## Training\n\n");
+    if (has_plot)
+        nb_buffer_printf(text, "![The loss, step by step](" NB_LOSS_PLOT_FILE ")\n\n");
+    nb_buffer_printf(text, "| Result | Value |\n|---|---|\n");
     for (size_t i = 0; i < NB_COUNT(rows); i++) {
         const json_t *value = json_object_get(results, rows[i][0]);
         if (json_is_number(value))
@@ -94,7 +99,7 @@ static void add_settings(nb_buffer *text, json_t *settings)
     }
 }
 
-static void add_body(nb_buffer *text, const nb_card *card)
+static void add_body(nb_buffer *text, const nb_card *card, bool has_plot)
 {
     nb_buffer_printf(text, "\n# %s ", kinds[card->kind].title);
     add_code(text, card->base);
@@ -102,13 +107,13 @@ static void add_body(nb_buffer *text, const nb_card *card)
     if (card->commit)
         nb_buffer_printf(text, "\nThe base is that model at commit `%s`.\n", card->commit);
     if (json_object_get(card->record, "settings")) {
-        add_results(text, json_object_get(card->record, "results"));
+        add_results(text, json_object_get(card->record, "results"), has_plot);
         add_settings(text, json_object_get(card->record, "settings"));
     }
     nb_buffer_printf(text, "\n");
 }
 
-/* The line that follows text[size_bytes] in an unedited card. The caller frees it. */
+/* The line that follows text[size_bytes] in an unedited card or plot. The caller frees it. */
 static char *seal_of(const char *text, size_t size_bytes)
 {
     return nb_format(SEAL_FORMAT, nb_hash_hex(nb_hash_of(text, size_bytes)).text);
@@ -133,28 +138,44 @@ static bool may_replace(const char *path)
     return is_ours;
 }
 
-static bool write_card(const char *path, const nb_card *card, nb_error *err)
+static bool write_sealed(const char *path, nb_buffer *text, nb_error *err)
 {
-    nb_buffer text = {0};
-    add_front_matter(&text, card);
-    add_body(&text, card);
-    char *seal = seal_of(text.data, text.size);
-    nb_buffer_append_text(&text, seal);
-    bool ok = nb_write_file(path, text.data, text.size, 0666, err);
+    char *seal = seal_of(text->data, text->size);
+    nb_buffer_append_text(text, seal);
     free(seal);
-    nb_buffer_free(&text);
+    return nb_write_file(path, text->data, text->size, 0666, err);
+}
+
+static bool write_plot(bool *has_plot, const char *folder, const nb_card *card, nb_error *err)
+{
+    const json_t *results = json_object_get(card->record, "results");
+    char *path = nb_format("%s/" NB_LOSS_PLOT_FILE, folder);
+    nb_buffer svg = {0};
+    *has_plot = may_replace(path) && nb_loss_plot_draw(&svg, json_object_get(results, "loss_curve"),
+                                                       json_object_get(results, "eval_loss_curve"));
+    bool ok = !*has_plot || write_sealed(path, &svg, err);
+    nb_buffer_free(&svg);
+    free(path);
     return ok;
 }
 
 bool nb_card_write(const char *folder, const nb_card *card, nb_error *err)
 {
     char *path = nb_format("%s/" NB_CARD_FILE, folder);
+    nb_buffer text = {0};
+    bool has_plot = false;
+    /* The plot comes before the card, so that a kill leaves no broken link. */
     bool ok = (!card->record || nb_training_record_write(folder, card->record, err)) &&
-              nb_tokenizer_texts_write(folder, &card->tokenizer, err);
-    if (!may_replace(path))
+              nb_tokenizer_texts_write(folder, &card->tokenizer, err) &&
+              write_plot(&has_plot, folder, card, err);
+    if (!may_replace(path)) {
         nb_log(NB_CARD_FILE " is somebody's own text, so no model card takes its place");
-    else if (ok)
-        ok = write_card(path, card, err);
+    } else if (ok) {
+        add_front_matter(&text, card);
+        add_body(&text, card, has_plot);
+        ok = write_sealed(path, &text, err);
+    }
+    nb_buffer_free(&text);
     free(path);
     return ok;
 }

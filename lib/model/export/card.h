@@ -21,6 +21,6 @@ typedef struct {
     nb_tokenizer_texts tokenizer;
 } nb_card;
 
-/* Writes the card, and any record and tokenizer. Equal cards give equal bytes. A README.md that is
- * not an unedited card of ours is left as it is, with a line in the log. */
+/* Writes the card, any record and tokenizer, and a plot of the record's curves. Equal cards give
+ * equal bytes. A card or a plot that is not an unedited one of ours is left as it is. */
 bool nb_card_write(const char *folder, const nb_card *card, nb_error *err);
