@@ -27,13 +27,27 @@ bool nb_hub_id_parse(nb_hub_id *id, const char *text)
     return true;
 }
 
-nb_hub_cache nb_hub_cache_of(const char *root, const char *model)
+bool nb_hub_path_is_safe(const char *path)
 {
-    int owner_length = (int)strcspn(model, "/");
-    char *name = nb_format("models--%.*s--%s", owner_length, model, model + owner_length + 1);
-    nb_hub_cache cache = {.folder = nb_format("%s/%s", root, name),
-                          .lock_folder = nb_format("%s/.locks/%s", root, name)};
-    free(name);
+    for (;; path++) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return false;
+        path += length;
+        if (!*path)
+            return true;
+    }
+}
+
+nb_hub_cache nb_hub_cache_of(const char *root, const char *kind, const char *name,
+                             const char *revision)
+{
+    int owner_length = (int)strcspn(name, "/");
+    char *folder = nb_format("%s--%.*s--%s", kind, owner_length, name, name + owner_length + 1);
+    nb_hub_cache cache = {.folder = nb_format("%s/%s", root, folder),
+                          .lock_folder = nb_format("%s/.locks/%s", root, folder),
+                          .revision = nb_strdup(revision)};
+    free(folder);
     return cache;
 }
 
@@ -41,6 +55,7 @@ void nb_hub_cache_free(nb_hub_cache *cache)
 {
     free(cache->folder);
     free(cache->lock_folder);
+    free(cache->revision);
     free(cache->snapshot);
     *cache = (nb_hub_cache){0};
 }
@@ -63,9 +78,11 @@ bool nb_hub_cache_pin_commit(nb_hub_cache *cache, const nb_hub_id *commit)
 
 bool nb_hub_cache_use_last_commit(nb_hub_cache *cache)
 {
-    char *path = nb_format("%s/refs/main", cache->folder);
-    nb_buffer text = {0};
     nb_hub_id commit;
+    if (nb_hub_id_parse(&commit, cache->revision))
+        return nb_hub_cache_pin_commit(cache, &commit);
+    char *path = nb_format("%s/refs/%s", cache->folder, cache->revision);
+    nb_buffer text = {0};
     nb_error ignored;
     bool cached = nb_read_file(&text, path, sizeof commit, &ignored) &&
                   nb_hub_id_parse(&commit, text.data) && nb_hub_cache_pin_commit(cache, &commit);
@@ -80,9 +97,11 @@ bool nb_hub_cache_use_commit(nb_hub_cache *cache, const nb_hub_id *commit, nb_er
     if (nb_hub_cache_use_last_commit(cache) && strcmp(cache->commit.text, commit->text) == 0)
         return true;
     nb_hub_cache_pin_commit(cache, commit);
-    char *path = nb_format("%s/refs/main", cache->folder);
-    bool ok = nb_make_directories(cache->snapshot, err) && make_parent(path, err) &&
-              nb_write_file(path, commit->text, strlen(commit->text), 0666, err);
+    char *path = nb_format("%s/refs/%s", cache->folder, cache->revision);
+    bool ok = nb_make_directories(cache->snapshot, err);
+    if (ok && strcmp(cache->revision, commit->text) != 0)
+        ok = make_parent(path, err) &&
+             nb_write_file(path, commit->text, strlen(commit->text), 0666, err);
     free(path);
     return ok || nb_fail(err, "%s; point HF_HOME at a folder that can be written", err->message);
 }
@@ -119,10 +138,31 @@ void nb_hub_cache_note_absent(const nb_hub_cache *cache, const char *file)
     free(path);
 }
 
-static bool is_still_named(int descriptor, const char *path)
+enum { LISTING_VERSION = 1 };
+#define LISTING_PATH "%s/trees/%s.json"
+
+json_t *nb_hub_cache_read_listing(const nb_hub_cache *cache)
 {
-    struct stat held, named;
-    return fstat(descriptor, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
+    char *path = nb_format(LISTING_PATH, cache->folder, cache->commit.text);
+    json_t *tree = json_load_file(path, 0, NULL), *files = json_object_get(tree, "files");
+    bool is_usable =
+        json_integer_value(json_object_get(tree, "format_version")) == LISTING_VERSION &&
+        json_is_object(files);
+    json_t *listing = is_usable ? json_incref(files) : NULL;
+    json_decref(tree);
+    free(path);
+    return listing;
+}
+
+void nb_hub_cache_write_listing(const nb_hub_cache *cache, json_t *listing)
+{
+    char *path = nb_format(LISTING_PATH, cache->folder, cache->commit.text);
+    json_t *tree = json_pack("{si sO}", "format_version", LISTING_VERSION, "files", listing);
+    nb_error ignored;
+    if (make_parent(path, &ignored))
+        nb_json_write(path, tree, 0666, &ignored);
+    json_decref(tree);
+    free(path);
 }
 
 /* Returns a descriptor that holds the lock until it is closed, or -1. On a file system without
@@ -142,7 +182,7 @@ static int take_lock(const char *path, const char *file, nb_error *err)
                 continue;
         }
         /* Some versions of Python's filelock remove the file as they release it. */
-        if (is_still_named(descriptor, path))
+        if (nb_is_still_named(descriptor, path))
             return descriptor;
         close(descriptor);
     }
@@ -162,16 +202,18 @@ static bool place_blob(const nb_hub_cache *cache, const char *file, const char *
                        nb_error *err)
 {
     char *path = path_of(cache, "snapshots", file);
-    NB_ASSERT(strchr(file, '/') == strrchr(file, '/'));
-    char *target = nb_format("%s../../blobs%s", strchr(file, '/') ? "../" : "", strrchr(blob, '/'));
+    nb_buffer target = {0};
+    for (const char *slash = file; (slash = strchr(slash, '/')); slash++)
+        nb_buffer_append_text(&target, "../");
+    nb_buffer_printf(&target, "../../blobs%s", strrchr(blob, '/'));
     unlink(path); /* a symlink whose blob was deleted */
     bool ok = make_parent(path, err);
     bool is_symlinked =
-        ok && !cache->avoids_symlinks && (symlink(target, path) == 0 || errno == EEXIST);
+        ok && !cache->avoids_symlinks && (symlink(target.data, path) == 0 || errno == EEXIST);
     if (ok && !is_symlinked)
         ok = is_new ? rename(blob, path) == 0 || nb_fail_errno(err, "cannot write %s", path)
                     : copy_blob(blob, path, err);
-    free(target);
+    nb_buffer_free(&target);
     free(path);
     return ok;
 }

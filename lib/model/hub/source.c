@@ -10,7 +10,7 @@
 
 struct nb_model_source {
     char *name;             /* as the user gave it */
-    nb_hub_model *hub;      /* NULL for a folder */
+    nb_hub_repo *hub;       /* NULL for a folder */
     char *tokenizer_folder; /* NULL for the model's own */
     nb_list added_tokens;
 };
@@ -25,7 +25,7 @@ static bool open_hub(nb_model_source *source, const char *commit, nb_error *err)
                        "there is no folder %s; give a model's folder, or a Hugging Face name such "
                        "as Qwen/Qwen3-0.6B",
                        source->name);
-    source->hub = nb_hub_model_open(source->name, commit, err);
+    source->hub = nb_hub_repo_open(NB_HUB_MODEL, source->name, "main", commit, err);
     return source->hub != NULL;
 }
 
@@ -48,7 +48,7 @@ void nb_model_source_free(nb_model_source *source)
 {
     if (!source)
         return;
-    nb_hub_model_free(source->hub);
+    nb_hub_repo_free(source->hub);
     free(source->tokenizer_folder);
     nb_list_free(&source->added_tokens);
     free(source->name);
@@ -57,12 +57,12 @@ void nb_model_source_free(nb_model_source *source)
 
 const char *nb_model_source_commit(const nb_model_source *source)
 {
-    return source->hub ? nb_hub_model_commit(source->hub) : NULL;
+    return source->hub ? nb_hub_repo_commit(source->hub) : NULL;
 }
 
 const char *nb_model_source_folder(const nb_model_source *source)
 {
-    return source->hub ? nb_hub_model_folder(source->hub) : source->name;
+    return source->hub ? nb_hub_repo_folder(source->hub) : source->name;
 }
 
 void nb_model_source_set_tokenizer_folder(nb_model_source *source, const char *folder)
@@ -102,13 +102,13 @@ static bool has(const nb_model_source *source, const char *file)
 /* It is no failure if the model has no such file. */
 static bool fetch(nb_model_source *source, const char *file, nb_error *err)
 {
-    return !source->hub || nb_hub_model_fetch(source->hub, &file, 1, err);
+    return !source->hub || nb_hub_repo_fetch(source->hub, &file, 1, err);
 }
 
 /* For a file that the cache lacks. */
 static bool check_hub_was_asked(const nb_model_source *source, const char *what, nb_error *err)
 {
-    const nb_error *outage = source->hub ? nb_hub_model_outage(source->hub) : NULL;
+    const nb_error *outage = source->hub ? nb_hub_repo_outage(source->hub) : NULL;
     if (outage)
         *err = *outage;
     return !outage || nb_fail_at(err, "cannot download %s of %s", what, source->name);
@@ -119,9 +119,9 @@ bool nb_model_source_fetch_companions(nb_model_source *source, const char *const
 {
     if (!source->hub)
         return true;
-    if (nb_hub_model_fetch(source->hub, files, file_count, err) &&
+    if (nb_hub_repo_fetch(source->hub, files, file_count, err) &&
         check_hub_was_asked(source, "the small files", err) &&
-        nb_hub_model_fetch_folder(source->hub, NB_NAMED_TEMPLATES_FOLDER, err) &&
+        nb_hub_repo_fetch_folder(source->hub, NB_NAMED_TEMPLATES_FOLDER, err) &&
         check_hub_was_asked(source, "the chat templates", err))
         return true;
     bool is_transient = err->is_transient;
@@ -134,7 +134,7 @@ static bool fail_for_lack_of(const nb_model_source *source, const char *what, co
 {
     if (!check_hub_was_asked(source, what, err))
         return false;
-    if (source->hub && nb_hub_model_is_offline(source->hub))
+    if (source->hub && nb_hub_repo_is_offline(source->hub))
         return nb_fail(err,
                        "the cached copy of %s has no %s; run once with the hub in reach and "
                        "HF_HUB_OFFLINE unset",
@@ -212,7 +212,7 @@ static bool fetch_listed_weights(nb_model_source *source, nb_error *err)
     size_t count = 0;
     json_object_foreach (files, name, unused)
         names[count++] = name;
-    bool ok = nb_hub_model_fetch(source->hub, names, count, err);
+    bool ok = nb_hub_repo_fetch(source->hub, names, count, err);
     for (size_t i = 0; ok && i < count; i++)
         ok = has(source, names[i]) ||
              fail_for_lack_of(source, names[i], "its index lists it, so tell the model's owner",

@@ -347,7 +347,7 @@ END_TEST
 static const char *const refusals[][2] = {
     {"403 No\r\nX-Error-Code: GatedRepo\r\n", "gated; accept its terms at http://127.0.0.1"},
     {"404 No\r\nX-Error-Code: RepoNotFound\r\n", "no such model"},
-    {"404 No\r\nX-Error-Code: RevisionNotFound\r\n", "no main branch"},
+    {"404 No\r\nX-Error-Code: RevisionNotFound\r\n", "no revision main"},
     {"404 No\r\n", "no such model"},
     {"401 No\r\nX-Error-Message: Token expired\r\n", "Token expired"},
     {"200 Welcome\r\n", "names no commit"},
