@@ -20,6 +20,8 @@ endif()
 option(NIBBLE_TESTS "Build the unit suites" ON)
 option(NIBBLE_FUZZ "Link the fuzzers, as the fuzz preset does" OFF)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
+
 include(cmake/BuildIdentity.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Library.cmake)
@@ -51,5 +53,9 @@ if(NOT NIBBLE_FUZZ)
   endif()
 endif()
 
+# Arrow's libraries are not instrumented.
+if(NOT NIBBLE_SANITIZE)
+  include(cmake/Arrow.cmake)
+endif()
 include(cmake/Install.cmake)
 include(cmake/Package.cmake)

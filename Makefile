@@ -6,7 +6,7 @@ CONFIGURE := cmake --preset release --log-level=NOTICE
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble emulated suites package demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
+.PHONY: nibble arrow emulated suites package demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
@@ -15,10 +15,13 @@ nibble:
 	$(CONFIGURE) -DNIBBLE_TESTS=OFF
 	cmake --build build
 
+# With Parquet and Arrow files. From then on, plain `make` builds their module too.
+arrow: .venv/arrow/installed nibble
+
 emulated: nibble
 	cmake --build build --target nibble-cuda-emulated
 
-suites:
+suites: .venv/arrow/installed
 	@$(INSTALL) build suites
 	$(CONFIGURE) -DNIBBLE_TESTS=ON
 	cmake --build build
@@ -37,7 +40,7 @@ test: suites .venv/test/installed
 	.venv/test/bin/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
 
 test-long: suites .venv/test/installed
-	@$(INSTALL) cluster package clean-root deployment
+	@$(INSTALL) cluster package clean-root deployment measure
 	.venv/test/bin/pytest tests/long
 	ctest --test-dir build --output-on-failure --build-config long --tests-regex cuda_slabs
 	SIMULATION_SEEDS=1000000 build/tests/unit/server_simulation
@@ -66,6 +69,7 @@ compare: nibble suites .venv/peer/installed
 	$(PEER) -m compare.preferences.live
 	$(PEER) -m compare.templates.live
 	$(PEER) -m compare.chats
+	$(PEER) -m compare.data_sets
 	$(PEER) -m compare.export
 	$(PEER) -m compare.merged_text
 	$(PEER) -m compare.adapter_kinds
@@ -83,7 +87,7 @@ bench: nibble .venv/peer/installed
 	@$(INSTALL) bench
 	$(PEER) -m bench.side_by_side
 
-bench-text: nibble .venv/peer/installed
+bench-text: arrow .venv/peer/installed
 	$(PEER) -m bench.text
 
 bench-wire: nibble .venv/test/installed
@@ -115,6 +119,13 @@ gpu-bundle-proof: emulated .venv/test/installed
 
 clean:
 	rm -rf build
+
+# Only its C++ libraries and their headers are used, in the version that the wheel is built with.
+.venv/arrow/installed: pyproject.toml
+	@$(INSTALL) python
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet $$(grep -o 'pyarrow==[0-9.]*' $<)
+	touch $@
 
 .venv/test/installed: tests/requirements.txt
 .venv/peer/installed: tests/compare/requirements.txt

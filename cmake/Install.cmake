@@ -1,7 +1,9 @@
-# What `cmake --install` puts under the prefix. The CUDA module has its rule beside its target.
-set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
+# What `cmake --install` puts under the prefix. Each module has its rule beside its target.
 set(manual ${PROJECT_BINARY_DIR}/manual)
 
+# Where the program's own libraries are, in the build folder and once it is installed.
+set_target_properties(nibble PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../lib/nibble"
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS nibble RUNTIME DESTINATION bin)
 install(DIRECTORY deploy/systemd/ DESTINATION lib/systemd/system)
 

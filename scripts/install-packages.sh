@@ -14,6 +14,7 @@ declare -A groups=(
     [fuzz]="clang libclang-rt-dev llvm" # the last for stack traces
     [package]="dpkg-dev file"
     [clean-root]="debootstrap git iproute2"
+    [measure]="time"
     [deployment]="curl jq man-db openssl systemd systemd-container zsh"
     [python]="python3-venv"
     [bench]="python3-dev" # for torch.compile

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 all_c_files() {
-    find cli deploy kernels lib server tests worker -regex '.*\.\(c\|h\|cpp\|cu\|cuh\)'
+    find cli deploy kernels lib server tests worker -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)'
 }
 
 # Neither generated code nor the kernels of another architecture.

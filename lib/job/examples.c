@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/wording.h"
+#include "job/data_files.h"
 
 typedef struct {
     nb_model_source *source;
@@ -68,13 +69,12 @@ static void warn_of_doubts(nb_dataset_counts counts, const nb_model_config *conf
 }
 
 nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_source *source,
-                                           const nb_model_config *config, nb_list paths,
+                                           const nb_model_config *config, nb_list names,
                                            const nb_data_settings *settings, int thread_count,
                                            nb_error *err)
 {
     lazy_tokenizer lazy = {.source = source, .chat = nb_chat_new(&settings->chat, err)};
     nb_dataset_options options = {
-        .paths = paths,
         .tokenizer = provide_tokenizer,
         .tokenizer_context = &lazy,
         .vocab_size = config ? NB_MAX(config->vocab_size, settings->grown_vocab_size) : 0,
@@ -89,26 +89,29 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
     };
     for (int32_t i = 0; config && i < config->end_token_count; i++)
         nb_tokens_push(&options.end_tokens, config->end_tokens[i]);
-    nb_dataset *dataset = lazy.chat ? nb_dataset_load(&options, err) : NULL;
+    bool is_ready = lazy.chat && nb_find_data_files(&options.paths, names, settings->is_held_out,
+                                                    settings->pins, err);
+    nb_dataset *dataset = is_ready ? nb_dataset_load(&options, err) : NULL;
     if (dataset) {
-        char *path = nb_list_join(paths, ",");
+        char *path = nb_list_join(names, ",");
         nb_chat_report(lazy.chat, path);
         if (nb_chat_has_template(lazy.chat))
             tell_of_unused_template(nb_dataset_count(dataset), path);
         warn_of_doubts(nb_dataset_count(dataset), config, path, settings);
         free(path);
     }
+    nb_list_free(&options.paths);
     nb_tokens_free(&options.end_tokens);
     nb_chat_free(lazy.chat);
     *tokenizer = lazy.tokenizer;
     return dataset;
 }
 
-nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *config, nb_list paths,
+nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *config, nb_list names,
                              const nb_data_settings *settings, int thread_count, nb_error *err)
 {
     nb_tokenizer *tokenizer;
-    nb_dataset *dataset = nb_load_examples_and_tokenizer(&tokenizer, source, config, paths,
+    nb_dataset *dataset = nb_load_examples_and_tokenizer(&tokenizer, source, config, names,
                                                          settings, thread_count, err);
     nb_tokenizer_free(tokenizer);
     return dataset;

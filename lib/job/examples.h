@@ -14,6 +14,8 @@ typedef struct {
     nb_objective objective;     /* as the user asks for it */
     nb_chat_settings chat;
     int32_t grown_vocab_size; /* bounds the ids where new tokens take it beyond the config's */
+    bool is_held_out;         /* these two as in nb_find_data_files */
+    json_t *pins;
 } nb_data_settings;
 
 /* Fetches the tokenizer's files if need be, and reads them, with any tokens that the job adds. */
@@ -22,13 +24,13 @@ nb_tokenizer *nb_load_tokenizer(nb_model_source *source, nb_error *err);
 /* The same, and binds `chat` to it and to the model's templates. */
 nb_tokenizer *nb_load_tokenizer_for_chat(nb_model_source *source, nb_chat *chat, nb_error *err);
 
-/* The tokenizer is loaded only if a row holds text. Without a config, which may be NULL, ids are
- * not checked against the model's vocabulary. */
-nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *config, nb_list paths,
+/* `names` are those of --data. The tokenizer is loaded only if a row holds text. Without a config,
+ * which may be NULL, ids are not checked against the model's vocabulary. */
+nb_dataset *nb_load_examples(nb_model_source *source, const nb_model_config *config, nb_list names,
                              const nb_data_settings *settings, int thread_count, nb_error *err);
 /* The same, and gives the caller the tokenizer, or NULL if none was loaded. */
 nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_source *source,
-                                           const nb_model_config *config, nb_list paths,
+                                           const nb_model_config *config, nb_list names,
                                            const nb_data_settings *settings, int thread_count,
                                            nb_error *err);
 

@@ -32,8 +32,9 @@ const nb_setting nb_setting_table[] = {
 
     {"data", "FILE", NB_VALUE_PATHS, AT(data),
      NB_DECIDES_CONTENT, READS_DATA | NB_FOR_GENERATE,
-     .help = "chats, prompts, pairs or text, as JSON Lines, JSON, CSV or plain text; may be "
-             "repeated",
+     .help = "chats, prompts, pairs or text: a file (JSON Lines, JSON, CSV, Parquet, Arrow or "
+             "text), a folder, a pattern, or OWNER/NAME[/SUBSET][:SPLIT][@REVISION] on the hub; "
+             "may be repeated",
      .is_required = true, .required_for = NB_FOR_DATA | NB_FOR_EVAL, .is_unrecorded = true,
      .section = "Data"},
     {"columns", "LIST", NB_VALUE_PAIRS, AT(rows.columns),
@@ -147,7 +148,7 @@ const nb_setting nb_setting_table[] = {
 
     {"eval-data", "FILE", NB_VALUE_PATHS, AT(eval.data),
      NB_DECIDES_CONTENT, NB_FOR_TRAINING_ALONE,
-     .help = "held-out data to measure the loss on; may be repeated",
+     .help = "held-out data to measure the loss on, named as for --data; may be repeated",
      .is_unrecorded = true, .section = "Evaluation"},
     {"eval-fraction", "X", NB_VALUE_REAL, AT(eval.fraction),
      NB_DECIDES_ADAPTER, NB_FOR_DATA | NB_FOR_EVAL,

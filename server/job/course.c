@@ -65,7 +65,6 @@ static bool check_learns(const nb_job *job, nb_error *err)
 
 bool nb_course_set(nb_job *job, const json_t *saved, nb_error *err)
 {
-    job->course = job->saved_course ? json_deep_copy(job->saved_course) : json_object();
     if (!check_learns(job, err) || !skip_lines(job, err) ||
         (saved && job->settings.extend && !extend(job, nb_fingerprint_length(saved, job), err)))
         return false;

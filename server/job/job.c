@@ -64,6 +64,7 @@ static bool load_held_out(nb_job *job, int thread_count, nb_error *err)
     const nb_job_settings *settings = &job->settings;
     nb_data_settings rows = settings->rows;
     rows.objective = job->objective;
+    rows.is_held_out = true;
     job->held_out = settings->eval.data.count > 0
                         ? nb_load_examples(job->source, &job->config, settings->eval.data, &rows,
                                            thread_count, err)
@@ -106,6 +107,8 @@ bool nb_job_patience_is_spent(const nb_job *job)
 bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
 {
     const nb_job_settings *settings = &job->settings;
+    job->course = job->saved_course ? json_deep_copy(job->saved_course) : json_object();
+    job->settings.rows.pins = job->course;
     job->dataset = nb_load_examples(job->source, &job->config, settings->data, &settings->rows,
                                     thread_count, err);
     if (!job->dataset)

@@ -99,7 +99,7 @@ int32_t nb_job_steps_done(nb_job *job);
 /* Tells this job from any other. It follows from the settings, the data and the base that the job
  * began with, so it is NULL until a new job is loaded. Borrowed. */
 const char *nb_job_id(const nb_job *job);
-/* An object with any of "skipped_lines" and "extended_from". The caller releases it. */
+/* An object with any of "data_commits", "skipped_lines" and "extended_from". The caller owns it. */
 json_t *nb_job_course(const nb_job *job);
 
 typedef enum {

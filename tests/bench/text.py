@@ -15,12 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import huggingface_hub
+import pyarrow.json
+import pyarrow.parquet
 import tokenizers
 
 from bench.side_by_side import processor_name, read_peak_bytes
@@ -73,6 +75,13 @@ def chats(count: int) -> Iterator[Row]:
 def write(path: Path, rows: Iterable[Row]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def write_parquet(path: Path, rows: Iterable[Row]) -> Path:
+    """As one row group, which a careless reader would hold whole."""
+    table = pyarrow.json.read_json(write(path, rows))
+    pyarrow.parquet.write_table(table, path, row_group_size=len(table), compression="zstd")
     return path
 
 
@@ -141,11 +150,13 @@ class Bench:
         ratio = peer_s / ours.seconds
         return verdict(f"{ratio:.2f} times the library's speed", ratio >= LEAST_SPEED_RATIO)
 
-    def growth(self, row_count: int) -> bool:
-        print("Chats")
+    def growth(
+        self, row_count: int, name: str, writer: Callable[[Path, Iterable[Row]], Path]
+    ) -> bool:
+        print(f"Chats in {name}")
         runs = []
         for count in (row_count // 10, row_count):
-            run = self.run(write(self.scratch / "chats.jsonl", chats(count)))
+            run = self.run(writer(self.scratch / "chats", chats(count)))
             print(
                 f"  {count:9,} rows{run.token_count:12,} tokens{run.seconds:7.2f} s"
                 f"{run.processor_seconds / run.seconds:5.1f} cores busy"
@@ -209,7 +220,13 @@ def main() -> None:
     print(f"{arguments.model}, {len(os.sched_getaffinity(0))} cores of {processor_name()}\n")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(model, Path(folder), arguments.rounds)
-        met = [bench.speed(), bench.growth(arguments.chat_rows), bench.long_row(), bench.refusals()]
+        met = [
+            bench.speed(),
+            bench.growth(arguments.chat_rows, "JSON Lines", write),
+            bench.growth(arguments.chat_rows, "Parquet", write_parquet),
+            bench.long_row(),
+            bench.refusals(),
+        ]
     if not all(met):
         sys.exit("nibble misses a target.")
 

@@ -6,14 +6,16 @@
 #include "text/data/json_rows.h"
 
 #define MAGIC(bytes) bytes, sizeof(bytes) - 1
-/* Not to_json of pandas or datasets, which rounds numbers, and keeps the nulls with which Arrow
- * pads one tool's arguments to hold those of all others. */
-#define CONVERT(module, read)                                                              \
-    "convert it: python -c \"import json, sys, pyarrow." module " as a; "                  \
-    "[print(json.dumps(json.loads(json.dumps(row, default=str), object_hook=lambda o: "    \
-    "{k: v for k, v in o.items() if v is not None}))) for batch in a." read " for row in " \
-    "batch.to_pylist()]\" ",                                                               \
-        " > converted.jsonl"
+
+static const struct {
+    const char *magic;
+    size_t magic_bytes;
+    nb_arrow_format format;
+} arrow_formats[] = {
+    {MAGIC("PAR1\x15"), NB_PARQUET},
+    {MAGIC("ARROW1\0"), NB_ARROW_FILE},
+    {MAGIC("\xff\xff\xff\xff"), NB_ARROW_STREAM},
+};
 
 static const struct {
     const char *magic;
@@ -21,11 +23,6 @@ static const struct {
     const char *name;
     const char *before_path, *after_path; /* the remedy */
 } unread_formats[] = {
-    {MAGIC("PAR1\x15"), "a Parquet file",
-     CONVERT("parquet", "ParquetFile(sys.argv[1]).iter_batches()")},
-    {MAGIC("\xff\xff\xff\xff"), "an Arrow file", CONVERT("ipc", "open_stream(sys.argv[1])")},
-    {MAGIC("ARROW1\0"), "an Arrow file",
-     CONVERT("ipc", "open_file(sys.argv[1]).read_all().to_batches()")},
     {MAGIC("PK\x03\x04"), "a zip archive or a spreadsheet", "unpack ",
      ", or save its sheet as CSV UTF-8"},
     {MAGIC("\xd0\xcf\x11\xe0"), "an Office file", "open ", " and save it as CSV UTF-8"},
@@ -46,11 +43,15 @@ static void append_for_shell(nb_buffer *out, const char *word)
     nb_buffer_append_text(out, "'");
 }
 
+static bool starts_with(const nb_byte_stream *stream, const char *magic, size_t magic_bytes)
+{
+    return stream->size >= magic_bytes && memcmp(stream->text, magic, magic_bytes) == 0;
+}
+
 static bool check_readable(nb_byte_stream *stream, nb_error *err)
 {
     for (size_t i = 0; i < NB_COUNT(unread_formats); i++) {
-        if (stream->size < unread_formats[i].magic_bytes ||
-            memcmp(stream->text, unread_formats[i].magic, unread_formats[i].magic_bytes) != 0)
+        if (!starts_with(stream, unread_formats[i].magic, unread_formats[i].magic_bytes))
             continue;
         nb_buffer path = {0};
         append_for_shell(&path, stream->path);
@@ -111,9 +112,20 @@ static bool is_table(const nb_header *header, naming name)
     return is_first && (has_tabs || name != NAMED_PLAIN);
 }
 
-bool nb_data_format_find(nb_data_format *format, nb_header *header, nb_byte_stream *stream,
-                         const nb_columns *columns, nb_error *err)
+bool nb_data_format_find(nb_data_format *format, nb_header *header, nb_arrow_format *arrow_format,
+                         nb_byte_stream *stream, const nb_columns *columns, nb_error *err)
 {
+    for (size_t i = 0; i < NB_COUNT(arrow_formats); i++) {
+        if (!starts_with(stream, arrow_formats[i].magic, arrow_formats[i].magic_bytes))
+            continue;
+        *format = NB_FORMAT_ARROW;
+        *arrow_format = arrow_formats[i].format;
+        return nb_byte_stream_is_plain_file(stream) ||
+               nb_fail(err,
+                       "%s holds Parquet or Arrow, which cannot be read from a pipe or through "
+                       "gzip; save it as a file, unpacked",
+                       stream->path);
+    }
     if (!check_readable(stream, err))
         return false;
     naming name = naming_of(stream->path);

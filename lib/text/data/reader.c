@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/wording.h"
+#include "text/data/arrow_rows.h"
 #include "text/data/format.h"
 #include "text/data/json_rows.h"
 #include "text/data/table_rows.h"
@@ -15,7 +16,8 @@ struct nb_reader {
     nb_data_format format;
     nb_table_rows table; /* for plain text too */
     nb_json_rows json;
-    nb_byte_stream stream;
+    nb_arrow_rows arrow;
+    nb_byte_stream stream; /* of a file that Arrow reads, it only tells the format */
     int64_t row_count;
     int64_t header_line;
     int64_t remark_count, first_remark_line;
@@ -24,9 +26,13 @@ struct nb_reader {
 static bool open_format(nb_reader *reader, nb_error *err)
 {
     nb_header header = {0};
-    if (!nb_data_format_find(&reader->format, &header, &reader->stream, reader->columns, err) ||
+    nb_arrow_format arrow_format = NB_PARQUET;
+    if (!nb_data_format_find(&reader->format, &header, &arrow_format, &reader->stream,
+                             reader->columns, err) ||
         !nb_byte_stream_check(&reader->stream, err))
         return false;
+    if (reader->format == NB_FORMAT_ARROW)
+        return nb_arrow_rows_open(&reader->arrow, reader->stream.path, arrow_format, err);
     if (reader->format == NB_FORMAT_PLAIN)
         nb_table_rows_open_plain(&reader->table);
     if (reader->format != NB_FORMAT_TABLE)
@@ -53,6 +59,7 @@ void nb_reader_free(nb_reader *reader)
         return;
     nb_byte_stream_close(&reader->stream);
     nb_table_rows_free(&reader->table);
+    nb_arrow_rows_close(&reader->arrow);
     free(reader);
 }
 
@@ -60,6 +67,8 @@ static nb_cut cut_next(nb_reader *reader, nb_buffer *text, nb_error *err)
 {
     if (reader->format == NB_FORMAT_JSON)
         return nb_json_rows_next(&reader->json, &reader->stream, reader->columns, text, err);
+    if (reader->format == NB_FORMAT_ARROW)
+        return nb_arrow_rows_next(&reader->arrow, text, err);
     if (reader->format == NB_FORMAT_TABLE)
         return nb_table_rows_next(&reader->table, &reader->stream, text, err);
     return nb_table_rows_next_plain(&reader->stream, text, err);
@@ -68,8 +77,9 @@ static nb_cut cut_next(nb_reader *reader, nb_buffer *text, nb_error *err)
 nb_cut nb_reader_next(nb_reader *reader, nb_buffer *text, nb_row_place *place, nb_error *err)
 {
     for (;;) {
-        *place = (nb_row_place){reader->stream.line,
-                                reader->json.line_has_row ? reader->row_count + 1 : 0};
+        int64_t number = reader->row_count + 1;
+        *place = (nb_row_place){reader->format == NB_FORMAT_ARROW ? number : reader->stream.line,
+                                reader->json.line_has_row ? number : 0};
         nb_cut cut = cut_next(reader, text, err);
         if (cut == NB_CUT_FAULT)
             nb_row_place_prefix(err, reader->stream.path, *place);
@@ -88,7 +98,7 @@ nb_cut nb_reader_next(nb_reader *reader, nb_buffer *text, nb_row_place *place, n
 nb_data_record nb_reader_record(const nb_reader *reader, nb_slice row)
 {
     nb_data_record record = {0};
-    if (reader->format == NB_FORMAT_JSON)
+    if (reader->format == NB_FORMAT_JSON || reader->format == NB_FORMAT_ARROW)
         nb_data_record_from_members(&record, row);
     else
         nb_data_record_from_cells(&record, nb_slice_of_buffer(&reader->table.names), row);
@@ -106,7 +116,8 @@ void nb_row_place_prefix(nb_error *err, const char *path, nb_row_place place)
 
 double nb_reader_fraction(const nb_reader *reader)
 {
-    return nb_byte_stream_fraction(&reader->stream);
+    return reader->format == NB_FORMAT_ARROW ? nb_arrow_rows_fraction(&reader->arrow)
+                                             : nb_byte_stream_fraction(&reader->stream);
 }
 
 void nb_reader_report(const nb_reader *reader)

@@ -7,7 +7,7 @@
 typedef struct nb_reader nb_reader;
 
 typedef struct {
-    int64_t line;   /* where the row starts, from 1 */
+    int64_t line;   /* where the row starts, from 1; in Parquet and Arrow, a row is a line */
     int64_t number; /* its place in the file, from 1, if its line has other rows; otherwise 0 */
 } nb_row_place;
 

@@ -296,6 +296,11 @@ bool nb_byte_stream_check(const nb_byte_stream *stream, nb_error *err)
     return !stream->source->fault_was_met || nb_fail(err, "%s", stream->source->fault.message);
 }
 
+bool nb_byte_stream_is_plain_file(const nb_byte_stream *stream)
+{
+    return stream->source->file_bytes > 0 && !stream->source->is_gzip;
+}
+
 double nb_byte_stream_fraction(const nb_byte_stream *stream)
 {
     const source *s = stream->source;

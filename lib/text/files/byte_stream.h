@@ -48,5 +48,7 @@ void nb_byte_stream_take(nb_byte_stream *stream, size_t size_bytes);
 
 /* Fails if a look ahead has met a fault: a read error, damage, or NB_MAX_ROW_BYTES. */
 bool nb_byte_stream_check(const nb_byte_stream *stream, nb_error *err);
+/* Whether its bytes are those of a regular file, which can so be opened again and read anywhere. */
+bool nb_byte_stream_is_plain_file(const nb_byte_stream *stream);
 /* How much of the file has been read, or 0 if its size is unknown. */
 double nb_byte_stream_fraction(const nb_byte_stream *stream);

@@ -154,9 +154,10 @@ static const struct {
     {BYTES("\xff\xfe\n\0\0\xd8{\0"), "line 2: the text is not valid UTF-16LE"},
     {BYTES("{\0}\0\n\0"), "no byte-order mark; save it as UTF-8"},
     {BYTES("\0a\0b\0\n"), "iconv -f UTF-16LE -t UTF-8"},
-    {BYTES("PAR1\x15\x04"), "a.ParquetFile(sys.argv[1])"},
-    {BYTES("ARROW1\0\0"), "a.open_file(sys.argv[1])"},
-    {BYTES("\xff\xff\xff\xff\x78\0"), "a.open_stream(sys.argv[1])"},
+    /* No module lies beside this program. */
+    {BYTES("PAR1\x15\x04"), "is a Parquet file, and the module that reads those cannot be loaded"},
+    {BYTES("ARROW1\0\0"), "is an Arrow file"},
+    {BYTES("\xff\xff\xff\xff\x78\0"), "run `make arrow`"},
     {BYTES("\x28\xb5\x2f\xfd"), "zstd -dc 'data.jsonl' > unpacked"},
     {BYTES("PK\x03\x04"), "spreadsheet"},
     {BYTES("version https://git-lfs"), "git lfs pull"},
