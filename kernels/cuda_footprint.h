@@ -37,6 +37,10 @@ enum {
     /* An H100 runs 132 blocks of attention_dk_dv at once, and the longest takes twice the average
      * time. With about twice that many blocks, the short ones fill in beside the long. */
     NB_CUDA_DK_DV_BLOCKS = 256,
+    /* The most parts into which attend_to_caches cuts all its texts' keys: enough to fill a card.
+     */
+    NB_CUDA_CACHE_PARTS = 1024,
+    NB_CUDA_PARTS_OF_A_CACHE = 64,
     /* The 32-bit words of attention's tile_job and row_summary. */
     NB_CUDA_TILE_JOB_WORDS = 4,
     NB_CUDA_ROW_SUMMARY_WORDS = 4,

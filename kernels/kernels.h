@@ -37,6 +37,7 @@ typedef struct {
     int64_t vocab_size;     /* V */
     int64_t loss_row_count; /* rows in one call of head_loss, or of a transposed `multiply` */
     int32_t fork_count;     /* of an nb_forest */
+    int32_t text_count;     /* rows of attend_to_caches and of `sample` */
     int32_t head_count, kv_head_count, head_size;
     nb_delta_heads delta;    /* exact, or zeros if the delta rule is never called */
     nb_expert_sizes experts; /* the same, for the router and the experts */
@@ -142,6 +143,16 @@ typedef struct {
     nb_weight sinks;
 } nb_attention;
 
+/* On the CPU, a query's bits stay the same if a multiple of this many keys that it cannot see are
+ * dropped from the front of its cache. */
+enum { NB_KEY_PERIOD = 96 };
+
+/* Where the keys and values of T texts lie in their caches. Both are int32 [1, T]. */
+typedef struct {
+    nb_tensor first_rows, last_rows; /* the last is the query's own */
+    int32_t most_keys;               /* in any of the ranges */
+} nb_key_ranges;
+
 /* A causal convolution of each of C columns alone. It runs along the paths of the forest. */
 typedef struct {
     nb_weight taps;      /* [C, W], not quantized. The last weighs a token itself */
@@ -156,17 +167,16 @@ typedef struct {
  *     S = exp(-exp(decay_log) softplus(a + step_bias)) S
  *     S = S + unit(k)^T sigmoid(b) (v - unit(k) S)
  *     o = unit(q) S / sqrt(dk)
- *
- * A back end that works in chunks counts them from each limb's start, so a tree's bits do
- * not depend on its neighbours. */
+ */
 typedef struct {
     nb_delta_heads heads;
     nb_weight decay_logs, step_biases; /* [1, H], not quantized */
     nb_forest forest;
-    /* fp32 [H dk, dv], or absent. It receives each S after the last token, and with `resumes` S
-     * starts from it. Only forward, and with one limb. */
-    nb_tensor state;
-    bool resumes;
+    /* For the forward pass over a forest of roots, or else absent: fp32 [texts H dk, dv], and
+     * distinct int32 [1, limbs]. A limb's S starts from that text's, which then receives S as it is
+     * after the last whole run of state_period tokens: 1, or the table's delta_state_period. */
+    nb_tensor states, texts;
+    int32_t state_period;
 } nb_delta_rule;
 
 /* Which experts take each token, and how much of each one's output it gets. */
@@ -198,6 +208,15 @@ typedef struct {
      * pass, which leaves it undefined. */
     nb_tensor kept_gate_up;
 } nb_experts;
+
+/* How a token is drawn from a row of logits, in transformers' order: the cap as in head_loss, the
+ * temperature, top_k and top_p. Equal logits are kept or dropped together. */
+typedef struct {
+    float cap;
+    float temperature; /* 0 takes the first largest logit */
+    int32_t top_k;     /* keeps a word if fewer than this many are likelier; 0 keeps all */
+    float top_p;       /* then keeps it if the likelier ones have less than this share */
+} nb_sampler;
 
 /* -- Runs of operations. Each struct serves the run's forward pass and its backward pass. -- */
 
@@ -259,6 +278,9 @@ typedef struct {
     /* Worth adding to a row stride that is a multiple of 1 KiB, whose rows would all compete for
      * the same few sets of a cache. */
     int64_t skew_bytes;
+    /* The delta rule keeps its bits if it is resumed after a multiple of this many tokens. It is 1
+     * where the back end makes no such promise. */
+    int32_t delta_state_period;
     /* In a linear that has been prepared, the base's products take the factors that kernels/fp8.h
      * defines. All else stays in activation_dtype. */
     bool multiplies_in_fp8;
@@ -285,6 +307,8 @@ typedef struct {
     void (*gather_rows_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor rows);
     /* y[rows[i]] = x[i], for distinct int32 rows [1, x.rows]. Other rows of y stay as they are. */
     void (*scatter_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+    /* y[y_rows[i]] = x[x_rows[i]]: both of those at once. */
+    void (*move_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor y_rows, nb_tensor x_rows);
     /* fp32 y[rows[i]] += x[i] for each i in turn, for int32 rows [1, x.rows], which may repeat. */
     void (*add_to_rows)(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
     /* In place: exchanges column cols[i] of x with column i of y, for distinct int32 cols
@@ -360,13 +384,16 @@ typedef struct {
      * fp32 log_sums[T, H] keeps each softmax's log-sum-exp, in a base of the back end's choice. */
     void (*attention)(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
                       nb_tensor v, const nb_attention *attention);
+    /* The same o, where each row of q is the newest token of a text of its own, and sees its range
+     * of the rows of k and v. It reads neither the forest nor cached_count. */
+    void (*attend_to_caches)(nb_stream *s, nb_tensor o, nb_tensor q, nb_tensor k, nb_tensor v,
+                             const nb_key_ranges *ranges, const nb_attention *attention);
     /* dq, dk, dv = the gradients of attention's q, k and v, given d_o. */
     void (*attention_backward)(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
                                nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
                                nb_tensor k, nb_tensor v, const nb_attention *attention);
 
-    /* y[t] = silu(sum over j <= positions[t] of taps[:, W - 1 - j] * x[t - j]), for y[T, C]. x may
-     * have up to W - 1 more rows, which come first: those of the tokens before y's. */
+    /* y[t] = silu(sum over j <= positions[t] of taps[:, W - 1 - j] * x[t - j]), for y[T, C]. */
     void (*convolve)(nb_stream *s, nb_tensor y, nb_tensor x, const nb_convolution *convolution);
     /* dx = the gradient of convolve's x[T, C], given dy. It leaves dy undefined. */
     void (*convolve_backward)(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor x,
@@ -423,6 +450,11 @@ typedef struct {
     void (*cross_entropy)(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
                           int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
                           float cap);
+    /* int32 tokens[1, n] = a draw from each row of logits that are laid out likewise: the first
+     * word at which the kept words' running share exceeds that row's of the fp32 uniforms[1, n],
+     * which are in [0, 1). Logits that are not finite still give a word. */
+    void (*sample)(nb_stream *s, nb_tensor tokens, nb_tensor logits, int64_t vocab_size,
+                   nb_tensor uniforms, const nb_sampler *sampler);
 
     /* int64 sum[1, N] += round(fp32 gradient[1, N] * NB_GRADIENT_SCALE), ties to even. A value for
      * which |value| < limit is false adds nothing and sets int32 fault[1, 1] to 1. */

@@ -3,8 +3,9 @@
  * The queries of a tree that share a key/value head are numbered row by row, and taken COLUMNS at a
  * time, so short limbs share a block and its work on their ancestors. A tile of scores has a key to
  * each row and one of those queries to each column. So the softmax runs down the columns with no
- * sum across a vector, and keys and values need no transposing. Keys are cut into tiles from each
- * limb's start, so a query's result depends on its own path alone. */
+ * sum across a vector, and keys and values need no transposing. Going forward, keys are cut
+ * into tiles by their positions. So a query's result depends on its own path alone, however that is
+ * cut into limbs, and whether or not it comes from a cache. */
 #include <float.h>
 #include <math.h>
 #include <sched.h>
@@ -15,7 +16,7 @@
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
-enum { COLUMNS = NB_QUERY_COLUMNS, TILE_KEYS = 96 };
+enum { COLUMNS = NB_QUERY_COLUMNS, TILE_KEYS = NB_KEY_PERIOD };
 
 typedef struct {
     const nb_stream *stream;
@@ -24,6 +25,7 @@ typedef struct {
     const nb_forest *forest;
     int64_t group_size; /* query heads to a key/value head */
     nb_tensor o, log_sums, q, k, v;
+    const nb_key_ranges *ranges; /* only for attend_to_caches */
 
     nb_tensor dq, dk, dv, d_o;
     nb_tensor dq_sums, dk_sums,
@@ -47,7 +49,8 @@ typedef struct {
     int32_t rows[COLUMNS], heads[COLUMNS], positions[COLUMNS];
 } query_block;
 
-/* Goes up through the keys that any query of a block sees, which are named by their rows in k. */
+/* For the backward pass: goes up through the keys that any query of a block sees, which are named
+ * by their rows in k. */
 typedef struct {
     const attention_job *job;
     const query_block *block;
@@ -63,6 +66,7 @@ typedef struct {
     nb_tensor q_t, d_o_t, sums_t; /* sums_t gathers o or dq */
     nb_tensor p, dp, dp_words;    /* [TILE_KEYS, COLUMNS] */
     nb_tensor key_words;          /* [TILE_KEYS, d]: a tile of k or v */
+    nb_tensor joined_keys;        /* the same, for a tile that lies in several limbs */
 } workspace;
 
 /* -- Scratch -- */
@@ -82,7 +86,8 @@ nb_scratch_need nb_attention_need(const nb_routines *routines, const nb_kernel_l
     int64_t d = NB_ROUND_UP((int64_t)limits->head_size, NB_MAX_LANES);
     int64_t sums = limits->token_count *
                    sum_stride(limits->head_count, limits->kv_head_count, limits->head_size);
-    return (nb_scratch_need){.per_thread = 5 * d * COLUMNS + TILE_KEYS * (3 * (int64_t)COLUMNS + d),
+    return (nb_scratch_need){.per_thread =
+                                 5 * d * COLUMNS + TILE_KEYS * (3 * (int64_t)COLUMNS + 2 * d),
                              .shared = turn_floats(limits->token_count, limits->head_count) +
                                        (routines->dtype == NB_F32 ? 0 : sums)};
 }
@@ -108,6 +113,8 @@ static workspace workspace_of(const attention_job *job, int thread)
     w.dp = take_matrix(&scratch, TILE_KEYS, COLUMNS);
     w.dp_words = take_matrix(&scratch, TILE_KEYS, COLUMNS);
     w.key_words = take_matrix(&scratch, TILE_KEYS, d);
+    w.joined_keys = take_matrix(&scratch, TILE_KEYS, d);
+    w.joined_keys.dtype = job->routines->dtype;
     return w;
 }
 
@@ -190,14 +197,14 @@ static void enter_limb(key_walk *walk, int32_t index)
 {
     const attention_job *job = walk->job;
     const query_block *block = walk->block;
-    const int32_t window = job->attention->window, cached_count = job->attention->cached_count;
+    const int32_t window = job->attention->window;
     const nb_limb limb = nb_limb_at(job->forest, index);
     const int32_t end_row = nb_subtree_end_row(job->forest, limb);
     int32_t first = INT32_MAX, last = -1, all_see_from = 0, all_see_to = INT32_MAX;
     for (int64_t c = 0; c < block->count; c++) {
         int32_t too_old = window ? block->positions[c] - window + 1 - limb.first_position : 0;
         int32_t oldest = limb.first_row + NB_MAX(too_old, 0);
-        int32_t newest = cached_count + NB_MIN(block->rows[c], nb_limb_end_row(limb) - 1);
+        int32_t newest = NB_MIN(block->rows[c], nb_limb_end_row(limb) - 1);
         if (block->rows[c] >= end_row)
             newest = -1;
         if (oldest <= newest)
@@ -213,17 +220,20 @@ static void enter_limb(key_walk *walk, int32_t index)
     walk->end = last + 1;
 }
 
-/* Moves on to the first key that is seen and not before `key`. The limbs on the way are those from
- * the root to the block's first, and then the block's others. */
+/* The limbs that a block sees are those from the root to its first, and then its others. */
+static int32_t next_limb(const nb_forest *forest, const query_block *block, int32_t limb)
+{
+    int32_t next = NB_MAX(limb + 1, block->first_limb);
+    while (next > limb + 1 && nb_limb_at(forest, next).parent != limb)
+        next = nb_limb_at(forest, next).parent;
+    return next;
+}
+
+/* Moves on to the first key that is seen and not before `key`. */
 static void walk_to(key_walk *walk, int32_t key)
 {
-    const nb_forest *forest = walk->job->forest;
-    while (NB_MAX(walk->key, key) >= walk->end && walk->limb != walk->block->last_limb) {
-        int32_t next = NB_MAX(walk->limb + 1, walk->block->first_limb);
-        while (next > walk->limb + 1 && nb_limb_at(forest, next).parent != walk->limb)
-            next = nb_limb_at(forest, next).parent;
-        enter_limb(walk, next);
-    }
+    while (NB_MAX(walk->key, key) >= walk->end && walk->limb != walk->block->last_limb)
+        enter_limb(walk, next_limb(walk->job->forest, walk->block, walk->limb));
     walk->key = NB_MIN(NB_MAX(walk->key, key), walk->end);
 }
 
@@ -283,51 +293,133 @@ static nb_tensor in_use(nb_tensor t, int64_t rows, const query_block *block)
     return t;
 }
 
-/* w->sums_t += keys^T weights, for a tile of k or v and one of scores, whose words go in `room`. */
-static void add_weighted_keys(const attention_job *job, const workspace *w,
-                              const query_block *block, nb_tensor keys, nb_tensor weights,
-                              nb_tensor room)
+/* sums_t += keys^T weights, for a tile of k or v and one of scores, whose words go in `room`. */
+static void add_weighted_keys(const attention_job *job, const workspace *w, nb_tensor sums_t,
+                              nb_tensor keys, nb_tensor weights, nb_tensor room)
 {
     nb_tensor key_words = nb_words_of(job->routines, w->key_words, keys);
-    multiply(job, in_use(w->sums_t, keys.cols, block), ADD, nb_left_transposed(key_words),
+    multiply(job, sums_t, ADD, nb_left_transposed(key_words),
              nb_words_of(job->routines, room, weights), keys.rows);
 }
 
-/* -- Forward -- */
+/* -- Forward --
+ *
+ * A query takes a tile from the limb that holds the last key that it sees there. So a limb's last
+ * tile serves its descendants only if it is whole, and its first may begin among its ancestors. */
+
+typedef struct {
+    query_block block;
+    float maxima[COLUMNS], sums[COLUMNS];
+} online_softmax;
+
+/* [count, d]: the keys in k or v from a position of the path to a limb on. */
+static nb_tensor keys_on_path(const sequence *seq, const workspace *w, nb_tensor t, nb_limb limb,
+                              int32_t first, int32_t count)
+{
+    const nb_forest *forest = seq->job->forest;
+    int32_t first_row = nb_row_at(forest, limb, first);
+    if (nb_row_at(forest, limb, first + count - 1) == first_row + count - 1)
+        return keys_in(seq, t, first_row, count);
+    for (int32_t i = 0; i < count; i++)
+        memcpy(nb_tensor_at(w->joined_keys, i, 0),
+               keys_in(seq, t, nb_row_at(forest, limb, first + i), 1).data,
+               (size_t)w->joined_keys.cols * nb_dtype_size(t.dtype));
+    return nb_tensor_rows(w->joined_keys, 0, count);
+}
+
+/* The queries in the limb's rows and on to end_row take the tile that starts at that position. */
+static void take_tile(const sequence *seq, const workspace *w, online_softmax *softmax,
+                      nb_limb limb, int32_t end_row, int32_t tile_start)
+{
+    const attention_job *job = seq->job;
+    const query_block *block = &softmax->block;
+    const int32_t window = job->attention->window, tile_last = tile_start + TILE_KEYS - 1;
+    int32_t oldest[COLUMNS] = {0}, newest[COLUMNS] = {0}, first = INT32_MAX, last = -1;
+    int64_t first_col = COLUMNS, end_col = 0, d = job->attention->head_size;
+    for (int64_t c = 0; c < block->count; c++) {
+        bool takes_it = block->rows[c] >= limb.first_row && block->rows[c] < end_row;
+        oldest[c] = NB_MAX(window ? block->positions[c] - window + 1 : 0, tile_start);
+        newest[c] = takes_it ? NB_MIN(block->positions[c], tile_last) : -1;
+        if (oldest[c] <= newest[c]) {
+            first = NB_MIN(first, oldest[c]), last = NB_MAX(last, newest[c]);
+            first_col = NB_MIN(first_col, c), end_col = c + 1;
+        }
+    }
+    if (last < 0)
+        return;
+    /* It starts on a step of the product, so that a key is summed in the same group in any block.
+     */
+    first -= first % (int32_t)job->routines->blocking.step_depth;
+    first_col -= first_col % NB_MAX_LANES;
+    const int64_t cols = NB_ROUND_UP(end_col - first_col, NB_MAX_LANES);
+    const int32_t count = last + 1 - first;
+
+    nb_tensor p = nb_tensor_cols(nb_tensor_rows(w->p, 0, count), 0, cols);
+    nb_tensor sums_t = nb_tensor_cols(w->sums_t, first_col, cols);
+    nb_scores scores = {.values = p.data,
+                        .key_count = count,
+                        .column_count = NB_MIN(cols, block->count - first_col),
+                        .first_key = first,
+                        .scale = job->attention->softmax_scale,
+                        .oldest = oldest + first_col,
+                        .newest = newest + first_col,
+                        .all_seen = true};
+    for (int64_t c = 0; c < scores.column_count; c++)
+        scores.all_seen &= scores.oldest[c] <= first && scores.newest[c] >= last;
+    multiply(job, p, OVERWRITE, nb_left_of(keys_on_path(seq, w, job->k, limb, first, count)),
+             nb_tensor_cols(w->q_t, first_col, cols), d);
+    job->routines->softmax_step(&scores, softmax->maxima + first_col, softmax->sums + first_col,
+                                sums_t.data, d);
+    add_weighted_keys(job, w, sums_t, keys_on_path(seq, w, job->v, limb, first, count), p, p);
+}
+
+static void take_limb(const sequence *seq, const workspace *w, online_softmax *softmax,
+                      nb_limb limb)
+{
+    const nb_attention *attention = seq->job->attention;
+    const query_block *block = &softmax->block;
+    int32_t earliest = INT32_MAX, latest = 0;
+    for (int64_t c = 0; c < block->count; c++)
+        earliest = NB_MIN(earliest, block->positions[c]),
+        latest = NB_MAX(latest, block->positions[c]);
+    const int32_t first =
+        NB_MAX(limb.first_position, attention->window ? earliest - attention->window + 1 : 0);
+    const int32_t end = attention->cached_count + limb.first_position + limb.row_count;
+    for (int32_t start = first - first % TILE_KEYS; start < NB_MIN(end, latest + 1);
+         start += TILE_KEYS)
+        take_tile(seq, w, softmax, limb,
+                  start + TILE_KEYS <= end ? nb_subtree_end_row(seq->job->forest, limb)
+                                           : nb_limb_end_row(limb),
+                  start);
+}
 
 static void forward_block(const sequence *seq, const workspace *w, int64_t first_query)
 {
     const attention_job *job = seq->job;
-    int64_t d = job->attention->head_size;
-    query_block block = query_block_at(seq, first_query);
-    load_queries(job, w->q, w->q_t, job->q, &block);
+    online_softmax softmax = {.block = query_block_at(seq, first_query)};
+    const query_block *block = &softmax.block;
+    float *maxima = softmax.maxima, *sums = softmax.sums;
+    load_queries(job, w->q, w->q_t, job->q, block);
     nb_words_of(job->routines, w->q_t, w->q_t);
     clear(w->sums_t);
-    float maxima[COLUMNS], sums[COLUMNS] = {0};
     for (int c = 0; c < COLUMNS; c++)
         maxima[c] = -FLT_MAX; /* finite, so that a tile of which a query sees nothing adds zero */
-    for (int64_t c = 0; job->attention->sinks.format && c < block.count; c++) {
+    for (int64_t c = 0; job->attention->sinks.format && c < block->count; c++) {
         /* A sink is a first score that has no value. The backward pass finds it in log_sums. */
-        nb_weight_decode(&maxima[c], &job->attention->sinks, block.heads[c], 1);
+        nb_weight_decode(&maxima[c], &job->attention->sinks, block->heads[c], 1);
         sums[c] = 1;
     }
 
-    for (key_walk walk = start_walk(seq, &block); walk.key < walk.end;) {
-        nb_scores scores = tile_at(&walk, w);
-        int32_t key = walk.key, count = (int32_t)scores.key_count;
-        nb_tensor k = keys_in(seq, job->k, key, count), v = keys_in(seq, job->v, key, count);
-        nb_tensor p = in_use(w->p, count, &block);
-        multiply(job, p, OVERWRITE, nb_left_of(k), w->q_t, d);
-        job->routines->softmax_step(&scores, maxima, sums, w->sums_t.data, d);
-        add_weighted_keys(job, w, &block, v, p, p);
-        walk_to(&walk, key + count);
-    }
+    for (int32_t limb = seq->root; limb <= block->last_limb;
+         limb = next_limb(job->forest, block, limb))
+        take_limb(seq, w, &softmax, nb_limb_at(job->forest, limb));
 
-    for (int64_t c = 0; c < block.count; c++) {
-        nb_row(job->log_sums, block.rows[c])[block.heads[c]] = maxima[c] + logf(sums[c]);
+    for (int64_t c = 0; c < block->count; c++) {
+        if (job->log_sums.data)
+            nb_row(job->log_sums, block->rows[c])[block->heads[c]] = maxima[c] + logf(sums[c]);
         sums[c] = 1 / sums[c];
     }
-    store_queries(job, job->o, w, sums, &block);
+    store_queries(job, job->o, w, sums, block);
 }
 
 /* -- Backward --
@@ -381,7 +473,7 @@ static void backward_block(const sequence *seq, const workspace *w, const query_
         multiply(job, p, OVERWRITE, nb_left_of(k), w->q_t, d);
         multiply(job, dp, OVERWRITE, nb_left_of(v), w->d_o_t, d);
         routines->softmax_backward(&scores, dp.data, log_sums, mean_dp);
-        add_weighted_keys(job, w, block, k, dp, w->dp_words);
+        add_weighted_keys(job, w, in_use(w->sums_t, d, block), k, dp, w->dp_words);
         multiply(job, keys_in(seq, job->dk_sums, key, count), ADD,
                  nb_left_of(nb_narrow_in_place(routines, dp)), q, block->count);
         multiply(job, keys_in(seq, job->dv_sums, key, count), ADD,
@@ -495,6 +587,26 @@ static void forward_task(void *context, int64_t index, int thread)
         forward_block(&seq, &w, first_query);
 }
 
+/* A text's newest token is an attention of its own, with one row and a cache. */
+static void cached_task(void *context, int64_t index, int thread)
+{
+    attention_job job = *(const attention_job *)context;
+    nb_attention alone = *job.attention;
+    const int64_t row = index / alone.kv_head_count;
+    const int64_t first = nb_index_at(job.ranges->first_rows, row);
+    const int64_t count = nb_index_at(job.ranges->last_rows, row) + 1 - first;
+    nb_limb limb = {.row_count = 1, .parent = NB_NO_LIMB};
+    alone.forest = nb_link_limbs(&limb, 1);
+    alone.cached_count = (int32_t)count - 1;
+    job.attention = &alone, job.forest = &alone.forest;
+    job.o = nb_tensor_rows(job.o, row, 1), job.q = nb_tensor_rows(job.q, row, 1);
+    job.k = nb_tensor_rows(job.k, first, count), job.v = nb_tensor_rows(job.v, first, count);
+    const workspace w = workspace_of(&job, thread);
+    const sequence seq = {&job, .length = 1, .kv_head = index % alone.kv_head_count};
+    for (int64_t query = 0; query < job.group_size; query += COLUMNS)
+        forward_block(&seq, &w, query);
+}
+
 /* The heads take turns, so that a band has a lead over the next, which would wait for it. */
 static void backward_task(void *context, int64_t index, int thread)
 {
@@ -546,6 +658,14 @@ void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
     int64_t block_count = piece_count(&job, (piece_size){job.group_size, COLUMNS});
     nb_parallel_for(s->device->thread_count, block_count * attention->kv_head_count, forward_task,
                     &job);
+}
+
+void nb_cpu_attend_to_caches(nb_stream *s, nb_tensor o, nb_tensor q, nb_tensor k, nb_tensor v,
+                             const nb_key_ranges *ranges, const nb_attention *attention)
+{
+    attention_job job = job_for(s, o, (nb_tensor){0}, q, k, v, attention);
+    job.ranges = ranges;
+    nb_parallel_for(s->device->thread_count, q.rows * attention->kv_head_count, cached_task, &job);
 }
 
 void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,

@@ -48,7 +48,7 @@ static nb_taps taps_of(const convolve_job *job, const block *b, nb_limb limb, in
     nb_taps taps;
     for (int64_t j = 0; j < TAPS; j++) {
         int32_t position = limb.first_position + (int32_t)(t - j) - limb.first_row;
-        int64_t row = job->x.rows - job->out.rows + nb_row_at(&c->forest, limb, position);
+        int64_t row = nb_row_at(&c->forest, limb, position);
         taps.weights[j] = b->weights[j];
         taps.rows[j] = j < used_count ? nb_tensor_at(job->x, row, b->first_col) : zeros;
     }

@@ -56,7 +56,7 @@ static nb_scratch_need greatest_need(const nb_device *device, const nb_kernel_li
         nb_linear_need(routines, limits),    nb_multiply_need(routines, limits),
         nb_attention_need(routines, limits), nb_head_loss_need(routines, limits),
         nb_delta_need(routines, limits),     nb_router_need(limits),
-        nb_experts_need(routines, limits)};
+        nb_experts_need(routines, limits),   nb_sample_need(limits)};
     nb_scratch_need most = {0};
     for (size_t i = 0; i < NB_COUNT(needs); i++) {
         most.per_thread = NB_MAX(most.per_thread, NB_ROUND_UP(needs[i].per_thread, NB_MAX_LANES));
@@ -99,7 +99,9 @@ static nb_stream *stream_open(nb_device *device, const nb_kernel_limits *limits,
         .delta_rule_backward = nb_cpu_delta_rule_backward, .add_to_rows = nb_cpu_add_to_rows,    \
         .gather_rows_backward = nb_cpu_gather_rows_backward, .multiply = nb_cpu_multiply,        \
         .drop = nb_cpu_drop, .dora_scales = nb_cpu_dora_scales, .dora = nb_cpu_dora,             \
-        .dora_backward = nb_cpu_dora_backward, .cross_entropy = nb_cpu_cross_entropy
+        .dora_backward = nb_cpu_dora_backward, .cross_entropy = nb_cpu_cross_entropy,            \
+        .sample = nb_cpu_sample, .attend_to_caches = nb_cpu_attend_to_caches,                    \
+        .delta_state_period = NB_CHUNK_TOKENS
 
 static const nb_kernels tables[NB_ISA_COUNT][2] = {
     [NB_ISA_PORTABLE] = {{CPU_KERNELS(NB_F32, open_portable)},

@@ -10,6 +10,11 @@
  * A limb is cut into stretches that each fit in a window, and short ones share a window. A state
  * goes from one stretch to the next, or to a fork's children, through scratch memory.
  *
+ * Where o is written, chunks count from the start of a path, so that a token's bits do not depend
+ * on how its path is cut into limbs. A limb's first chunk then begins among its ancestors' rows,
+ * and a fork hands on the state after its last whole chunk. The backward pass counts from each
+ * limb's start.
+ *
  * The windows, the heads taken together and the slabs change no sum, and so no bit. */
 #include "kernels/cpu/delta.h"
 
@@ -223,12 +228,6 @@ static void scan_task(void *context, int64_t index, int thread)
     }
 }
 
-static void step_task(void *context, int64_t index, int thread)
-{
-    const delta_job *job = context;
-    nb_delta_step(&job->call, index, nb_thread_scratch(job->stream, thread));
-}
-
 /* -- Windows -- */
 
 /* Takes the window through its stages, and empties it. */
@@ -250,12 +249,21 @@ static void run_window(delta_job *job)
     job->stretch_count = job->chunk_count = 0;
 }
 
-/* Puts the stretch that starts at first_row into the window, which runs first if it has no room. */
-static void add_stretch(delta_job *job, nb_limb limb, int64_t first_row)
+/* The tokens of its ancestors with which a limb's first chunk begins. */
+static int64_t earlier_count_of(const delta_job *job, nb_limb limb)
+{
+    return job->call.o.data ? limb.first_position % NB_CHUNK_TOKENS : 0;
+}
+
+/* Puts a stretch into the window, which runs first if it has no room. A limb's first stretch starts
+ * as many rows before the limb as it has earlier tokens. */
+static void add_stretch(delta_job *job, int64_t index, int64_t start)
 {
     const nb_delta_rule *rule = job->call.rule;
-    const int64_t end_row = NB_MIN(first_row + WINDOW_TOKENS, nb_limb_end_row(limb));
-    if (job->chunk_count + NB_CEIL_DIV(end_row - first_row, NB_CHUNK_TOKENS) > WINDOW_CHUNKS)
+    const nb_limb limb = nb_limb_at(&rule->forest, index);
+    const int64_t first_row = NB_MAX(start, limb.first_row);
+    const int64_t end_row = NB_MIN(start + WINDOW_TOKENS, nb_limb_end_row(limb));
+    if (job->chunk_count + NB_CEIL_DIV(end_row - start, NB_CHUNK_TOKENS) > WINDOW_CHUNKS)
         run_window(job);
 
     stretch s = {.first_chunk = job->chunk_count,
@@ -265,18 +273,30 @@ static void add_stretch(delta_job *job, nb_limb limb, int64_t first_row)
                  .d_after = slot_at(job, GRADIENT, limb, end_row),
                  .adds_to_d_before = first_row == limb.first_row && limb.parent != NB_NO_LIMB &&
                                      limb.end != nb_limb_at(&rule->forest, limb.parent).end};
-    if (rule->state.data) {
+    if (start + limb.first_position == limb.first_row)
+        s.before = (nb_tensor){0}; /* the path starts here */
+    bool stops_at_whole_chunk = job->call.o.data != NULL;
+    if (rule->states.data) {
         int64_t rows = job->group_size * rule->heads.key_size;
-        s.after =
-            nb_tensor_rows(rule->state, job->first_key_head * rows, job->key_head_count * rows);
-        if (rule->resumes || s.before.data)
-            s.before = s.after;
+        int64_t key_head = nb_index_at(rule->texts, index) * rule->heads.key_head_count;
+        s.before = s.after = nb_tensor_rows(rule->states, (key_head + job->first_key_head) * rows,
+                                            job->key_head_count * rows);
+        stops_at_whole_chunk = rule->state_period == NB_CHUNK_TOKENS;
+        if (stops_at_whole_chunk && end_row - start < NB_CHUNK_TOKENS)
+            s.after = (nb_tensor){0};
     }
-    for (int64_t row = first_row; row < end_row; row += NB_CHUNK_TOKENS)
+    for (int64_t row = start; row < end_row; row += NB_CHUNK_TOKENS) {
+        int64_t own_row = NB_MAX(row, first_row), left = end_row - row;
         job->chunks[job->chunk_count++] =
-            (nb_chunk){&job->call, row, NB_MIN(end_row - row, NB_CHUNK_TOKENS),
-                       .is_first = row == first_row && !s.before.data,
-                       .is_last = end_row - row <= NB_CHUNK_TOKENS && !s.after.data};
+            (nb_chunk){&job->call,
+                       limb,
+                       own_row,
+                       NB_MIN(left, NB_CHUNK_TOKENS) - (own_row - row),
+                       .earlier_count = own_row - row,
+                       .is_first = row == start && !s.before.data,
+                       .is_last = (left <= NB_CHUNK_TOKENS && !s.after.data) ||
+                                  (left < NB_CHUNK_TOKENS && stops_at_whole_chunk)};
+    }
     s.end_chunk = job->chunk_count;
     job->stretches[job->stretch_count++] = s;
 }
@@ -289,9 +309,10 @@ static void run_forward(delta_job *job)
     for (int64_t index = 0; index < forest->limbs.rows; index++) {
         const nb_limb limb = nb_limb_at(forest, index);
         const int64_t end_row = nb_limb_end_row(limb);
-        for (int64_t row = limb.first_row; row < end_row; row += WINDOW_TOKENS)
+        for (int64_t row = limb.first_row - earlier_count_of(job, limb); row < end_row;
+             row += WINDOW_TOKENS)
             if (job->call.o.data || limb.fork != NB_NO_LIMB || row + WINDOW_TOKENS < end_row)
-                add_stretch(job, limb, row);
+                add_stretch(job, index, row);
     }
     run_window(job);
 }
@@ -307,7 +328,7 @@ static void run_backward(delta_job *job)
     for (int64_t index = forest->limbs.rows - 1; index >= 0; index--) {
         const nb_limb limb = nb_limb_at(forest, index);
         for (int64_t i = NB_CEIL_DIV(limb.row_count, WINDOW_TOKENS) - 1; i >= 0; i--)
-            add_stretch(job, limb, limb.first_row + i * WINDOW_TOKENS);
+            add_stretch(job, index, limb.first_row + i * WINDOW_TOKENS);
     }
     run_window(job);
 }
@@ -332,10 +353,7 @@ void nb_cpu_delta_rule(nb_stream *s, nb_tensor o, nb_tensor qkv, nb_tensor gates
                        const nb_delta_rule *rule)
 {
     delta_job job = {s, .call = {nb_routines_of(s), rule, qkv, gates, .o = o}};
-    if (rule->resumes && o.rows == 1)
-        nb_parallel_for(s->device->thread_count, rule->heads.value_head_count, step_task, &job);
-    else
-        run_all(&job, run_forward);
+    run_all(&job, run_forward);
 }
 
 void nb_cpu_delta_rule_backward(nb_stream *s, nb_tensor dqkv, nb_tensor d_gates, nb_tensor d_o,

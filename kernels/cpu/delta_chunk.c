@@ -8,7 +8,7 @@
  *
  * where * scales each row, and nb_chunk_weights defines the rest. Those weights take in what makes
  * q and k unit vectors, so K and Q enter the products as they are, with no second rounding in bf16.
- * K is stacked on Q throughout, so that one product serves both.
+ * K is stacked on Q, so that one product can serve both.
  *
  * No weight is a quotient of decays, so none can overflow. */
 #include "kernels/cpu/delta_chunk.h"
@@ -83,7 +83,7 @@ static nb_tensor take_matrix(float **memory, int64_t rows, int64_t cols)
 static key_part key_part_of(const nb_chunk *chunk)
 {
     float *memory = chunk->memory;
-    key_part keys = {.n = NB_ROUND_UP(chunk->token_count, NB_MAX_LANES)};
+    key_part keys = {.n = NB_ROUND_UP(chunk->earlier_count + chunk->token_count, NB_MAX_LANES)};
     keys.kq = take_matrix(&memory, 2 * keys.n, chunk->call->rule->heads.key_size);
     keys.units = memory;
     return keys;
@@ -129,6 +129,16 @@ static nb_tensor by_token(float *values, int64_t rows, int64_t n)
 
 /* -- The chunk's places in the call's tensors -- */
 
+/* Of token i, counting the earlier ones. */
+static int64_t row_of(const nb_chunk *chunk, int64_t i)
+{
+    const nb_limb limb = chunk->limb;
+    int64_t position = limb.first_position + chunk->first_row - limb.first_row;
+    return nb_row_at(&chunk->call->rule->forest, limb,
+                     (int32_t)(position - chunk->earlier_count + i));
+}
+
+/* Without the earlier tokens. */
 static nb_tensor chunk_in(const nb_chunk *chunk, nb_tensor t, int64_t first_col, int64_t cols)
 {
     return nb_tensor_cols(nb_tensor_rows(t, chunk->first_row, chunk->token_count), first_col, cols);
@@ -174,12 +184,13 @@ static void clear(nb_tensor t)
         memset(nb_row(t, i), 0, (size_t)t.cols * sizeof(float));
 }
 
-/* y = t, and zeros in any further rows. */
-static void load_padded(const workspace *w, nb_tensor y, nb_tensor t)
+/* y = the earlier tokens' rows, then t, which chunk_in gave, and zeros in any further rows. */
+static void load_padded(const workspace *w, nb_tensor y, const nb_chunk *chunk, nb_tensor t)
 {
-    for (int64_t i = 0; i < t.rows; i++)
-        nb_load_row(w->routines, nb_row(y, i), t, i);
-    clear(nb_tensor_rows(y, t.rows, y.rows - t.rows));
+    const int64_t count = chunk->earlier_count + t.rows;
+    for (int64_t i = 0; i < count; i++)
+        nb_load_row(w->routines, nb_row(y, i), t, row_of(chunk, i) - chunk->first_row);
+    clear(nb_tensor_rows(y, count, y.rows - count));
 }
 
 /* t = the first rows of x. */
@@ -301,8 +312,8 @@ void nb_chunk_prepare(const nb_chunk *chunk, float *scratch)
     nb_tensor k = nb_tensor_rows(keys.kq, 0, n), k_t = spare(&w, 0, dk, n);
     nb_prefetch(k_in(chunk, call->qkv));
     nb_prefetch(q_in(chunk, call->qkv));
-    load_padded(&w, k, k_in(chunk, call->qkv));
-    load_padded(&w, nb_tensor_rows(keys.kq, n, n), q_in(chunk, call->qkv));
+    load_padded(&w, k, chunk, k_in(chunk, call->qkv));
+    load_padded(&w, nb_tensor_rows(keys.kq, n, n), chunk, q_in(chunk, call->qkv));
     for (int64_t i = 0; i < 2 * n; i++)
         keys.units[i] =
             unit_scale(w.routines, nb_row(keys.kq, i), dk) / (i < n ? 1 : sqrtf((float)dk));
@@ -314,8 +325,9 @@ void nb_chunk_prepare(const nb_chunk *chunk, float *scratch)
         nb_chunk_weights *weights = value_part_of(chunk, head).weights;
         gating g = gating_of(call, head);
         double log_decay = 0;
-        for (int64_t i = 0, row = chunk->first_row; i < n; i++, row++) {
-            bool is_padding = i >= chunk->token_count;
+        for (int64_t i = 0; i < n; i++) {
+            bool is_padding = i >= chunk->earlier_count + chunk->token_count;
+            int64_t row = row_of(chunk, i);
             weights->betas[i] = is_padding ? 0 : 1 / (1 + odds_against_at(call, g, row));
             weights->log_decays[i] = is_padding ? 0 : log_decay_at(call, g, row);
             log_decay += weights->log_decays[i];
@@ -337,24 +349,27 @@ void nb_chunk_forward(const nb_chunk *chunk, nb_state_slab state, bool keeps, fl
     const value_part values = value_part_of(chunk, state.head);
     nb_chunk_weights *weights = values.weights;
     const int64_t n = keys.n, cols = state.values.cols;
-    nb_tensor m = spare(&w, 0, n, cols), read = spare(&w, 1, call->o.data ? 2 * n : n, cols);
+    const int64_t earlier = chunk->earlier_count, own = chunk->token_count;
+    nb_tensor m = spare(&w, 0, n, cols), read = spare(&w, 1, n + own, cols);
     nb_tensor u = keeps ? nb_tensor_cols(values.u, state.first_col, cols) : spare(&w, 2, n, cols);
+    nb_tensor k_read = nb_tensor_rows(read, 0, n), o = nb_tensor_rows(read, n, own);
 
     nb_prefetch(v_in(chunk, call->qkv, state));
     if (chunk->is_first)
         clear(read);
     else
-        multiply(&w, read, OVERWRITE, left(&w, nb_tensor_rows(keys.kq, 0, read.rows)),
-                 state.values);
-    load_padded(&w, m, v_in(chunk, call->qkv, state));
-    scale_rows(&w, m, ADD, weights->reads, read);
+        multiply(&w, k_read, OVERWRITE, left(&w, nb_tensor_rows(keys.kq, 0, n)), state.values);
+    load_padded(&w, m, chunk, v_in(chunk, call->qkv, state));
+    scale_rows(&w, m, ADD, weights->reads, k_read);
     multiply(&w, u, OVERWRITE, left(&w, by_token(weights->inverse[0], n, n)), m);
 
     if (call->o.data) {
-        nb_tensor o = nb_tensor_rows(read, n, n);
+        const int64_t first = n + earlier; /* of the queries that get an output */
         w.routines->prefetch_output(o_in(chunk, call->o, state));
-        scale_rows(&w, o, OVERWRITE, weights->reads + n, o);
-        multiply(&w, o, ADD, left(&w, by_token(weights->scores[n], n, n)), u);
+        if (!chunk->is_first)
+            multiply(&w, o, OVERWRITE, left(&w, nb_tensor_rows(keys.kq, first, own)), state.values);
+        scale_rows(&w, o, OVERWRITE, weights->reads + first, o);
+        multiply(&w, o, ADD, left(&w, by_token(weights->scores[first], own, n)), u);
         store_rows(&w, o_in(chunk, call->o, state), o);
     }
     if (keeps && !chunk->is_first)
@@ -387,7 +402,7 @@ void nb_chunk_backward(const nb_chunk *chunk, nb_state_slab d_state, float *scra
         scale_rows(&w, du, OVERWRITE, weights->writes, du);
         transpose(&w, nb_tensor_rows(values.d_state_t, d_state.first_col, cols), d_state.values);
     }
-    load_padded(&w, d_o, o_in(chunk, call->d_o, d_state));
+    load_padded(&w, d_o, chunk, o_in(chunk, call->d_o, d_state));
     w.routines->prefetch_output(v_in(chunk, call->dqkv, d_state));
     multiply(&w, du, chunk->is_last ? OVERWRITE : ADD,
              left_transposed(&w, by_token(weights->scores[n], n, n)), d_o);
@@ -482,25 +497,4 @@ void nb_chunk_gradients(const nb_chunk *chunk, float *scratch)
     scale_rows(&w, d_kq, ADD, along, keys.kq);
     store_rows(&w, k_in(chunk, call->dqkv), d_k);
     store_rows(&w, q_in(chunk, call->dqkv), nb_tensor_rows(d_kq, n, n));
-}
-
-/* -- One token -- */
-
-void nb_delta_step(const nb_delta_call *call, int64_t head, float *scratch)
-{
-    const nb_routines *routines = call->routines;
-    const int64_t dk = call->rule->heads.key_size;
-    const nb_chunk token = {call, .token_count = 1,
-                            .key_head = head / group_size(call->rule->heads)};
-    const nb_state_slab state = {head, 0, nb_tensor_rows(call->rule->state, head * dk, dk)};
-    float *q = scratch, *k = q + dk, *v = k + dk, *o = v + state.values.cols;
-    nb_load_row(routines, q, q_in(&token, call->qkv), 0);
-    nb_load_row(routines, k, k_in(&token, call->qkv), 0);
-    nb_load_row(routines, v, v_in(&token, call->qkv, state), 0);
-    routines->scale(q, q, unit_scale(routines, q, dk) / sqrtf((float)dk), dk);
-    routines->scale(k, k, unit_scale(routines, k, dk), dk);
-    gating g = gating_of(call, head);
-    routines->delta_step(o, v, state.values, q, k, weight_from_log(log_decay_at(call, g, 0)),
-                         1 / (1 + odds_against_at(call, g, 0)));
-    nb_store_row(routines, o_in(&token, call->o, state), 0, o);
 }

@@ -14,10 +14,13 @@ typedef struct {
     nb_tensor dqkv, d_gates, d_o;
 } nb_delta_call;
 
-/* Up to NB_CHUNK_TOKENS of one limb, for one key head and the value heads that read it. */
+/* Up to NB_CHUNK_TOKENS of one path, for one key head and the value heads that read it. */
 typedef struct {
     const nb_delta_call *call;
+    nb_limb limb;
     int64_t first_row, token_count;
+    /* Only with an o: tokens of the limb's ancestors, which come before those and get no output. */
+    int64_t earlier_count;
     bool is_first; /* the state before it is zero, and is not read */
     bool is_last;  /* the state after it is of no use, and is not made */
     int64_t key_head;
@@ -42,6 +45,3 @@ void nb_chunk_forward(const nb_chunk *chunk, nb_state_slab state, bool keeps, fl
 void nb_chunk_backward(const nb_chunk *chunk, nb_state_slab d_state, float *scratch);
 /* After both, for all columns of all its value heads: writes dq, dk and d_gates. */
 void nb_chunk_gradients(const nb_chunk *chunk, float *scratch);
-
-/* Instead of all those, for a call of one token that resumes from the rule's state. */
-void nb_delta_step(const nb_delta_call *call, int64_t head, float *scratch);

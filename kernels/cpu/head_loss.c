@@ -40,41 +40,45 @@ static int64_t scratch_floats(const nb_routines *routines, int64_t row_count, in
 nb_scratch_need nb_head_loss_need(const nb_routines *routines, const nb_kernel_limits *limits)
 {
     return (nb_scratch_need){
+        .per_thread = NB_CEIL_DIV(limits->vocab_size, SLAB_WORDS),
         .shared = scratch_floats(routines, limits->loss_row_count, limits->hidden_size)};
 }
 
-/* Turns a row of the slab into e, and brings the sums so far to the new maximum. */
+/* Turns a row's logits[count] of one slab into e, and adds them to the state. `label` counts from
+ * the slab's first word. Returns the factor that brings earlier sums to the new maximum. */
+static float absorb(const nb_routines *routines, row_state *state, float *logits, int64_t count,
+                    int64_t label, float cap)
+{
+    if (cap > 0)
+        routines->soft_cap(logits, cap, count);
+    float max = routines->max(logits, state->max, count), shrink = 1;
+    if (label >= 0 && label < count) {
+        state->label_logit = logits[label];
+        logits[label] = -INFINITY;
+    }
+    if (max > state->max) {
+        shrink = state->max;
+        routines->exponentiate(&shrink, max, 1);
+        state->others *= shrink;
+    }
+    state->max = max;
+    state->others += cap > 0 ? routines->exponentiate_capped(logits, max, cap, count)
+                             : routines->exponentiate(logits, max, count);
+    return shrink;
+}
+
 static void absorb_row(const void *context, int64_t row, int thread)
 {
     (void)thread;
     const loss_job *job = context;
-    row_state *state = &job->states[row];
     float *logits = nb_row(job->logits, row);
-    if (job->cap > 0)
-        job->routines->soft_cap(logits, job->cap, job->logits.cols);
-    float max = job->routines->max(logits, state->max, job->logits.cols);
-
-    int64_t label = nb_index_at(job->labels, row) - job->first_word;
-    if (label >= 0 && label < job->logits.cols) {
-        state->label_logit = logits[label];
-        logits[label] = -INFINITY;
-    }
-    if (max > state->max && job->first_word > 0) {
-        float shrink = state->max;
-        job->routines->exponentiate(&shrink, max, 1);
-        state->others *= shrink;
-        if (job->dx.data)
-            job->routines->scale(nb_row(job->sums, row), nb_row(job->sums, row), shrink,
-                                 job->dx.cols);
-    }
-    state->max = max;
-    if (job->cap > 0)
-        state->others +=
-            job->routines->exponentiate_capped(logits, max, job->cap, job->logits.cols);
-    else
-        state->others += job->routines->exponentiate(logits, max, job->logits.cols);
-    if (job->dx.data)
-        nb_store_row(job->routines, nb_narrowed_view(job->routines, job->logits), row, logits);
+    float shrink = absorb(job->routines, &job->states[row], logits, job->logits.cols,
+                          nb_index_at(job->labels, row) - job->first_word, job->cap);
+    if (!job->dx.data)
+        return;
+    if (shrink != 1 && job->first_word > 0)
+        job->routines->scale(nb_row(job->sums, row), nb_row(job->sums, row), shrink, job->dx.cols);
+    nb_store_row(job->routines, nb_narrowed_view(job->routines, job->logits), row, logits);
 }
 
 /* Minus the gradient of the label's logit, times the sum of all e. */
@@ -158,10 +162,10 @@ void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
     nb_for_each_row(s, x.rows, x.cols, finish_row, &job);
 }
 
-/* -- From logits that are all there -- */
+/* -- From logits that are all there, in the same slabs and so to the same losses -- */
 
 typedef struct {
-    const nb_routines *routines;
+    const nb_stream *stream;
     nb_tensor losses, d_logits, logits, labels, weights;
     int64_t vocab_size;
     float scale, cap;
@@ -169,17 +173,16 @@ typedef struct {
 
 static void take_row(const void *context, int64_t row, int thread)
 {
-    (void)thread;
     const entropy_job *job = context;
-    const nb_routines *routines = job->routines;
-    float *logits = nb_row(job->logits, row);
+    const nb_routines *routines = nb_routines_of(job->stream);
+    float *logits = nb_row(job->logits, row), *maxima = nb_thread_scratch(job->stream, thread);
     int64_t count = job->vocab_size, label = nb_index_at(job->labels, row);
-    if (job->cap > 0)
-        routines->soft_cap(logits, job->cap, count);
-    row_state state = {.max = routines->max(logits, -FLT_MAX, count), .label_logit = logits[label]};
-    logits[label] = -INFINITY;
-    state.others = job->cap > 0 ? routines->exponentiate_capped(logits, state.max, job->cap, count)
-                                : routines->exponentiate(logits, state.max, count);
+    row_state state = {.max = -FLT_MAX};
+    for (int64_t first = 0; first < count; first += SLAB_WORDS) {
+        absorb(routines, &state, logits + first, NB_MIN(count - first, SLAB_WORDS), label - first,
+               job->cap);
+        maxima[first / SLAB_WORDS] = state.max;
+    }
     double label_shifted = (double)state.label_logit - state.max;
     double sum = state.others + exp(label_shifted);
     nb_row(job->losses, 0)[row] = (float)(log(sum) - label_shifted);
@@ -187,8 +190,12 @@ static void take_row(const void *context, int64_t row, int thread)
         return;
 
     double weight = job->weights.data ? nb_row(job->weights, 0)[row] : 1;
-    logits[label] = -label_share(state, job->cap);
-    routines->scale(logits, logits, (float)(job->scale * weight / sum), count);
+    const float factor = (float)(job->scale * weight / sum), *shrinks = maxima;
+    routines->exponentiate(maxima, state.max, NB_CEIL_DIV(count, SLAB_WORDS));
+    for (int64_t first = 0; first < count; first += SLAB_WORDS)
+        routines->scale(logits + first, logits + first, factor * shrinks[first / SLAB_WORDS],
+                        NB_MIN(count - first, SLAB_WORDS));
+    logits[label] = -label_share(state, job->cap) * factor;
     memset(logits + count, 0, (size_t)(job->logits.cols - count) * sizeof *logits);
     nb_store_row(routines, job->d_logits, row, logits);
 }
@@ -197,7 +204,6 @@ void nb_cpu_cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb
                           int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
                           float cap)
 {
-    const entropy_job job = {nb_routines_of(s), losses,     d_logits, logits, labels,
-                             weights,           vocab_size, scale,    cap};
+    const entropy_job job = {s, losses, d_logits, logits, labels, weights, vocab_size, scale, cap};
     nb_for_each_row(s, logits.rows, logits.cols, take_row, &job);
 }

@@ -52,6 +52,8 @@ void nb_cpu_dora_backward(nb_stream *s, nb_tensor dz, nb_tensor d_rest, nb_tenso
 nb_scratch_need nb_attention_need(const nb_routines *routines, const nb_kernel_limits *limits);
 void nb_cpu_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
                       nb_tensor v, const nb_attention *attention);
+void nb_cpu_attend_to_caches(nb_stream *s, nb_tensor o, nb_tensor q, nb_tensor k, nb_tensor v,
+                             const nb_key_ranges *ranges, const nb_attention *attention);
 void nb_cpu_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
                                nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,
                                nb_tensor k, nb_tensor v, const nb_attention *attention);
@@ -63,3 +65,8 @@ void nb_cpu_head_loss(nb_stream *s, nb_tensor losses, nb_tensor dx, nb_tensor x,
 void nb_cpu_cross_entropy(nb_stream *s, nb_tensor losses, nb_tensor d_logits, nb_tensor logits,
                           int64_t vocab_size, nb_tensor labels, nb_tensor weights, float scale,
                           float cap);
+
+/* sample.c */
+nb_scratch_need nb_sample_need(const nb_kernel_limits *limits);
+void nb_cpu_sample(nb_stream *s, nb_tensor tokens, nb_tensor logits, int64_t vocab_size,
+                   nb_tensor uniforms, const nb_sampler *sampler);

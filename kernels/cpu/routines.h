@@ -224,9 +224,6 @@ typedef struct {
      * and d_scores[2 n, n], in which the keys' rows are negated. */
     void (*weigh_chunk_backward)(float *d_dots, float *d_log_decays, const float *d_scores,
                                  const float *d_log_writes, const nb_chunk_weights *w, int64_t n);
-    /* One token, in place on an fp32 state, for q and k that have their units. It spoils v. */
-    void (*delta_step)(float *o, float *v, nb_tensor state, const float *q, const float *k,
-                       float decay, float beta);
 
     /* -- The experts, for a row that holds `count` values of gate and then as many of up -- */
 

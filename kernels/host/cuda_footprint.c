@@ -192,12 +192,21 @@ static size_t attention_bytes(const nb_kernel_limits *limits)
     return arena.used_bytes;
 }
 
+static size_t cache_attention_bytes(const nb_kernel_limits *limits)
+{
+    int64_t parts = NB_MIN(limits->text_count * NB_CUDA_PARTS_OF_A_CACHE, NB_CUDA_CACHE_PARTS);
+    nb_cuda_arena arena = counter;
+    nb_cuda_take(&arena, NB_F32, parts * limits->head_count,
+                 limits->head_size + NB_CUDA_VECTOR_VALUES);
+    return arena.used_bytes;
+}
+
 /* The loss takes the slabs' rooms too, so with a large vocabulary they cost nothing. */
 static size_t stream_bytes(const nb_kernel_limits *limits, bool multiplies_in_fp8)
 {
     size_t linear = NB_MAX(linear_bytes(limits, multiplies_in_fp8), multiply_bytes(limits));
-    size_t attention = attention_bytes(limits), delta = nb_cuda_delta_bytes(limits);
-    size_t experts = nb_cuda_experts_bytes(limits);
+    size_t attention = NB_MAX(attention_bytes(limits), cache_attention_bytes(limits));
+    size_t delta = nb_cuda_delta_bytes(limits), experts = nb_cuda_experts_bytes(limits);
     size_t layer = NB_MAX(NB_MAX(linear, experts), NB_MAX(attention, delta)) +
                    2 * nb_cuda_slab_room_bytes(limits);
     nb_cuda_arena loss = counter;
@@ -227,11 +236,13 @@ const nb_kernels *nb_cuda_footprint(nb_precision precision)
                                              .decoded_bytes = nb_cuda_decoded_fp8_bytes};
     static const nb_kernels table = {.activation_dtype = NB_BF16,
                                      .loss_chunk_rows = NB_CUDA_LOSS_CHUNK_ROWS,
+                                     .delta_state_period = 1,
                                      .spare_cols = NB_CUDA_SPARE_COLS,
                                      .preparation = &sizes,
                                      .scratch_bytes = nb_cuda_scratch_bytes};
     static const nb_kernels fp8_table = {.activation_dtype = NB_BF16,
                                          .loss_chunk_rows = NB_CUDA_LOSS_CHUNK_ROWS,
+                                         .delta_state_period = 1,
                                          .multiplies_in_fp8 = true,
                                          .preparation = &fp8_sizes,
                                          .scratch_bytes = nb_cuda_fp8_scratch_bytes};

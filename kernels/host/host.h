@@ -52,6 +52,7 @@ void nb_host_zero(nb_stream *s, nb_tensor t);
 void nb_host_copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void nb_host_gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 void nb_host_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void nb_host_move_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor y_rows, nb_tensor x_rows);
 void nb_host_swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols);
 
 /* The entries above, for a table's initializer, but for the copy, which converts no type. */
@@ -60,7 +61,7 @@ void nb_host_swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols);
     .allocate = nb_host_allocate, .release = nb_host_release, .place = nb_host_place,             \
     .unplace = nb_host_unplace, .stream_close = nb_host_stream_close,                             \
     .synchronize = nb_host_synchronize, .upload = nb_host_transfer, .download = nb_host_transfer, \
-    .zero = nb_host_zero, .gather_rows = nb_host_gather_rows,                                     \
+    .zero = nb_host_zero, .gather_rows = nb_host_gather_rows, .move_rows = nb_host_move_rows,     \
     .scatter_rows = nb_host_scatter_rows, .pin = nb_host_place, .unpin = nb_host_unplace,         \
     .connect = nb_host_connect, .copy_stream_open = nb_host_copy_stream_open,                     \
     .event_open = nb_host_event_open, .event_close = nb_host_event_close,                         \

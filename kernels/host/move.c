@@ -65,6 +65,11 @@ void nb_host_scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows
     move(s, (move_job){.to = y, .to_rows = rows, .from = x, .row_count = x.rows});
 }
 
+void nb_host_move_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor y_rows, nb_tensor x_rows)
+{
+    move(s, (move_job){y, y_rows, x, x_rows, .row_count = y_rows.cols});
+}
+
 void nb_host_swap_cols(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor cols)
 {
     (void)s;

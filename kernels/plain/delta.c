@@ -16,13 +16,13 @@ static int64_t taps_used(const nb_convolution *c, int64_t t)
 }
 
 /* The row of x that lies `back` tokens before token t. */
-static int64_t input_row(nb_tensor x, const nb_convolution *c, int64_t t, int64_t back)
+static int64_t input_row(const nb_convolution *c, int64_t t, int64_t back)
 {
     nb_limb limb = nb_limb_at(&c->forest, 0);
     for (int64_t next = 1; limb.first_row + limb.row_count <= t; next++)
         limb = nb_limb_at(&c->forest, next);
     int32_t position = limb.first_position + (int32_t)(t - back) - limb.first_row;
-    return x.rows - c->positions.cols + nb_row_at(&c->forest, limb, position);
+    return nb_row_at(&c->forest, limb, position);
 }
 
 static double tap(const nb_convolution *c, int64_t col, int64_t back)
@@ -34,7 +34,7 @@ static double tap_sum(nb_tensor x, const nb_convolution *c, int64_t t, int64_t c
 {
     double sum = 0;
     for (int64_t back = 0; back < taps_used(c, t); back++)
-        sum += tap(c, col, back) * nb_row(x, input_row(x, c, t, back))[col];
+        sum += tap(c, col, back) * nb_row(x, input_row(c, t, back))[col];
     return sum;
 }
 
@@ -58,7 +58,7 @@ void nb_plain_convolve_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_ten
             double sum = tap_sum(x, convolution, t, col), gate = sigmoid(sum);
             double d_sum = nb_row(dy, t)[col] * gate * (1 + sum * (1 - gate));
             for (int64_t back = 0; back < taps_used(convolution, t); back++)
-                nb_row(dx, input_row(x, convolution, t, back))[col] +=
+                nb_row(dx, input_row(convolution, t, back))[col] +=
                     (float)(d_sum * tap(convolution, col, back));
         }
     }
@@ -144,17 +144,22 @@ void nb_plain_delta_rule(nb_stream *s, nb_tensor o, nb_tensor qkv, nb_tensor gat
         const nb_limb limb = nb_limb_at(&rule->forest, index);
         const int32_t length = limb.first_position + limb.row_count;
         for (int64_t h = 0; h < rule->heads.value_head_count; h++) {
+            float *kept = NULL;
+            if (rule->states.data)
+                kept = nb_row(rule->states,
+                              (nb_index_at(rule->texts, index) * rule->heads.value_head_count + h) *
+                                  dk);
             for (int64_t i = 0; i < dk * dv; i++)
-                state[i] = rule->resumes ? nb_row(rule->state, h * dk + i / dv)[i % dv] : 0;
+                state[i] = kept ? kept[i / dv * rule->states.stride + i % dv] : 0;
             for (int32_t p = 0; p < length; p++) {
                 int64_t t = nb_row_at(&rule->forest, limb, p);
                 token n = token_at(qkv, gates, rule, t, h);
                 advance(state, state, &n);
                 if (p >= limb.first_position)
                     read_out(nb_row(o, t) + h * dv, state, &n);
+                for (int64_t i = 0; kept && (p + 1) % rule->state_period == 0 && i < dk * dv; i++)
+                    kept[i / dv * rule->states.stride + i % dv] = (float)state[i];
             }
-            for (int64_t i = 0; rule->state.data && i < dk * dv; i++)
-                nb_row(rule->state, h * dk + i / dv)[i % dv] = (float)state[i];
         }
     }
 }

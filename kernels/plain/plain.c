@@ -10,6 +10,7 @@
 #include "kernels/plain/dora.h"
 #include "kernels/plain/experts.h"
 #include "kernels/plain/gather.h"
+#include "kernels/plain/sample.h"
 #include "kernels/plain/scalars.h"
 #include "tensor/fixed_point.h"
 
@@ -406,7 +407,8 @@ static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
                     a->softmax_scale;
             scores[count] = a->sinks.format ? weight_at(&a->sinks, 0, h) : -INFINITY;
             double log_sum = log_sum_exp(scores, count + 1);
-            nb_row(log_sums, t)[h] = (float)log_sum;
+            if (log_sums.data)
+                nb_row(log_sums, t)[h] = (float)log_sum;
             for (int64_t n = 0; n < count; n++)
                 scores[n] = exp(scores[n] - log_sum);
             for (int64_t i = 0; i < d; i++) {
@@ -416,6 +418,21 @@ static void attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q
                 query_head(o, a, t, h)[i] = (float)sum;
             }
         }
+    }
+}
+
+static void attend_to_caches(nb_stream *s, nb_tensor o, nb_tensor q, nb_tensor k, nb_tensor v,
+                             const nb_key_ranges *ranges, const nb_attention *a)
+{
+    nb_limb limb = {.row_count = 1, .parent = NB_NO_LIMB};
+    nb_attention alone = *a;
+    alone.forest = nb_link_limbs(&limb, 1);
+    for (int64_t t = 0; t < q.rows; t++) {
+        int64_t first = nb_index_at(ranges->first_rows, t);
+        int64_t count = nb_index_at(ranges->last_rows, t) + 1 - first;
+        alone.cached_count = (int32_t)count - 1;
+        attention(s, nb_tensor_rows(o, t, 1), (nb_tensor){0}, nb_tensor_rows(q, t, 1),
+                  nb_tensor_rows(k, first, count), nb_tensor_rows(v, first, count), &alone);
     }
 }
 
@@ -593,6 +610,7 @@ const nb_kernels *nb_plain_kernels(void)
         .activation_dtype = NB_F32,
         .copy = nb_host_copy,
         .loss_chunk_rows = 64,
+        .delta_state_period = 1,
         .device_open = device_open,
         .measure_peak_flops = measure_peak_flops,
         .scratch_bytes = scratch_bytes,
@@ -617,6 +635,7 @@ const nb_kernels *nb_plain_kernels(void)
         .rope = rope,
         .rope_backward = rope_backward,
         .attention = attention,
+        .attend_to_caches = attend_to_caches,
         .attention_backward = attention_backward,
         .convolve = nb_plain_convolve,
         .convolve_backward = nb_plain_convolve_backward,
@@ -632,6 +651,7 @@ const nb_kernels *nb_plain_kernels(void)
         .add_gated_backward = nb_plain_add_gated_backward,
         .head_loss = head_loss,
         .cross_entropy = cross_entropy,
+        .sample = nb_plain_sample,
         .accumulate = accumulate,
     };
     return &table;

@@ -40,11 +40,16 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
         copy.shared_counts = nb_alloc(examples, sizeof(int32_t));
         memcpy(copy.shared_counts, batch->shared_counts, examples * sizeof(int32_t));
     }
-    copy.draws_per_example = batch->draws_per_example;
     if (batch->draws)
-        copy.draws = nb_alloc((size_t)batch->example_count * (size_t)batch->draws_per_example,
-                              sizeof *copy.draws);
+        nb_ask_for_draws(&copy, batch->draws_per_example);
     return copy;
+}
+
+void nb_ask_for_draws(nb_micro_batch *batch, int32_t max_new_tokens)
+{
+    batch->draws_per_example = max_new_tokens;
+    batch->draws =
+        nb_alloc((size_t)batch->example_count * (size_t)max_new_tokens, sizeof *batch->draws);
 }
 
 void nb_micro_batch_free(nb_micro_batch *batch)

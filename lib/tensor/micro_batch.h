@@ -49,6 +49,8 @@ typedef struct {
 nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count);
 /* The copy asks for losses or draws if the batch does, and has zeros for them. */
 nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);
+/* Gives it room for draws. */
+void nb_ask_for_draws(nb_micro_batch *batch, int32_t max_new_tokens);
 void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */
 
 int32_t nb_count_targets(const nb_micro_batch *batch);

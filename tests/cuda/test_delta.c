@@ -18,9 +18,6 @@ static const nb_case cases[] = {
      .format = NB_WEIGHT_F16, .tap_count = 3, .lengths = {15, 3}},
     {"one tap", nb_case_convolve, .tokens = 17, .width = 16, .format = NB_WEIGHT_F32,
      .tap_count = 1, .lengths = {17}},
-    {"three taps after earlier tokens", nb_case_convolve, .tokens = 19, .width = 8,
-     .format = NB_WEIGHT_F32, .tap_count = 3, .skips_backward = true, .cached_count = 7,
-     .lengths = {19}},
     {"children shorter than the taps, and forks that end around a run's end", nb_case_convolve,
      .tokens = 150, .width = 8, .format = NB_WEIGHT_BF16, .tap_count = 4, .amplitude = 3,
      .lengths = {2, 27, 1, 16, 2, 17, 1, 33, 3, 1, 14, 1, 26, 4, 2},
@@ -37,7 +34,7 @@ static const nb_case cases[] = {
     {"a deep tree in a group of two heads", nb_case_delta_rule, .tokens = 59,
      .delta = {1, HEAD, 2, HEAD}, .lengths = {16, 17, 16, 1, 4, 5}, .depths = {0, 1, 2, 3, 3, 1}},
     {"a state that is resumed", nb_case_delta_rule, .tokens = 65, .delta = {1, HEAD, 2, HEAD},
-     .keeps_state = true, .cached_count = 3, .lengths = {65}},
+     .keeps_state = true, .lengths = {65}},
 };
 
 static const char *const orders[] = {"reversed", "7"};

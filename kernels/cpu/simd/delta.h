@@ -102,22 +102,3 @@ static void weigh_chunk_backward(float *d_dots, float *d_log_decays, const float
         d_log_decays[i] += sum_lanes(crossing);
     }
 }
-
-static void delta_step(float *o, float *v, nb_tensor state, const float *q, const float *k,
-                       float decay, float beta)
-{
-    const int64_t count = state.cols;
-    for (int64_t i = 0; i < state.rows; i++)
-        add_scaled(v, v, nb_tensor_at(state, i, 0), -decay * k[i], count);
-    memset(o, 0, (size_t)count * sizeof(float));
-    for (int64_t i = 0; i < state.rows; i++) {
-        float *row = nb_tensor_at(state, i, 0);
-        const vec write = splat(beta * k[i]), read = splat(q[i]);
-        for (int64_t j = 0; j < count; j += LANES) {
-            int64_t n = count - j;
-            vec value = multiply_add(write, load_up_to(v + j, n), load_up_to(row + j, n) * decay);
-            store_up_to(row + j, zero_if_faded(value), n);
-            store_up_to(o + j, multiply_add(read, value, load_up_to(o + j, n)), n);
-        }
-    }
-}

@@ -21,7 +21,7 @@
     .softmax_backward = softmax_backward, .convolve = convolve,                                  \
     .convolve_backward = convolve_backward, .sum_taps = sum_taps, .add_scaled = add_scaled,      \
     .weigh_chunk = weigh_chunk, .weigh_chunk_backward = weigh_chunk_backward,                    \
-    .delta_step = delta_step, .expert_glu = expert_glu, .expert_glu_backward = expert_glu_backward
+    .expert_glu = expert_glu, .expert_glu_backward = expert_glu_backward
 
 /* The fields of an nb_routines initializer. */
 #define FP32_ROUTINES                                                                  \

@@ -35,6 +35,8 @@ inline bool nb_cuda_check_head_size(int32_t head_size, nb_error *err)
 
 void nb_cuda_attention(nb_stream *s, nb_tensor o, nb_tensor log_sums, nb_tensor q, nb_tensor k,
                        nb_tensor v, const nb_attention *attention);
+void nb_cuda_attend_to_caches(nb_stream *s, nb_tensor o, nb_tensor q, nb_tensor k, nb_tensor v,
+                              const nb_key_ranges *ranges, const nb_attention *attention);
 void nb_cuda_rope_attention(nb_stream *s, const nb_rope_attention *t);
 void nb_cuda_attention_backward(nb_stream *s, nb_tensor dq, nb_tensor dk, nb_tensor dv,
                                 nb_tensor d_o, nb_tensor o, nb_tensor log_sums, nb_tensor q,

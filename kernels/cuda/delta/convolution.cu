@@ -61,20 +61,13 @@ struct token {
     int position;
 };
 
-/* x may start with rows from before token 0. */
-__device__ __forceinline__ uint4 load_row(const nb_tensor &x, const nb_convolution &c, int t,
-                                          int64_t col)
-{
-    return load_bits(at<bf16>(x, x.rows - c.positions.cols + t, col));
-}
-
 /* The tokens past the stretch are zeros, each an example of its own. */
 __device__ __forceinline__ token load_token(const nb_tensor &x, const nb_convolution &c,
                                             const run &r, int t, int64_t col)
 {
     if (t >= r.stretch_end)
         return {};
-    return {load_row(x, c, t, col), *at<int32_t>(c.positions, 0, t)};
+    return {load_bits(at<bf16>(x, t, col)), *at<int32_t>(c.positions, 0, t)};
 }
 
 struct filter {
@@ -95,7 +88,7 @@ struct filter {
 #pragma unroll
         for (int back = 0; back < TAPS - 1; back++)
             inputs[back] = back < earlier_count
-                               ? widen(load_row(x, c, r.on_path(r.first - 1 - back), col))
+                               ? load(at<bf16>(x, r.on_path(r.first - 1 - back), col))
                                : float8{};
     }
 

@@ -81,11 +81,20 @@ struct scan_job {
     }
 };
 
-/* A fork's [H d, d] of `forks` or `d_forks`. */
-__device__ __forceinline__ nb_tensor fork_state(const segment &call, nb_tensor all, int fork)
+/* One [H d, d] of `forks`, `d_forks` or the rule's states. */
+__device__ __forceinline__ nb_tensor state_at(const segment &call, nb_tensor all, int index)
 {
-    all.data = at<float>(all, int64_t{fork} * call.head_count() * HEAD, 0);
+    all.data = at<float>(all, int64_t{index} * call.head_count() * HEAD, 0);
     return all;
+}
+
+/* The state that a limb's text keeps from call to call, if it has one. */
+__device__ __forceinline__ nb_tensor text_state(const segment &call, const nb_limb &limb)
+{
+    if (!call.rule.states.data)
+        return {};
+    return state_at(call, call.rule.states,
+                    *at<int32_t>(call.rule.texts, 0, &limb - &call.limb(0)));
 }
 
 /* The warps' rows become the slice's columns. */
@@ -133,9 +142,9 @@ __device__ __forceinline__ void scan_limb(const segment &call, const scan_job &j
     copy_first_half(c);
     nb_tensor initial = states.start;
     if (!c.has_earlier())
-        initial = call.rule.resumes ? call.rule.state : nb_tensor{};
+        initial = text_state(call, limb);
     else if (c.starts_limb())
-        initial = fork_state(call, scratch.forks, c.parent_fork);
+        initial = state_at(call, scratch.forks, c.parent_fork);
     accumulator<HEAD> state = job.load_state(initial);
 
     for (; c.starts_in(call); c = c.moved(1)) {
@@ -169,7 +178,8 @@ __device__ __forceinline__ void scan_limb(const segment &call, const scan_job &j
     }
     nb_tensor final = states.end;
     if (c.first >= c.limb_end)
-        final = c.fork == NB_NO_LIMB ? call.rule.state : fork_state(call, scratch.forks, c.fork);
+        final =
+            c.fork == NB_NO_LIMB ? text_state(call, limb) : state_at(call, scratch.forks, c.fork);
     job.store_state(final, state);
 }
 
@@ -202,7 +212,7 @@ __device__ __forceinline__ void scan_limb_backward(const segment &call, const sc
     copy_first_half(c);
     nb_tensor d_final = d_states.end;
     if (c.ends_limb())
-        d_final = c.has_later() ? fork_state(call, scratch.d_forks, c.fork) : nb_tensor{};
+        d_final = c.has_later() ? state_at(call, scratch.d_forks, c.fork) : nb_tensor{};
     accumulator<HEAD> d_state = job.load_state(d_final);
 
     for (; c.starts_in(call); c = c.moved(-1)) {
@@ -231,7 +241,7 @@ __device__ __forceinline__ void scan_limb_backward(const segment &call, const sc
     }
     nb_tensor d_initial = d_states.start;
     if (c.first < c.limb_start) {
-        d_initial = fork_state(call, scratch.d_forks, c.parent_fork);
+        d_initial = state_at(call, scratch.d_forks, c.parent_fork);
         bool is_last_child = limb.end == call.limb(limb.parent).end;
         if (!is_last_child)
             job.for_each_place(d_initial,

@@ -21,8 +21,8 @@ __global__ void move_rows_kernel(vector_grid grid, nb_tensor y, const int32_t *y
               load(at<bf16>(x, x_rows ? x_rows[i] : i, col)));
 }
 
-void move_rows(nb_stream *s, const char *name, int64_t row_count, nb_tensor y, const void *y_rows,
-               nb_tensor x, const void *x_rows)
+void enqueue_move(nb_stream *s, const char *name, int64_t row_count, nb_tensor y,
+                  const void *y_rows, nb_tensor x, const void *x_rows)
 {
     vector_grid grid(row_count, y.cols);
     if (require_vectors(s, name, {y, x}))
@@ -156,12 +156,17 @@ void copy(nb_stream *s, nb_tensor y, nb_tensor x)
 
 void gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows)
 {
-    move_rows(s, "gather_rows", y.rows, y, nullptr, x, rows.data);
+    enqueue_move(s, "gather_rows", y.rows, y, nullptr, x, rows.data);
 }
 
 void scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows)
 {
-    move_rows(s, "scatter_rows", x.rows, y, rows.data, x, nullptr);
+    enqueue_move(s, "scatter_rows", x.rows, y, rows.data, x, nullptr);
+}
+
+void move_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor y_rows, nb_tensor x_rows)
+{
+    enqueue_move(s, "move_rows", y_rows.cols, y, y_rows.data, x, x_rows.data);
 }
 
 } // namespace nb

@@ -12,6 +12,11 @@ void copy(nb_stream *s, nb_tensor y, nb_tensor x);
 void gather_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
 void gather_rows_backward(nb_stream *s, nb_tensor dx, nb_tensor dy, nb_tensor rows);
 void scatter_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor rows);
+void move_rows(nb_stream *s, nb_tensor y, nb_tensor x, nb_tensor y_rows, nb_tensor x_rows);
+
+/* sample.cu */
+void sample(nb_stream *s, nb_tensor tokens, nb_tensor logits, int64_t vocab_size,
+            nb_tensor uniforms, const nb_sampler *sampler);
 
 /* elementwise.cu */
 void scale(nb_stream *s, nb_tensor x, float factor);

@@ -59,7 +59,7 @@ static const nb_case large_cases[] = {
     {"many examples", nb_case_delta_rule, .tokens = 250, .delta = {5, 8, 15, 8},
      .lengths = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 31, 33, 33}},
     {"a long prompt", nb_case_delta_rule, .tokens = 600, .delta = {3, 8, 3, 40},
-     .keeps_state = true, .cached_count = 1, .lengths = {600}},
+     .keeps_state = true, .lengths = {600}},
     {"a wide convolution", nb_case_convolve, .tokens = 390, .width = 1100, .tap_count = 4,
      .format = NB_WEIGHT_BF16, .amplitude = 2, .lengths = {127, 131, 132}},
 };
@@ -151,7 +151,7 @@ static void record_layer(nb_rig *rig, layer l)
     nb_rig_record(rig, "o", l.o, NB_ROUNDED_INSIDE);
     nb_rig_record(rig, "dx", l.dx, NB_ROUNDED_INSIDE);
     nb_rig_record(rig, "d_gates", l.d_gates, NB_ROUNDED_INSIDE);
-    nb_rig_record(rig, "state", l.rule.state, NB_ROUNDED_INSIDE);
+    nb_rig_record(rig, "states", l.rule.states, NB_ROUNDED_INSIDE);
 }
 
 static void run_packed(nb_rig *rig, const nb_case *c)
@@ -189,14 +189,14 @@ END_TEST
 static void run_in_pieces(nb_rig *rig, const nb_case *c)
 {
     layer l = make_layer(rig, c);
-    l.rule.state = nb_rig_floats(rig, "state", VALUE_WIDTH, SIZE, 1);
+    l.rule.states = nb_rig_floats(rig, "states", VALUE_WIDTH, SIZE, 1);
+    l.rule.texts = nb_rig_indices(rig, "texts", 1, 1);
+    l.rule.state_period = 1;
+    rig->kernels->convolve(rig->stream, l.qkv, l.x, &l.convolution);
     int32_t first = 0;
     for (const int32_t *length = c->context; *length; first += *length++) {
         layer piece = rows_of(rig, l, first, *length);
-        int32_t earlier = NB_MIN(first, NB_MAX_CONVOLUTION_TAPS - 1);
-        piece.x = nb_tensor_rows(l.x, first - earlier, earlier + *length);
-        piece.rule.resumes = first > 0;
-        run_forward(rig, piece);
+        rig->kernels->delta_rule(rig->stream, piece.o, piece.qkv, piece.gates, &piece.rule);
     }
     record_layer(rig, l);
 }

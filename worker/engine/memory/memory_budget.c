@@ -85,6 +85,7 @@ static const char *remedy(const nb_machine *m, const nb_workload *w, nb_placemen
         return "use --placement auto";
     nb_workload shortest = *w;
     shortest.limits = (nb_micro_batch_limits){.token_count = 1, .example_length = 1};
+    shortest.text_count = NB_MIN(w->text_count, 1);
     at_best.device_count = m->is_gpu ? m->device_count : 1;
     if (!fits(&at_best, &shortest, NB_PLACEMENT_AUTO))
         return "free some memory, or choose a smaller --model or --lora-r, or --quant nf4";

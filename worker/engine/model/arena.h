@@ -15,6 +15,7 @@ typedef struct {
 
     nb_dtype activation_dtype;
     int64_t spare_cols, skew_bytes; /* as in nb_kernels */
+    int32_t delta_state_period;     /* the same */
     /* A tensor with a row for each token has room for the first, and shows the second. */
     int64_t most_tokens, token_count;
 } nb_arena;

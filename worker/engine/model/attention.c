@@ -37,15 +37,16 @@ static int64_t qk_width(const nb_attention_kind *a)
 /* -- Tensors -- */
 
 typedef struct {
-    nb_tensor qkv, dqkv;    /* [T, QKV's outputs], before RoPE */
-    nb_tensor qk;           /* [T, (H + K) d], after RoPE, which is cheap to repeat */
-    nb_tensor normed_v;     /* [T, K d], the same; or absent */
-    nb_tensor dk, dv;       /* [T, K d], where they are no columns of dqkv; or absent */
-    nb_tensor o, d_o;       /* [T, H d] */
-    nb_tensor gated_o;      /* the same, and cheap to repeat; or absent */
-    nb_tensor log_sums;     /* fp32 [T, H] */
-    nb_tensor u_qkv, u_o;   /* what each linear keeps for its adapter */
-    nb_tensor keys, values; /* [rows, K d], as attention reads them: a KV cache, or to be lent */
+    nb_tensor qkv, dqkv;  /* [T, QKV's outputs], before RoPE */
+    nb_tensor qk;         /* [T, (H + K) d], after RoPE, which is cheap to repeat */
+    nb_tensor normed_v;   /* [T, K d], the same; or absent */
+    nb_tensor dk, dv;     /* [T, K d], where they are no columns of dqkv; or absent */
+    nb_tensor o, d_o;     /* [T, H d] */
+    nb_tensor gated_o;    /* the same, and cheap to repeat; or absent */
+    nb_tensor log_sums;   /* fp32 [T, H] */
+    nb_tensor u_qkv, u_o; /* what each linear keeps for its adapter */
+    nb_tensor keys,
+        values; /* [rows, K d], as attention reads them: the texts' caches, or to be lent */
     nb_tensor d_keys, d_values; /* [T, K d], summed over the borrowers */
 } tensors;
 
@@ -71,8 +72,9 @@ static tensors take_tensors(nb_branch_memory *memory, const nb_workload *workloa
 
     if (workload->purpose == NB_GENERATE && !borrows) {
         nb_arena *cached = nb_arena_for(memory, NB_CACHED);
-        t.keys = nb_take_rows(cached, workload->limits.example_length, kv);
-        t.values = nb_take_rows(cached, workload->limits.example_length, kv);
+        int64_t rows = (int64_t)workload->text_count * nb_key_capacity(workload, a->window);
+        t.keys = nb_take_rows(cached, rows, kv);
+        t.values = nb_take_rows(cached, rows, kv);
     } else if (a->sharing == NB_KV_LENT) {
         t.keys = nb_take_activation(lent, kv);
         t.values = nb_take_activation(lent, kv);
@@ -158,7 +160,6 @@ static steps bind_steps(const nb_pass *p, int32_t layer, nb_tensor x)
         .head_size = a->head_size,
         .window = a->window,
         .forest = p->forest,
-        .cached_count = p->cached_count,
         .softmax_scale = config->softmax_scale,
         .sinks = p->weights->layers[layer].constants[NB_SINKS],
     };
@@ -209,20 +210,62 @@ static nb_tensor rotated_queries(const steps *s)
     return nb_tensor_cols(s->t.qk, 0, s->c.q.cols);
 }
 
+static nb_tensor rotated_keys(const steps *s)
+{
+    return nb_tensor_cols(s->t.qk, s->c.q.cols, s->c.k.cols);
+}
+
 /* Keys and values that outlast the layer cannot stay inside the fused run of RoPE and attention. */
 static void attend_to_stored(const nb_pass *p, const steps *s)
 {
     const nb_kernels *op = p->kernels;
     const nb_rope_attention *a = &s->attend;
-    nb_tensor k = nb_tensor_rows(s->lender.keys, 0, p->cached_count + p->token_count);
-    nb_tensor v = nb_tensor_rows(s->lender.values, 0, k.rows);
     op->rope(p->stream, a->qk, a->x, &a->rope);
     if (s->kind->sharing != NB_KV_BORROWED) {
-        op->copy(p->stream, nb_tensor_rows(k, p->cached_count, p->token_count),
-                 nb_tensor_cols(a->qk, s->c.q.cols, k.cols));
-        op->copy(p->stream, nb_tensor_rows(v, p->cached_count, p->token_count), a->v);
+        op->copy(p->stream, s->t.keys, rotated_keys(s));
+        op->copy(p->stream, s->t.values, a->v);
     }
-    op->attention(p->stream, a->o, a->log_sums, rotated_queries(s), k, v, &a->attention);
+    op->attention(p->stream, a->o, a->log_sums, rotated_queries(s), s->lender.keys,
+                  s->lender.values, &a->attention);
+}
+
+/* Some rows of a text's region in the keys or the values. */
+static nb_tensor cached_rows(const nb_pass *p, nb_tensor caches, int32_t text, int32_t first,
+                             int32_t count)
+{
+    return nb_tensor_rows(caches, text * (caches.rows / p->workload->text_count) + first, count);
+}
+
+/* Pieces of one token attend all at once, and longer ones each alone. */
+static void attend_to_texts(const nb_pass *p, int32_t layer, const steps *s)
+{
+    const nb_kernels *op = p->kernels;
+    const nb_texts *texts = p->texts;
+    const nb_key_ranges *ranges = &texts->ranges[p->workload->config.kind_of[layer]];
+    const nb_rope_attention *a = &s->attend;
+    const nb_tensor q = rotated_queries(s), k = s->lender.keys, v = s->lender.values;
+    op->rope(p->stream, a->qk, a->x, &a->rope);
+    if (s->kind->sharing != NB_KV_BORROWED) {
+        op->scatter_rows(p->stream, k, rotated_keys(s), ranges->last_rows);
+        op->scatter_rows(p->stream, v, a->v, ranges->last_rows);
+    }
+    if (texts->piece_count == p->token_count) {
+        op->attend_to_caches(p->stream, a->o, q, k, v, ranges, &a->attention);
+        return;
+    }
+    for (int32_t i = 0, row = 0; i < texts->piece_count; row += texts->pieces[i++].count) {
+        const nb_text_piece *piece = &texts->pieces[i];
+        nb_attention alone = a->attention;
+        alone.forest =
+            (nb_forest){nb_tensor_rows(texts->limbs, i, 1), piece->count, piece->count, 0};
+        alone.cached_count = piece->first - nb_first_cached_position(alone.window, piece->first);
+        const int32_t key_count = alone.cached_count + piece->count;
+        op->attention(p->stream, nb_tensor_rows(a->o, row, piece->count),
+                      nb_tensor_rows(a->log_sums, row, piece->count),
+                      nb_tensor_rows(q, row, piece->count),
+                      cached_rows(p, k, piece->text, 0, key_count),
+                      cached_rows(p, v, piece->text, 0, key_count), &alone);
+    }
 }
 
 /* A borrower hands the gradients of k and v to its lender, whose backward pass comes later. */
@@ -255,7 +298,9 @@ static void compute(const nb_pass *p, int32_t layer, nb_tensor y, nb_tensor x, n
         op->unzip_heads(p->stream, s.c.zipped, s.kind->head_size);
     scale_queries(p, s.c.q);
     norm_values(p, &s);
-    if (s.lender.keys.data)
+    if (p->texts)
+        attend_to_texts(p, layer, &s);
+    else if (s.lender.keys.data)
         attend_to_stored(p, &s);
     else
         nb_rope_attention_forward(op, p->stream, &s.attend);
@@ -299,6 +344,42 @@ static void backward(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy
     nb_norm_linear_backward(op, p->stream, dx, nb_pass_rows(p, p->memory->dn), s.t.dqkv, &s.qkv);
 }
 
+/* -- Its caches, which a borrower lacks -- */
+
+/* Copies `count` keys and values to a row of one text's region, from a row of another's. */
+static void copy_keys(const nb_pass *p, int32_t layer, int32_t to_text, int32_t to_row,
+                      int32_t from_text, int32_t from_row, int32_t count)
+{
+    const tensors t = find_tensors(p, layer);
+    const nb_tensor both[] = {t.keys, t.values};
+    for (size_t i = 0; t.keys.data && i < NB_COUNT(both); i++)
+        p->kernels->copy(p->stream, cached_rows(p, both[i], to_text, to_row, count),
+                         cached_rows(p, both[i], from_text, from_row, count));
+}
+
+static void copy_text(const nb_pass *p, int32_t layer, nb_text_copy copy)
+{
+    int32_t window = nb_kind_of(&p->workload->config, layer)->attention.window;
+    int32_t count = copy.length - nb_first_cached_position(window, copy.length);
+    if (count > 0)
+        copy_keys(p, layer, copy.to, 0, copy.from, 0, count);
+}
+
+static void trim_texts(const nb_pass *p, int32_t layer)
+{
+    const int32_t window = nb_kind_of(&p->workload->config, layer)->attention.window;
+    for (int32_t i = 0; i < p->texts->piece_count; i++) {
+        const nb_text_piece *piece = &p->texts->pieces[i];
+        const int32_t length = piece->first + piece->count;
+        const int32_t first = nb_first_cached_position(window, length), count = length - first;
+        const int32_t shift = first - nb_first_cached_position(window, piece->first);
+        /* No more at a time than the shift, as a copy may not overlap itself. */
+        for (int32_t row = 0; shift > 0 && row < count; row += shift)
+            copy_keys(p, layer, piece->text, row, piece->text, row + shift,
+                      NB_MIN(shift, count - row));
+    }
+}
+
 /* -- Its cost, and its self-check -- */
 
 /* The scores take two products forward and four backward, each over the keys that the average query
@@ -331,6 +412,11 @@ static void add_cases(nb_job_cases *cases, int32_t layer)
     /* A larger scale magnifies the rounding of random q and k beyond what the check allows. */
     attention->softmax_scale = fminf(config->softmax_scale, 1 / sqrtf((float)a->head_size));
 
+    if (cases->workload->purpose == NB_GENERATE) {
+        nb_case *cached = nb_add_case(cases, *attention);
+        cached->name = "the job's attention to caches";
+        cached->run = nb_case_attend_to_caches;
+    }
     if (a->norms_values)
         nb_add_norm_case(cases, "the job's norm of v", kv_width(a), a->head_size, NB_WEIGHT_ABSENT);
     if (a->has_output_gate) {
@@ -346,6 +432,8 @@ const nb_branch nb_attention_branch = {
     .forward = forward,
     .recompute = compute,
     .backward = backward,
+    .copy_text = copy_text,
+    .trim_texts = trim_texts,
     .other_flops_per_token = other_flops_per_token,
     .add_cases = add_cases,
 };

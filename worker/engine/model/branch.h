@@ -23,6 +23,11 @@ typedef struct {
      * dy, and is absent if it is not needed. */
     void (*backward)(const nb_pass *p, int32_t layer, nb_tensor dx, nb_tensor dy, nb_tensor x);
 
+    /* For generating, in a branch that has caches. Makes one text's cache from another's. */
+    void (*copy_text)(const nb_pass *p, int32_t layer, nb_text_copy copy);
+    /* Once all layers have had the pass, drops what no later one will read. May be NULL. */
+    void (*trim_texts)(const nb_pass *p, int32_t layer);
+
     /* Of forward and backward, but for its modules, in examples of this length. May be NULL. */
     double (*other_flops_per_token)(const nb_layer_kind *kind, double length);
     /* Adds a self-check case for each operation that it calls, at the layer's widths. */

@@ -82,15 +82,27 @@ void nb_head_weigh_rows(const nb_pass *p)
                            nb_tensor_cols(p->memory->inputs.loss_weights, 0, p->prediction_count));
 }
 
-void nb_head_next_logits(const nb_pass *p)
+void nb_head_draw(const nb_pass *p, const nb_sampling *sampling)
 {
-    nb_linear head = {.parts = {{.weight = p->weights->head}}, .part_count = 1};
-    nb_tensor last = nb_tensor_rows(p->memory->n, 0, 1);
+    const nb_kernels *op = p->kernels;
+    const nb_memory_plan *memory = p->memory;
+    const int32_t count = p->prediction_count, vocab_size = nb_vocab_size(p->workload);
+    const nb_sampler sampler = {p->workload->config.logit_cap, (float)sampling->temperature,
+                                sampling->top_k, (float)sampling->top_p};
+    const nb_linear head = {.parts = {{.weight = p->weights->head}}, .part_count = 1};
+    nb_tensor x = nb_tensor_rows(memory->n, 0, count);
+    nb_tensor logits = nb_tensor_rows(memory->head.logits, 0, count);
+    nb_tensor labels = nb_tensor_cols(memory->inputs.labels, 0, count);
+
     if (nb_trains_head(p->workload))
-        nb_trained_head_forward(p, last, 0);
+        nb_trained_head_forward(p, x, 0);
     else
-        p->kernels->linear(p->stream, p->memory->logits, absent, last, absent, &head,
-                           &(nb_dropout){0});
+        op->linear(p->stream, nb_tensor_cols(logits, 0, vocab_size), absent, x, absent, &head,
+                   &(nb_dropout){0});
+    op->sample(p->stream, labels, logits, vocab_size,
+               nb_tensor_cols(memory->inputs.uniforms, 0, count), &sampler);
+    op->cross_entropy(p->stream, nb_tensor_cols(memory->losses, 0, count), absent, logits,
+                      vocab_size, labels, absent, 1, sampler.cap);
 }
 
 /* A real head has a gigabyte of values, so each of its two sides is checked on its own. */
@@ -107,6 +119,9 @@ void nb_head_add_cases(nb_job_cases *cases)
                                  .logit_cap = m->logit_cap});
     if (nb_trains_head(cases->workload))
         nb_trained_head_add_cases(cases);
+    if (cases->workload->purpose == NB_GENERATE)
+        nb_add_case(cases, (nb_case){"the job's draws", nb_case_sample, .tokens = 2,
+                                     .vocab_size = m->vocab_size, .logit_cap = m->logit_cap});
     nb_add_case(cases, (nb_case){"the job's scaling", nb_case_scaling, .tokens = NB_FEW_TOKENS,
                                  .width = m->hidden_size});
 }

@@ -12,7 +12,8 @@ void nb_head_loss(const nb_pass *p, float gradient_scale);
  * memory->dn by that prediction's value in inputs.loss_weights. */
 void nb_head_weigh_rows(const nb_pass *p);
 
-/* Fills memory->logits for the pass's one prediction. */
-void nb_head_next_logits(const nb_pass *p);
+/* For generating: draws each prediction's label into inputs.labels, by inputs.uniforms, and fills
+ * memory->losses for those. */
+void nb_head_draw(const nb_pass *p, const nb_sampling *sampling);
 
 void nb_head_add_cases(nb_job_cases *cases);

@@ -36,7 +36,7 @@ typedef struct nb_pass {
     int32_t prediction_count;
     /* Of inputs.trained_places: all, and the first ones, which give their rows a gradient. */
     int32_t trained_count, learning_count;
-    int32_t cached_count;        /* when generating: the tokens before these */
+    const nb_texts *texts;       /* when generating; else NULL */
     const struct nb_pass *whole; /* of a narrowed pass; else NULL */
 } nb_pass;
 

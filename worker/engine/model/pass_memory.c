@@ -25,7 +25,9 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
     const nb_model_config *config = &workload->config;
     int64_t token_count = workload->limits.token_count;
     nb_kernel_limits limits = {
-        .token_count = token_count,
+        .token_count = workload->purpose == NB_GENERATE && nb_has_delta_rule(config)
+                           ? nb_most_joined_rows(workload, kernels->delta_state_period)
+                           : token_count,
         .key_count = workload->limits.example_length,
         .feature_count = most_features(config),
         .hidden_size = config->hidden_size,
@@ -34,6 +36,7 @@ static nb_kernel_limits kernel_limits(const nb_workload *workload, const nb_kern
                               ? 0
                               : NB_MIN(token_count, nb_loss_chunk_rows(workload, kernels)),
         .fork_count = workload->limits.fork_count,
+        .text_count = workload->purpose == NB_GENERATE ? workload->text_count : 0,
         .rank = workload->lora.rank,
     };
     for (const nb_layer_kind *kind = config->kinds; kind < config->kinds + config->kind_count;
@@ -74,6 +77,11 @@ static nb_input_tensors take_inputs(nb_arena *a, const nb_workload *workload)
     if (workload->lora.embedding_tokens.count > 0) {
         inputs.trained_places = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
         inputs.trained_rows = nb_take_matrix(a, NB_I32, 1, a->most_tokens);
+    }
+    if (workload->purpose == NB_GENERATE) {
+        inputs.text_indices =
+            nb_take_matrix(a, NB_I32, 1, nb_most_text_indices(workload, a->delta_state_period));
+        inputs.uniforms = nb_take_matrix(a, NB_F32, 1, workload->text_count);
     }
     return inputs;
 }
@@ -152,11 +160,9 @@ static void take_activations(nb_memory_plan *plan, nb_arena *a, const nb_workloa
         if (norms_output(&workload->config, 0, NB_MIXER_BRANCH))
             plan->d_unnormed = nb_take_linear_operand(a, width);
     }
-    if (workload->purpose == NB_GENERATE && !nb_trains_head(workload))
-        plan->logits = nb_take_matrix(a, NB_F32, 1, workload->config.vocab_size);
 }
 
-/* -- A trained head -- */
+/* -- The head -- */
 
 /* With rows of whole vectors, which do not all compete for the same sets of a cache. */
 static nb_tensor take_floats(nb_arena *a, int64_t rows, int64_t cols)
@@ -171,8 +177,8 @@ static void take_head(nb_memory_plan *plan, nb_arena *a, const nb_workload *work
 {
     const nb_lora *lora = &workload->lora;
     nb_head_memory *head = &plan->head;
-    int64_t rows = NB_MAX(plan->kernel_limits.loss_row_count, 1),
-            width = workload->config.hidden_size;
+    int64_t rows = NB_MAX(plan->kernel_limits.loss_row_count, plan->kernel_limits.text_count);
+    int64_t width = workload->config.hidden_size;
     int64_t words = NB_ROUND_UP((int64_t)nb_vocab_size(workload), 8);
     int64_t token_count = nb_lora_tokens_in_head(lora, &workload->config)->count;
     int64_t rank = nb_lora_adapts_head(lora) ? NB_ROUND_UP(lora->rank, 8) : 0;
@@ -182,8 +188,6 @@ static void take_head(nb_memory_plan *plan, nb_arena *a, const nb_workload *work
     head->u = nb_take_rows(a, rows, rank);
     if (rank > 0 && lora->use_dora)
         head->unscaled = take_floats(a, rows, words);
-    if (workload->purpose == NB_GENERATE)
-        plan->logits = head->logits;
     if (workload->purpose != NB_TRAIN)
         return;
     head->d_logits = nb_take_rows(a, rows, words);
@@ -286,6 +290,7 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
         .activation_dtype = kernels->activation_dtype,
         .spare_cols = workload->lora.rank ? kernels->spare_cols : 0,
         .skew_bytes = kernels->skew_bytes,
+        .delta_state_period = kernels->delta_state_period,
         .most_tokens = workload->limits.token_count,
         .token_count = workload->limits.token_count,
     };
@@ -298,7 +303,7 @@ void nb_memory_plan_make(nb_memory_plan *plan, void *block, const nb_workload *w
             &a, NB_F32, nb_rope_row_count(&config->ropes[i], workload->limits.example_length),
             config->ropes[i].size);
     take_activations(plan, &a, workload, level);
-    if (nb_trains_head(workload))
+    if (nb_trains_head(workload) || workload->purpose == NB_GENERATE)
         take_head(plan, &a, workload);
     take_adapter(plan, &a, workload);
     if (workload->lora.use_dora)

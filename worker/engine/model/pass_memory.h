@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/model/arena.h"
-#include "engine/model/workload.h"
+#include "engine/model/text_cache.h"
 #include "kernels/dora.h"
 
 /* How much of a layer's forward pass is kept for its backward pass, fastest first. The rest is
@@ -60,9 +60,9 @@ typedef struct {
     nb_tensor dora;
 } nb_stage_memory;
 
-/* For a head that the adapter changes. n is a chunk of predictions, or 1 for generating, and K
- * counts the trained tokens. V and r are rounded up to a multiple of 8. What is not needed is
- * absent. */
+/* For a head that the adapter changes, and the logits also for generating. n is a chunk of
+ * predictions, and K counts the trained tokens. V and r are rounded up to a multiple of 8. What is
+ * not needed is absent. */
 typedef struct {
     nb_tensor tokens;                       /* int32 [1, K] */
     nb_tensor logits, unscaled;             /* fp32 [n, V]; the second is DoRA's z */
@@ -83,6 +83,8 @@ typedef struct {
     nb_tensor token_keys, prediction_keys; /* int64; only for dropout */
     /* int32: where the trained tokens are, and their rows in the adapter; only if it has any */
     nb_tensor trained_places, trained_rows;
+    /* Only for generating: int32 for an nb_texts, and fp32 for each prediction's draw. */
+    nb_tensor text_indices, uniforms;
 } nb_input_tensors;
 
 /* Gradients and sums exist only for training. */
@@ -100,7 +102,6 @@ typedef struct {
     nb_tensor d_unnormed; /* [T, D], that of a branch's output, if any has a norm */
 
     nb_tensor losses; /* fp32 [1, T], one for each prediction */
-    nb_tensor logits; /* fp32 [1, V]; only for generating */
     nb_head_memory head;
 
     nb_stage_memory stages[NB_MAX_STAGES];

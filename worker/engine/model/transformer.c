@@ -7,6 +7,7 @@
  */
 #include "engine/model/transformer.h"
 
+#include "engine/model/branch.h"
 #include "engine/model/embedding.h"
 #include "engine/model/layer.h"
 
@@ -74,6 +75,26 @@ void nb_transformer_backward(const nb_pass *p, float gradient_limit)
     }
     nb_embedding_backward(p, nb_pass_rows(p, d));
     add_to_sum(p, NB_EMBEDDING_STAGE, gradient_limit);
+}
+
+/* -- Caches, which only mixers have -- */
+
+static const nb_branch *mixer_of(const nb_pass *p, int32_t layer)
+{
+    return nb_branches_of(&p->workload->config, layer).items[NB_MIXER_BRANCH];
+}
+
+void nb_transformer_copy_text(const nb_pass *p, nb_text_copy copy)
+{
+    for (int32_t layer = 0; layer < p->workload->config.layer_count; layer++)
+        mixer_of(p, layer)->copy_text(p, layer, copy);
+}
+
+void nb_transformer_trim_texts(const nb_pass *p)
+{
+    for (int32_t layer = 0; layer < p->workload->config.layer_count; layer++)
+        if (mixer_of(p, layer)->trim_texts)
+            mixer_of(p, layer)->trim_texts(p, layer);
 }
 
 /* -- Ahead of the passes -- */

@@ -11,6 +11,10 @@ void nb_transformer_forward(const nb_pass *p);
  * not below `gradient_limit` sets memory->fault. */
 void nb_transformer_backward(const nb_pass *p, float gradient_limit);
 
+/* For generating. The first needs no micro-batch, and the second must follow each forward pass. */
+void nb_transformer_copy_text(const nb_pass *p, nb_text_copy copy);
+void nb_transformer_trim_texts(const nb_pass *p);
+
 /* For a table with a preparation: its two steps for one layer. They need no micro-batch, and only
  * the first needs the layer's weights to be in place. */
 void nb_transformer_prepare_base(const nb_pass *p, int32_t layer);

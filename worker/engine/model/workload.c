@@ -2,6 +2,33 @@
 
 #include "base/memory.h"
 
+/* Prompts are read in passes of this size, so that only the caches grow with them. */
+enum { READING_TOKENS = 512 };
+
+void nb_workload_for_sampling(nb_workload *workload, nb_sampling_limits limits)
+{
+    NB_ASSERT(limits.text_count <= NB_MAX_TEXTS_AT_ONCE);
+    int64_t all_tokens = (int64_t)limits.text_count * limits.text_length;
+    workload->purpose = NB_GENERATE;
+    workload->text_count = limits.text_count;
+    workload->limits =
+        (nb_micro_batch_limits){.token_count = (int32_t)NB_MIN(all_tokens, READING_TOKENS),
+                                .example_length = limits.text_length};
+}
+
+int64_t nb_sampling_beat_count(const nb_model_config *config, const nb_micro_batch *batch,
+                               const nb_sampling *sampling)
+{
+    int64_t read_count = batch->token_count - batch->example_count;
+    const int32_t *prompt = batch->tokens, *lengths = batch->example_lengths;
+    for (int32_t i = 1; i < batch->example_count; prompt += lengths[i++ - 1])
+        if (lengths[i] == lengths[i - 1] &&
+            memcmp(prompt, prompt + lengths[i], (size_t)lengths[i] * sizeof *prompt) == 0)
+            read_count -= lengths[i] - 1;
+    return config->layer_count *
+           (NB_CEIL_DIV(read_count, READING_TOKENS) + sampling->max_new_tokens);
+}
+
 nb_linear_sizes nb_linear_sizes_of(const nb_workload *workload, int32_t layer,
                                    nb_layer_linear linear)
 {
@@ -26,6 +53,7 @@ nb_hash nb_workload_shape(const nb_workload *workload)
     nb_hasher *hasher = nb_hasher_new();
     nb_hasher_add(hasher, &workload->purpose, sizeof workload->purpose);
     nb_hasher_add(hasher, &workload->limits, sizeof workload->limits);
+    nb_hasher_add(hasher, &workload->text_count, sizeof workload->text_count);
     nb_hasher_add(hasher, &table, sizeof table);
     nb_hasher_add(hasher, &lora->dropout, sizeof lora->dropout);
     const nb_trained_tokens *lists[] = {&lora->embedding_tokens, &lora->head_tokens};

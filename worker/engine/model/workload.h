@@ -4,7 +4,7 @@
 #include "kernels/kernels.h"
 #include "model/adapter/adapter.h"
 #include "model/shards/shard.h"
-#include "tensor/micro_batch.h"
+#include "tensor/prompts.h"
 
 typedef enum { NB_TRAIN, NB_EVALUATE, NB_GENERATE } nb_purpose;
 
@@ -18,12 +18,20 @@ typedef struct {
     /* Both zeroed for no adapter. The table is that of these settings, and is borrowed. */
     nb_lora lora;
     nb_parameters parameters;
-    /* For generating: the tokens fed in one pass, and the length of the whole text. */
+    /* For generating: the tokens fed in one pass, and the length of a whole text. */
     nb_micro_batch_limits limits;
-    uint64_t seed; /* keys dropout */
+    int32_t text_count; /* for generating: the texts that have a cache at once */
+    uint64_t seed;      /* keys dropout */
     nb_base_sizes base_bytes;
     bool base_is_loaded; /* into this process's memory, which is then no longer counted as free */
 } nb_workload;
+
+/* Sets the purpose to NB_GENERATE, and the limits. */
+void nb_workload_for_sampling(nb_workload *workload, nb_sampling_limits limits);
+/* About how often a pulse beats for a micro-batch of prompts: less often if all end early, and a
+ * little more often if some begin alike. */
+int64_t nb_sampling_beat_count(const nb_model_config *config, const nb_micro_batch *batch,
+                               const nb_sampling *sampling);
 
 /* For base_bytes. It reads only the shards' sizes. */
 static inline nb_base_sizes nb_base_bytes(const nb_model_config *config, const nb_shard *shards)

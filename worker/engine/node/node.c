@@ -318,6 +318,7 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
 {
     if (!is_whole(node, err))
         return false;
+    NB_ASSERT((step->work == NB_WORK_SAMPLE) == (node->workload.purpose == NB_GENERATE));
     node->step = *step;
     if (!step->pulse) {
         node->own_pulse.cancelled = false;
@@ -383,9 +384,4 @@ bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *er
     node->is_broken = !reduce_from(node, is_over ? 0 : stage, &node->breakage) ||
                       !nb_device_sum_read(sum_of(node, 0), values, span, &node->breakage);
     return is_whole(node, err);
-}
-
-bool nb_node_predict(nb_node *node, float *logits, const nb_text_piece *piece, nb_error *err)
-{
-    return nb_replica_predict(node->members[0].replica, logits, piece, err);
 }

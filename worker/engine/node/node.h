@@ -35,6 +35,9 @@ bool nb_node_set_adapter(nb_node *node, const float *values, nb_error *err);
  * run is cancelled. It fills the `losses` of those that have them. False means that a device
  * failed.
  *
+ * NB_WORK_SAMPLE is for a workload of NB_GENERATE, and fills the `draws` that each micro-batch must
+ * have. Its prompts must pass nb_check_prompts, but may outnumber the caches, and then take turns.
+ *
  * With step->feed, each device uploads a stage's values just before it first uses them, and an idle
  * one does so too. So unless the run was cancelled, it leaves that adapter on every device, as
  * nb_node_set_adapter would. After a cancelled one the devices hold a mixture, and the next run
@@ -61,7 +64,3 @@ bool nb_node_run(nb_node *node, nb_run_result *result, const nb_step *step,
  * once nb_node_run has returned true, with a result that is neither faulty nor cancelled. If a read
  * of such a run returns false, a device or the link has failed, and so will every later run. */
 bool nb_node_read_sum(nb_node *node, int64_t *values, nb_span span, nb_error *err);
-
-/* When generating, on the first device: feeds a piece of the text, and gives logits[nb_vocab_size]
- * for the token after it. */
-bool nb_node_predict(nb_node *node, float *logits, const nb_text_piece *piece, nb_error *err);

@@ -34,6 +34,8 @@ bool nb_upload_constants(const nb_pass *pass, nb_error *err)
     for (int32_t i = 0; i < count; i++)
         numbers[i] = i;
     upload(pass, pass->memory->inputs.row_numbers, numbers, count);
+    if (pass->workload->purpose == NB_GENERATE)
+        upload(pass, pass->memory->inputs.predicting_rows, numbers, count);
     free(numbers);
 
     const nb_model_config *config = &pass->workload->config;
@@ -80,8 +82,10 @@ void nb_upload_trained_tokens(nb_pass *pass, const int32_t *tokens, int32_t coun
 static void upload_query_scales(nb_pass *pass, const int32_t *positions)
 {
     const nb_rope_config *rope = &pass->workload->config.ropes[0];
-    pass->scales_queries =
-        nb_query_scale(rope, pass->cached_count + pass->forest.longest_path - 1) != 1;
+    int32_t latest = 0;
+    for (int32_t t = 0; t < pass->token_count; t++)
+        latest = NB_MAX(latest, positions[t]);
+    pass->scales_queries = nb_query_scale(rope, latest) != 1;
     if (!pass->scales_queries)
         return;
     float *scales = nb_alloc((size_t)pass->token_count, sizeof *scales);
@@ -98,18 +102,6 @@ static int32_t rotation_row(const nb_pass *pass, int32_t position, int32_t examp
     return nb_rope_first_row(&pass->workload->config.ropes[0], example_length) + position;
 }
 
-static void upload_positions(nb_pass *pass, nb_forest forest, const int32_t *positions,
-                             const int32_t *rotation_rows)
-{
-    const nb_input_tensors *inputs = &pass->memory->inputs;
-    pass->forest = forest;
-    pass->forest.limbs.data = inputs->limbs.data;
-    upload(pass, inputs->limbs, forest.limbs.data, (int32_t)forest.limbs.rows * NB_LIMB_WORDS);
-    upload(pass, inputs->positions, positions, pass->token_count);
-    upload(pass, inputs->rotation_rows, rotation_rows, pass->token_count);
-    upload_query_scales(pass, positions);
-}
-
 void nb_upload_rows(nb_pass *pass, const nb_micro_batch *batch, const nb_batch_rows *rows)
 {
     pass->token_count = rows->row_count;
@@ -118,30 +110,49 @@ void nb_upload_rows(nb_pass *pass, const nb_micro_batch *batch, const nb_batch_r
     for (int32_t t = 0; t < rows->row_count; t++)
         rotation_rows[t] =
             rotation_row(pass, rows->positions[t], batch->example_lengths[rows->examples[t]]);
-    upload_positions(pass, rows->forest, rows->positions, rotation_rows);
-    upload(pass, pass->memory->inputs.predicting_rows, rows->predicting_rows,
-           rows->prediction_count);
-    upload(pass, pass->memory->inputs.labels, rows->labels, rows->prediction_count);
+    const nb_input_tensors *inputs = &pass->memory->inputs;
+    pass->forest = rows->forest;
+    pass->forest.limbs.data = inputs->limbs.data;
+    upload(pass, inputs->limbs, rows->forest.limbs.data,
+           (int32_t)rows->forest.limbs.rows * NB_LIMB_WORDS);
+    upload(pass, inputs->positions, rows->positions, rows->row_count);
+    upload(pass, inputs->rotation_rows, rotation_rows, rows->row_count);
+    upload_query_scales(pass, rows->positions);
+    upload(pass, inputs->predicting_rows, rows->predicting_rows, rows->prediction_count);
+    upload(pass, inputs->labels, rows->labels, rows->prediction_count);
     free(rotation_rows);
 }
 
-void nb_upload_piece_rows(nb_pass *pass, const nb_text_piece *piece)
+void nb_upload_texts(nb_pass *pass, nb_texts *texts, const nb_decoding_pass *next)
 {
-    NB_ASSERT(piece->count <= pass->workload->limits.token_count);
-    pass->cached_count = piece->first;
-    pass->token_count = piece->count;
-    pass->prediction_count = 1;
-    int32_t *positions = nb_alloc((size_t)piece->count, sizeof *positions);
-    int32_t *rotation_rows = nb_alloc((size_t)piece->count, sizeof *rotation_rows);
-    for (int32_t t = 0; t < piece->count; t++) {
-        positions[t] = piece->first + t;
-        rotation_rows[t] = rotation_row(pass, positions[t], piece->length);
+    const nb_input_tensors *inputs = &pass->memory->inputs;
+    pass->texts = texts;
+    pass->token_count = next->token_count;
+    /* A pass that draws nothing is narrowed to one row, whose result is of no use. */
+    pass->prediction_count = next->uniforms ? next->token_count : 1;
+
+    int32_t *positions = nb_alloc((size_t)next->token_count, sizeof *positions);
+    int32_t *rotation_rows = nb_alloc((size_t)next->token_count, sizeof *rotation_rows);
+    for (int32_t i = 0, t = 0; i < next->piece_count; i++) {
+        const nb_text_piece *piece = &next->pieces[i];
+        for (int32_t position = piece->first; position < piece->first + piece->count; position++) {
+            positions[t] = position;
+            rotation_rows[t++] = rotation_row(pass, position, piece->length);
+        }
     }
-    nb_limb limb = {.row_count = piece->count, .parent = NB_NO_LIMB};
-    upload_positions(pass, nb_link_limbs(&limb, 1), positions, rotation_rows);
-    upload(pass, pass->memory->inputs.predicting_rows, &(int32_t){piece->count - 1}, 1);
+    upload(pass, inputs->rotation_rows, rotation_rows, next->token_count);
+    upload_query_scales(pass, positions);
     free(positions);
     free(rotation_rows);
+
+    int64_t count;
+    int32_t *indices =
+        nb_lay_out_texts(texts, &count, inputs->text_indices, pass->workload,
+                         pass->kernels->delta_state_period, next->pieces, next->piece_count);
+    upload(pass, inputs->text_indices, indices, (int32_t)count);
+    free(indices);
+    if (next->uniforms)
+        upload(pass, inputs->uniforms, next->uniforms, next->piece_count);
 }
 
 void nb_upload_weights(nb_pass *pass, const nb_batch_rows *rows, const float *weights)

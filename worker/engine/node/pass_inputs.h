@@ -14,8 +14,8 @@ bool nb_upload_constants(const nb_pass *pass, nb_error *err);
 void nb_upload_trained_tokens(nb_pass *pass, const int32_t *tokens, int32_t count);
 /* The forest, all that follows from a token's position, and the predictions. */
 void nb_upload_rows(nb_pass *pass, const nb_micro_batch *batch, const nb_batch_rows *rows);
-/* The same for a piece, whose last row predicts. */
-void nb_upload_piece_rows(nb_pass *pass, const nb_text_piece *piece);
+/* The same for generating. The pass borrows `texts`, which borrows the pieces. */
+void nb_upload_texts(nb_pass *pass, nb_texts *texts, const nb_decoding_pass *next);
 /* The predictions' weights, from one for each target, or NULL for ones. */
 void nb_upload_weights(nb_pass *pass, const nb_batch_rows *rows, const float *weights);
 /* A token's key follows from the seed, the step, its example and its place there, so that its mask

@@ -1,6 +1,5 @@
 #include "engine/node/replica.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +24,8 @@ struct nb_replica {
     nb_device_sum *sum;
     nb_pacer *pacer;
     nb_event *forward_done;
-    float *losses; /* room for the most predictions */
+    nb_decoder *decoder; /* only for generating */
+    float *losses;       /* room for the most predictions */
 
     const nb_step *step; /* of the run; NULL outside one */
     nb_replica_listener listener;
@@ -124,6 +124,8 @@ bool nb_replica_allocate(nb_replica *replica, const nb_memory_use *use, nb_error
     if (!allocate_blocks(r, use, err) || !nb_device_base_allocate(r->base, err))
         return false;
     r->losses = nb_alloc((size_t)r->pass.workload->limits.token_count, sizeof *r->losses);
+    if (r->pass.workload->purpose == NB_GENERATE)
+        r->decoder = nb_decoder_new(r->pass.workload);
     r->pass.stream = r->kernels->stream_open(r->device, &r->memory.kernel_limits, err);
     r->adapter = r->pass.stream ? nb_device_adapter_open(&r->pass, r->device, err) : NULL;
     r->pacer = r->adapter ? nb_pacer_open(r->kernels, r->device, r->pass.stream, err) : NULL;
@@ -145,6 +147,8 @@ void nb_replica_release(nb_replica *replica)
         r->kernels->release(r->device, r->block);
     }
     free(r->losses);
+    nb_decoder_free(r->decoder);
+    r->decoder = NULL;
     r->pass.stream = NULL;
     r->adapter = NULL;
     r->pacer = NULL;
@@ -312,9 +316,49 @@ static bool compute(nb_replica *r, work *w, nb_error *err)
     return fetch_losses(r, w, err) && synchronize(r, err);
 }
 
+/* Waits for the device if the pass draws. */
+static bool decode(nb_replica *r, const nb_decoding_pass *next, const char **fault, nb_error *err)
+{
+    nb_pass pass = r->pass;
+    nb_texts texts;
+    for (int32_t i = 0; i < next->copy_count; i++)
+        nb_transformer_copy_text(&pass, next->copies[i]);
+    show_tokens(r, &pass, next->tokens, next->token_count);
+    nb_upload_texts(&pass, &texts, next);
+    nb_transformer_forward(&pass);
+    nb_transformer_trim_texts(&pass);
+    if (!next->uniforms || is_cancelled(r))
+        return true;
+
+    int32_t tokens[NB_MAX_TEXTS_AT_ONCE];
+    nb_head_draw(&pass, &r->step->sampling);
+    download(r, tokens, r->memory.inputs.labels, next->piece_count);
+    download(r, r->losses, r->memory.losses, next->piece_count);
+    nb_pacer_follow(r->pacer, r->step->pulse);
+    if (!r->kernels->synchronize(pass.stream, err))
+        return false;
+    if (!nb_decoder_take(r->decoder, tokens, r->losses))
+        *fault = "the logits are not finite";
+    return true;
+}
+
+static bool sample(nb_replica *r, nb_pass_result *result, const nb_micro_batch *batch,
+                   nb_error *err)
+{
+    *result = (nb_pass_result){0};
+    nb_decoder_begin(r->decoder, batch, &r->step->sampling, r->step->decoding);
+    nb_decoding_pass next;
+    while (!result->fault && !is_cancelled(r) && nb_decoder_next(r->decoder, &next))
+        if (!decode(r, &next, &result->fault, err))
+            return false;
+    return synchronize(r, err);
+}
+
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
                     nb_error *err)
 {
+    if (replica->step->work == NB_WORK_SAMPLE)
+        return sample(replica, result, batch, err);
     work w = {.batch = batch};
     if (!nb_batch_rows_make(&w.rows, batch, replica->pass.workload->limits, err))
         return false;
@@ -332,22 +376,4 @@ bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_
     free(w.losses);
     nb_batch_rows_free(&w.rows);
     return ok;
-}
-
-bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
-                        nb_error *err)
-{
-    const nb_model_config *config = &replica->pass.workload->config;
-    nb_pass pass = replica->pass;
-    show_tokens(replica, &pass, piece->text + piece->first, piece->count);
-    nb_upload_piece_rows(&pass, piece);
-    nb_transformer_forward(&pass);
-    nb_head_next_logits(&pass);
-    int32_t vocab_size = nb_vocab_size(pass.workload);
-    download(replica, logits, replica->memory.logits, vocab_size);
-    if (!synchronize(replica, err))
-        return false;
-    for (int32_t i = 0; config->logit_cap > 0 && i < vocab_size; i++)
-        logits[i] = config->logit_cap * tanhf(logits[i] / config->logit_cap);
-    return true;
 }

@@ -51,11 +51,7 @@ typedef struct {
 } nb_pass_result;
 
 /* Computes a micro-batch's loss and, when training, adds its gradient to the sum. It fills
- * batch->losses unless that is NULL. False means that the device failed. */
+ * batch->losses unless that is NULL, or when sampling batch->draws. False means that the device
+ * failed. */
 bool nb_replica_run(nb_replica *replica, nb_pass_result *result, const nb_micro_batch *batch,
                     nb_error *err);
-
-/* When generating: feeds a piece of the text, and gives logits[nb_vocab_size] for the token
- * after it. */
-bool nb_replica_predict(nb_replica *replica, float *logits, const nb_text_piece *piece,
-                        nb_error *err);

@@ -1,9 +1,10 @@
-/* What a micro-batch's gradient depends on, besides its tokens and the adapter. */
+/* What a micro-batch's result depends on, besides its tokens and the adapter. */
 #pragma once
 
 #include "engine/model/workload.h"
 #include "engine/node/adapter_feed.h"
 #include "engine/node/pulse.h"
+#include "engine/sampling/decoder.h"
 #include "tensor/dpo.h"
 #include "tensor/work.h"
 
@@ -16,16 +17,10 @@ typedef struct {
     nb_work_kind work;    /* a gradient also needs a workload that is for training */
     nb_pulse *pulse;      /* or NULL */
     nb_adapter_feed feed;
+    nb_decoding_options decoding; /* for NB_WORK_SAMPLE; may be zeroed */
 } nb_step;
 
 static inline bool nb_has_gradient(const nb_workload *workload, const nb_step *step)
 {
     return workload->purpose == NB_TRAIN && step->work == NB_WORK_GRADIENT;
 }
-
-/* For generating: some tokens of a text whose earlier ones the device has seen. */
-typedef struct {
-    const int32_t *text;
-    int32_t length; /* of the whole text so far, which under LongRoPE decides its angles */
-    int32_t first, count;
-} nb_text_piece;

@@ -98,3 +98,26 @@ void nb_case_attention(nb_rig *rig, const nb_case *c)
     nb_rig_record(rig, "dk", dk, NB_ROUNDED_INSIDE);
     nb_rig_record(rig, "dv", dv, NB_ROUNDED_INSIDE);
 }
+
+/* The texts lie in the caches in the opposite order to their queries. */
+void nb_case_attend_to_caches(nb_rig *rig, const nb_case *c)
+{
+    nb_attention attention = make_attention(rig, c);
+    attention.sinks =
+        nb_rig_weight(rig, c->has_sinks ? NB_WEIGHT_BF16 : NB_WEIGHT_ABSENT, 1, c->head_count);
+    const int64_t count = attention.forest.limbs.rows;
+    int32_t first_rows[NB_CASE_MAX_EXAMPLES], last_rows[NB_CASE_MAX_EXAMPLES];
+    for (int32_t i = 0, end = (int32_t)c->tokens; i < count; end = first_rows[i++]) {
+        first_rows[i] = end - c->lengths[i];
+        last_rows[i] = end - 1;
+    }
+    nb_key_ranges ranges = {.most_keys = attention.forest.longest_limb};
+    ranges.first_rows = nb_rig_upload(rig, "first rows", NB_I32, 1, count, first_rows);
+    ranges.last_rows = nb_rig_upload(rig, "last rows", NB_I32, 1, count, last_rows);
+    nb_tensor q = nb_case_input(rig, c, count, (int64_t)c->head_count * c->head_size);
+    nb_tensor k = nb_rig_random(rig, "k", c->tokens, (int64_t)c->kv_head_count * c->head_size);
+    nb_tensor v = nb_rig_random(rig, "v", c->tokens, k.cols);
+    nb_tensor y = nb_rig_random(rig, "y", count, q.cols);
+    NB_RIG_RUN(rig, attend_to_caches, y, q, k, v, &ranges, &attention);
+    nb_rig_record(rig, "o", y, NB_ROUNDED_INSIDE);
+}

@@ -52,7 +52,7 @@ struct nb_case {
     int32_t lengths[NB_CASE_MAX_EXAMPLES]; /* of the limbs, adding up to `tokens` */
     int8_t depths[NB_CASE_MAX_EXAMPLES];   /* how many ancestors each has */
 
-    /* These also read the limbs, and `cached_count` for the tokens before the first. */
+    /* These also read the limbs. */
     int32_t tap_count;
     nb_delta_heads delta;
     bool keeps_state;
@@ -83,6 +83,8 @@ void nb_case_linear(nb_rig *rig, const nb_case *c);
 void nb_case_mlp(nb_rig *rig, const nb_case *c);
 void nb_case_rope(nb_rig *rig, const nb_case *c);
 void nb_case_attention(nb_rig *rig, const nb_case *c);
+/* Each limb's length is that of a text's keys. */
+void nb_case_attend_to_caches(nb_rig *rig, const nb_case *c);
 void nb_case_convolve(nb_rig *rig, const nb_case *c);
 void nb_case_delta_rule(nb_rig *rig, const nb_case *c);
 void nb_case_glu(nb_rig *rig, const nb_case *c);
@@ -91,6 +93,8 @@ void nb_case_experts(nb_rig *rig, const nb_case *c);
 void nb_case_add_gated(nb_rig *rig, const nb_case *c);
 void nb_case_head_loss(nb_rig *rig, const nb_case *c);
 void nb_case_cross_entropy(nb_rig *rig, const nb_case *c);
+/* With several settings of the sampler. */
+void nb_case_sample(nb_rig *rig, const nb_case *c);
 void nb_case_token_rows(nb_rig *rig, const nb_case *c);
 /* The products of a LoRA on a head of `vocab_size` words, forward and backward. */
 void nb_case_multiply(nb_rig *rig, const nb_case *c);

@@ -11,7 +11,7 @@ static nb_tensor positions(nb_rig *rig, const nb_case *c)
     const nb_forest forest = nb_case_limbs(limbs, c);
     for (int64_t i = 0; i < forest.limbs.rows; i++)
         for (int32_t row = 0; row < limbs[i].row_count; row++)
-            values[count++] = c->cached_count + limbs[i].first_position + row;
+            values[count++] = limbs[i].first_position + row;
     nb_tensor uploaded = nb_rig_upload(rig, "positions", NB_I32, 1, c->tokens, values);
     free(values);
     return uploaded;
@@ -22,8 +22,7 @@ void nb_case_convolve(nb_rig *rig, const nb_case *c)
     nb_convolution convolution = {.taps = nb_rig_weight(rig, c->format, c->width, c->tap_count)};
     convolution.positions = positions(rig, c);
     convolution.forest = nb_case_forest(rig, c);
-    int64_t earlier_count = NB_MIN(c->cached_count, c->tap_count - 1);
-    nb_tensor x = nb_case_input(rig, c, earlier_count + c->tokens, c->width);
+    nb_tensor x = nb_case_input(rig, c, c->tokens, c->width);
     nb_tensor y = nb_rig_random(rig, "y", c->tokens, c->width);
     nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, c->width);
     nb_tensor used_dy = nb_rig_random(rig, "used dy", c->tokens, c->width);
@@ -55,13 +54,20 @@ static nb_weight decay_logs(nb_rig *rig, int32_t head_count)
 void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
 {
     int64_t head_count = c->delta.value_head_count, width = nb_delta_qkv_width(c->delta);
-    nb_delta_rule rule = {c->delta, .resumes = c->cached_count > 0};
+    nb_delta_rule rule = {c->delta, .state_period = 1};
     rule.decay_logs = decay_logs(rig, c->delta.value_head_count);
     rule.step_biases = nb_rig_weight(rig, NB_WEIGHT_BF16, 1, head_count);
     rule.forest = nb_case_forest(rig, c);
-    if (c->keeps_state)
-        rule.state =
-            nb_rig_floats(rig, "state", head_count * c->delta.key_size, c->delta.value_size, 1);
+    if (c->keeps_state) {
+        /* The limbs take the states in the opposite order, and the first state is nobody's. */
+        const int64_t count = rule.forest.limbs.rows;
+        int32_t texts[NB_CASE_MAX_EXAMPLES];
+        for (int32_t i = 0; i < count; i++)
+            texts[i] = (int32_t)count - i;
+        rule.texts = nb_rig_upload(rig, "texts", NB_I32, 1, count, texts);
+        rule.states = nb_rig_floats(rig, "states", (count + 1) * head_count * c->delta.key_size,
+                                    c->delta.value_size, 1);
+    }
     nb_tensor x = nb_case_input(rig, c, c->tokens, NB_ROUND_UP(width + 2 * head_count, 8));
     nb_tensor y = nb_rig_random(rig, "y", c->tokens, nb_delta_value_width(c->delta));
     nb_tensor dy = nb_rig_random(rig, "dy", c->tokens, y.cols);
@@ -72,7 +78,7 @@ void nb_case_delta_rule(nb_rig *rig, const nb_case *c)
     nb_accuracy accuracy = nb_case_chain_accuracy(c);
     NB_RIG_RUN(rig, delta_rule, y, qkv, gates, &rule);
     nb_rig_record(rig, "o", y, accuracy);
-    nb_rig_record(rig, "state", rule.state, accuracy);
+    nb_rig_record(rig, "states", rule.states, accuracy);
     if (c->keeps_state)
         return;
 

@@ -24,6 +24,8 @@ void nb_case_moves(nb_rig *rig, const nb_case *c)
     nb_rig_record(rig, "y", gathered, NB_EXACT);
     NB_RIG_RUN(rig, scatter_rows, y, gathered, rows);
     nb_rig_record(rig, "y", y, NB_EXACT);
+    NB_RIG_RUN(rig, move_rows, y, x, nb_tensor_cols(rows, 0, 2), nb_tensor_cols(rows, 1, 2));
+    nb_rig_record(rig, "y", y, NB_EXACT);
     NB_RIG_RUN(rig, copy, y, x);
     nb_rig_record(rig, "y", y, NB_EXACT);
     NB_RIG_RUN(rig, copy, y, floats);
@@ -125,6 +127,31 @@ void nb_case_head_loss(nb_rig *rig, const nb_case *c)
     nb_case_record_rows(rig, c, "losses", y,
                         c->format == NB_WEIGHT_BF16 ? NB_ROUNDED_ONCE : NB_ROUNDED_INSIDE);
     nb_case_record_rows(rig, c, "dx", dx, NB_ROUNDED_INSIDE);
+}
+
+/* The logits are of a few values, the larger the rarer. So many are equal, and a draw that falls
+ * within rounding of the border between two words is unlikely even in a large vocabulary. */
+void nb_case_sample(nb_rig *rig, const nb_case *c)
+{
+    const int64_t cols = NB_ROUND_UP((int64_t)c->vocab_size, 8);
+    float *values = nb_alloc((size_t)(c->tokens * cols), sizeof *values);
+    for (int64_t i = 0; i < c->tokens * cols; i++)
+        values[i] = i % cols < c->vocab_size
+                        ? roundf(-12 * logf(1 - nb_random_unit(&rig->random))) / 4 - 9
+                        : NAN;
+    nb_tensor logits = nb_rig_upload(rig, "logits", NB_F32, c->tokens, cols, values);
+    for (int64_t t = 0; t < c->tokens; t++)
+        values[t] = nb_random_unit(&rig->random);
+    nb_tensor uniforms = nb_rig_upload(rig, "uniforms", NB_F32, 1, c->tokens, values);
+    free(values);
+    nb_tensor tokens = nb_rig_indices(rig, "tokens", c->tokens, c->vocab_size);
+    const nb_sampler samplers[] = {{c->logit_cap, 0, 0, 1},      {c->logit_cap, 1.5F, 0, 1},
+                                   {c->logit_cap, 9, 7, 1},      {c->logit_cap, 2, 0, 0.61F},
+                                   {c->logit_cap, 5, 40, 0.77F}, {c->logit_cap, 1, 0, 0}};
+    for (size_t i = 0; i < NB_COUNT(samplers); i++) {
+        NB_RIG_RUN(rig, sample, tokens, logits, c->vocab_size, uniforms, &samplers[i]);
+        nb_rig_record(rig, "tokens", tokens, NB_EXACT);
+    }
 }
 
 void nb_case_accumulate(nb_rig *rig, const nb_case *c)
