@@ -1,166 +1,226 @@
+#include <float.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/local_model.h"
-#include "engine/sampling/generator.h"
-#include "job/examples.h"
+#include "cli/generate/dialogue.h"
+#include "cli/generate/scoring.h"
+#include "cli/view/json_output.h"
+
+typedef enum { ONE_PROMPT, DATA, DIALOGUE } mode;
 
 typedef struct {
+    const nb_options *options;
+    nb_local_model model;
+    nb_chat *chat;
     nb_tokenizer *tokenizer;
-    nb_tokens tokens;
-    bool is_chat;
-    nb_tokens end_tokens; /* the template's */
-} encoded_prompt;
+    json_t *system; /* or NULL */
+    nb_answerer answerer;
+} generation;
 
-/* Prints the continuation as it grows. */
-typedef struct {
-    const encoded_prompt *prompt;
-    const nb_local_model *model;
-    bool has_ended;
-    nb_tokens tokens;
-    size_t printed_bytes;
-} printer;
+/* -- Options -- */
 
-/* Everything is decoded again, since a character may span tokens. One that is still incomplete
- * decodes to U+FFFD, and waits for the next token. */
-static void print_new_text(printer *p, bool at_end)
+static mode mode_of(const nb_options *options)
 {
-    static const char replacement[] = "\xef\xbf\xbd";
-    const size_t mark_bytes = sizeof replacement - 1;
-    nb_buffer text = {0};
-    /* Within an answer, special tokens are all that sets reasoning and calls apart. */
-    nb_tokenizer_decode(p->prompt->tokenizer, &text, p->tokens.ids, p->tokens.count,
-                        !p->prompt->is_chat);
-    size_t end = text.size;
-    while (!at_end && end >= mark_bytes &&
-           memcmp(text.data + end - mark_bytes, replacement, mark_bytes) == 0)
-        end -= mark_bytes;
-    /* A broken byte can change how those before it decode: never resume inside a character. */
-    while (p->printed_bytes < end && (text.data[p->printed_bytes] & 0xc0) == 0x80)
-        p->printed_bytes++;
-    if (end > p->printed_bytes) {
-        fwrite(text.data + p->printed_bytes, 1, end - p->printed_bytes, stdout);
-        fflush(stdout);
-        p->printed_bytes = end;
-    }
-    nb_buffer_free(&text);
+    if (options->prompt)
+        return ONE_PROMPT;
+    if (options->job.data.count > 0)
+        return DATA;
+    return isatty(STDIN_FILENO) ? DIALOGUE : ONE_PROMPT;
 }
 
-static bool take_token(void *context, int32_t token)
+/* A job file has its data and its seed for training, so beside one those are passed over. */
+static bool check_options(const nb_options *options, nb_error *err)
 {
-    printer *p = context;
-    if (!nb_packed_model_check(p->model->base, &(nb_error){0}))
-        return false;
-    const nb_model_config *config = &p->model->config;
-    const nb_tokens *ends = &p->prompt->end_tokens;
-    p->has_ended = nb_count_token(ends->ids, ends->count, token) > 0 ||
-                   token == nb_tokenizer_end_token(p->prompt->tokenizer) ||
-                   nb_id_list_has(p->model->trained.record.end_tokens, token);
-    for (int32_t i = 0; i < config->end_token_count; i++)
-        p->has_ended |= token == config->end_tokens[i];
-    if (p->has_ended)
-        return false;
-    nb_tokens_push(&p->tokens, token);
-    print_new_text(p, false);
+    const mode m = mode_of(options);
+    const bool is_greedy = options->temperature == 0, has_job_file = options->config != NULL;
+    const char *const needs_temperature = "needs a --temperature above 0, as 0 always takes the "
+                                          "likeliest token";
+    const struct {
+        const char *name;
+        bool is_idle;
+        const char *reason;
+    } rules[] = {
+        {"top-k", is_greedy, needs_temperature},
+        {"top-p", is_greedy, needs_temperature},
+        {"data", m != DATA && !has_job_file, "cannot go with --prompt; give only one of them"},
+        {"columns", m != DATA && !has_job_file, "needs --data"},
+        {"skip-bad-rows", m != DATA && !has_job_file, "needs --data"},
+        {"system", options->raw,
+         "needs the chat template, which --raw leaves out; give only one of them"},
+        {"raw", m == DATA,
+         "cannot go with --data, as a row's shape decides whether it is a chat; to change that, "
+         "use "
+         "--columns"},
+        {"raw", m == DIALOGUE && options->raw, "needs --prompt, as a chat uses the template"},
+        {"json", m == DIALOGUE && options->json, "needs --prompt or --data"},
+    };
+    for (size_t i = 0; i < NB_COUNT(rules); i++)
+        if (rules[i].is_idle && nb_option_is_stated(options, rules[i].name))
+            return nb_fail(err, "--%s %s", rules[i].name, rules[i].reason);
+    for (size_t i = 0; i < options->stops.count; i++) {
+        json_t *stop = json_string(options->stops.items[i]);
+        bool is_usable = json_string_length(stop) > 0;
+        json_decref(stop);
+        if (!is_usable)
+            return nb_fail(err, "--stop is empty or not UTF-8; give some text");
+    }
+    if (is_greedy && !has_job_file && nb_option_is_stated(options, "seed"))
+        nb_log("every --seed gives the same text without a --temperature above 0");
     return true;
 }
 
-static bool asks_raw(const nb_chat *chat, const nb_trained *trained, const nb_options *options)
+/* Why a prompt is plain text where the user has not said, or NULL if it is a chat. */
+static const char *reason_for_raw(const generation *g)
 {
-    if (nb_option_is_stated(options, "raw") || options->system)
-        return options->raw;
-    if (!nb_chat_has_template(chat)) {
-        nb_log("the model has no chat template, so it continues the prompt as plain text");
-        return true;
-    }
-    if (!trained->is_raw || options->job.rows.chat.template_file)
+    if (g->options->system || nb_option_is_stated(g->options, "raw"))
+        return NULL;
+    if (!nb_chat_has_template(g->chat))
+        return "the model has no chat template, so it continues the prompt as plain text";
+    if (g->model.trained.is_raw && !g->options->job.rows.chat.template_file)
+        return "the prompt is continued as plain text, as in training; --raw=false makes it a chat";
+    return NULL;
+}
+
+/* -- The model -- */
+
+static nb_tokens list_end_tokens(const generation *g)
+{
+    nb_tokens ends = {0};
+    const json_t *trained = g->model.trained.record.end_tokens;
+    nb_tokens_push_new(&ends, nb_tokenizer_end_token(g->tokenizer));
+    for (int32_t i = 0; i < g->model.config.end_token_count; i++)
+        nb_tokens_push_new(&ends, g->model.config.end_tokens[i]);
+    for (size_t i = 0; i < json_array_size(trained); i++)
+        nb_tokens_push_new(&ends, (int32_t)json_integer_value(json_array_get(trained, i)));
+    return ends;
+}
+
+/* Does all but the slow packing, so that a bad prompt is refused at once. */
+static bool open_model(generation *g, nb_error *err)
+{
+    const nb_options *o = g->options;
+    if (!nb_local_model_open(&g->model, o, err))
         return false;
-    nb_log("the prompt is continued as plain text, as in training; --raw=false makes it a chat");
+    if (o->system && !(g->system = json_string(o->system)))
+        return nb_fail(err, "--system is not UTF-8; convert it");
+    g->chat = nb_chat_new(&g->model.settings.rows.chat, err);
+    g->tokenizer = g->chat ? nb_load_tokenizer_for_chat(g->model.source, g->chat, err) : NULL;
+    if (!g->tokenizer)
+        return false;
+    g->answerer = (nb_answerer){
+        .backend = g->model.backend,
+        .config = &g->model.config,
+        .adapter = g->model.adapter,
+        .rules = {g->tokenizer, list_end_tokens(g), o->stops, o->max_new_tokens},
+        .sampling = {o->max_new_tokens, fmin(o->temperature, FLT_MAX), o->top_k, o->top_p,
+                     .seed = o->job.batches.seed},
+    };
     return true;
 }
 
-static bool encode(encoded_prompt *prompt, const nb_chat *chat, const nb_trained *trained,
-                   const nb_options *options, nb_error *err)
+static bool pack(generation *g, nb_error *err)
 {
-    prompt->is_chat = !asks_raw(chat, trained, options);
-    if (prompt->is_chat)
-        return nb_chat_encode_prompt(chat, &prompt->tokens, &prompt->end_tokens, options->system,
-                                     options->prompt, err);
-    return nb_tokenizer_encode_text(prompt->tokenizer, &prompt->tokens, options->prompt,
-                                    strlen(options->prompt), err) ||
+    bool ok = nb_local_model_pack(&g->model, g->options, err);
+    g->answerer.base = g->model.base;
+    return ok;
+}
+
+/* -- The three ways to ask -- */
+
+/* Without the line end that `echo` adds. */
+static bool read_piped_prompt(nb_buffer *prompt, nb_error *err)
+{
+    enum { MOST_BYTES = 64 * NB_MAX_MICRO_BATCH_TOKENS };
+    char block[4096];
+    for (size_t size; prompt->size <= MOST_BYTES && (size = fread(block, 1, sizeof block, stdin));)
+        nb_buffer_append(prompt, block, size);
+    if (prompt->size > 0 && prompt->data[prompt->size - 1] == '\n')
+        nb_buffer_truncate(prompt, prompt->size - 1);
+    if (prompt->size == 0)
+        return nb_fail(err,
+                       "there is nothing to answer; give --prompt or --data, pipe a prompt in, "
+                       "or run this on a terminal for a chat");
+    return (prompt->size <= MOST_BYTES && strlen(prompt->data) == prompt->size) ||
+           nb_fail(err, "standard input is too long for a prompt, or is no text; for a file of "
+                        "rows, use --data");
+}
+
+static bool encode_prompt(generation *g, nb_question *question, const char *prompt, nb_error *err)
+{
+    const char *reason = reason_for_raw(g);
+    if (reason)
+        nb_log("%s", reason);
+    question->is_chat = !reason && !g->options->raw;
+    if (question->is_chat)
+        return nb_chat_encode_prompt(g->chat, &question->prompt, &question->end_tokens,
+                                     g->options->system, prompt, err);
+    return nb_tokenizer_encode_text(g->tokenizer, &question->prompt, prompt, strlen(prompt), err) ||
            nb_fail_at(err, "--prompt");
 }
 
-static bool check_tokens(const nb_tokens *prompt, int32_t vocab_size, nb_error *err)
+static void print_when_finished(void *rules, nb_reply *reply)
 {
-    if (prompt->count < 1 || prompt->count > NB_MAX_MICRO_BATCH_TOKENS)
-        return nb_fail(err, "--prompt gives %zu tokens; it needs 1 to %d", prompt->count,
-                       NB_MAX_MICRO_BATCH_TOKENS);
-    for (size_t i = 0; i < prompt->count; i++)
-        if (prompt->ids[i] >= vocab_size)
-            return nb_fail(err,
-                           "--prompt has the token %d, but the model has only %d; use the "
-                           "model's own tokenizer",
-                           prompt->ids[i], vocab_size);
-    return true;
+    if (reply->state != NB_REPLY_GROWING)
+        nb_print_json(nb_reply_json(reply, rules));
 }
 
-/* The caller frees the prompt's tokenizer and tokens even on failure. */
-static bool prepare_prompt(encoded_prompt *prompt, const nb_local_model *model,
-                           const nb_options *options, nb_error *err)
+static bool answer_prompt(generation *g, const char *prompt, nb_error *err)
 {
-    nb_chat *chat = nb_chat_new(&model->settings.rows.chat, err);
-    prompt->tokenizer = chat ? nb_load_tokenizer_for_chat(model->source, chat, err) : NULL;
-    bool ok =
-        prompt->tokenizer && encode(prompt, chat, &model->trained, options, err) &&
-        check_tokens(&prompt->tokens,
-                     NB_MAX(model->config.vocab_size, model->settings.rows.grown_vocab_size), err);
-    nb_chat_free(chat);
+    nb_answerer *a = &g->answerer;
+    nb_reply reply = {0};
+    bool ok = encode_prompt(g, &reply.question, prompt, err) &&
+              (nb_answerer_check(a, &reply.question.prompt, err) || nb_fail_at(err, "--prompt")) &&
+              pack(g, err) &&
+              (g->options->json ? nb_answerer_run(a, &reply, 1, print_when_finished, &a->rules, err)
+                                : nb_answerer_print(a, &reply, err));
+    nb_reply_free(&reply);
     return ok;
 }
 
-static bool continue_prompt(const nb_local_model *model, const encoded_prompt *prompt,
-                            const nb_options *options, nb_error *err)
+static bool answer_data(generation *g, nb_error *err)
 {
-    nb_generation generation = {
-        .config = &model->config,
-        .shards = model->base->shards,
-        .adapter = model->adapter,
-        .prompt = prompt->tokens.ids,
-        .prompt_length = (int32_t)prompt->tokens.count,
-        .max_new_tokens = options->max_new_tokens,
-        .temperature = options->temperature,
-        .seed = options->job.batches.seed,
-    };
-    printer p = {.prompt = prompt, .model = model};
-    bool ok = nb_generate(&model->backend, &generation, take_token, &p, err);
-    ok = nb_packed_model_check(model->base, err) && ok;
-    print_new_text(&p, true);
-    if (ok || p.printed_bytes > 0)
-        putchar('\n');
-    fflush(stdout);
-    if (ok && !p.has_ended)
-        nb_log("the text is cut short: it reached --max-new-tokens %d before an end token",
-               options->max_new_tokens);
-    nb_tokens_free(&p.tokens);
+    const nb_asking asking = {g->tokenizer, g->chat, &g->answerer.rules.end_tokens,
+                              .system = g->system, .prompts_are_chats = !reason_for_raw(g)};
+    nb_exam exam = {0};
+    bool ok = nb_exam_read(&exam, g->options->job.data, &g->model.settings.rows, asking,
+                           &g->answerer, err) &&
+              pack(g, err) && nb_score_exam(&exam, &g->answerer, g->chat, g->options->json, err);
+    nb_exam_close(&exam);
     return ok;
+}
+
+static bool hold_dialogue(generation *g, nb_error *err)
+{
+    if (!nb_chat_has_template(g->chat))
+        return nb_fail(err, "the model has no chat template, so it cannot chat; give --prompt, "
+                            "--data or --chat-template");
+    return nb_chat_check(g->chat, &(nb_conversation){0}, err) && pack(g, err) &&
+           nb_dialogue_run(&g->answerer, g->chat, g->system, err);
 }
 
 bool nb_run_generate(const nb_options *options, nb_error *err)
 {
-    if (options->raw && options->system)
-        return nb_fail(err, "--system needs the chat template, which --raw leaves out; give only "
-                            "one of them");
-    nb_local_model model;
-    encoded_prompt prompt = {0};
-    bool ok = nb_local_model_open(&model, options, err) &&
-              prepare_prompt(&prompt, &model, options, err) &&
-              nb_local_model_pack(&model, options, err) &&
-              continue_prompt(&model, &prompt, options, err);
-    nb_tokens_free(&prompt.tokens);
-    nb_tokens_free(&prompt.end_tokens);
-    nb_tokenizer_free(prompt.tokenizer);
-    nb_local_model_close(&model);
+    const mode m = mode_of(options);
+    if (!check_options(options, err))
+        return false;
+    if (m == DIALOGUE)
+        nb_dialogue_take_signals();
+    nb_buffer piped = {0};
+    generation g = {.options = options};
+    bool ok = (m != ONE_PROMPT || options->prompt || read_piped_prompt(&piped, err)) &&
+              open_model(&g, err);
+    if (ok && m == ONE_PROMPT)
+        ok = answer_prompt(&g, options->prompt ? options->prompt : piped.data, err);
+    else if (ok)
+        ok = m == DATA ? answer_data(&g, err) : hold_dialogue(&g, err);
+    nb_answerer_close(&g.answerer);
+    json_decref(g.system);
+    nb_tokenizer_free(g.tokenizer);
+    nb_chat_free(g.chat);
+    nb_local_model_close(&g.model);
+    nb_buffer_free(&piped);
     return ok;
 }

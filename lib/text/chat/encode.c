@@ -18,19 +18,6 @@ enum { SHORT_CHAT_MESSAGES = 32 };
 
 /* -- Messages -- */
 
-static bool check_roles(const nb_encoder *e, nb_error *err)
-{
-    for (size_t i = 0; i < json_array_size(e->messages); i++) {
-        const char *role = nb_json_text(json_array_get(e->messages, i), "role");
-        if (!nb_template_knows_role(e->template, role))
-            return nb_fail(err,
-                           "message %zu has the role \"%.40s\", which the chat template does not "
-                           "know; make it system, user, assistant or tool",
-                           i + 1, role);
-    }
-    return true;
-}
-
 static nb_message_use use_of(const nb_encoder *e, size_t index)
 {
     return (nb_message_use)e->conversation->uses.data[index];
@@ -182,7 +169,8 @@ bool nb_chat_encode(const nb_chat *chat, nb_encoding *out, const nb_conversation
     NB_ASSERT(out->tokens.count == 0 && json_array_size(conversation->messages) > 0);
     nb_encoder e = nb_encoder_for(chat, conversation, rules);
     nb_rendering r = {0};
-    bool ok = check_roles(&e, err) && nb_encoder_render(&r, &e, json_array_size(e.messages), err) &&
+    bool ok = nb_encoder_check_roles(&e, err) &&
+              nb_encoder_render(&r, &e, json_array_size(e.messages), err) &&
               encode_rendered(&e, out, &r, err);
     nb_rendering_free(&r);
     nb_encoder_free(&e);

@@ -59,6 +59,19 @@ void nb_encoder_free(nb_encoder *e)
     json_decref(e->messages);
 }
 
+bool nb_encoder_check_roles(const nb_encoder *e, nb_error *err)
+{
+    for (size_t i = 0; i < json_array_size(e->messages); i++) {
+        const char *role = nb_json_text(json_array_get(e->messages, i), "role");
+        if (!nb_template_knows_role(e->template, role))
+            return nb_fail(err,
+                           "message %zu has the role \"%.40s\", which the chat template does not "
+                           "know; make it system, user, assistant or tool",
+                           i + 1, role);
+    }
+    return true;
+}
+
 /* -- Renderings -- */
 
 json_t *nb_encoder_first_messages(const nb_encoder *e, size_t count)

@@ -30,6 +30,8 @@ nb_encoder nb_encoder_for(const nb_chat *chat, const nb_conversation *conversati
                           const nb_chat_rules *rules);
 void nb_encoder_free(nb_encoder *e);
 bool nb_encoder_is_answer(const nb_encoder *e, size_t index);
+/* Refuses a role that the template does not know. */
+bool nb_encoder_check_roles(const nb_encoder *e, nb_error *err);
 /* A list that the caller owns. */
 json_t *nb_encoder_first_messages(const nb_encoder *e, size_t count);
 
