@@ -6,7 +6,7 @@ set(server_interface ${PROJECT_BINARY_DIR}/include/server-interface)
 file(MAKE_DIRECTORY ${server_interface}/server)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/server/server.h ${server_interface}/server/server.h SYMBOLIC)
 target_include_directories(nibble_cli PUBLIC ${server_interface})
-target_link_libraries(nibble_cli PRIVATE PkgConfig::systemd PkgConfig::yaml)
+target_link_libraries(nibble_cli PRIVATE PkgConfig::pcre2 PkgConfig::systemd PkgConfig::yaml)
 
 add_executable(nibble main.c)
 add_executable(nibble-manual manual/main.c)

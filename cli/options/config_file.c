@@ -5,8 +5,10 @@
 #include <string.h>
 #include <yaml.h>
 
+#include "base/choice.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "cli/options/option_hint.h"
 #include "text/files/text_file.h"
 
 #define NO_BREAK_SPACE "\xc2\xa0"
@@ -21,6 +23,7 @@ typedef struct {
     nb_buffer text;
     nb_config_visitor *visit;
     void *context;
+    json_t *tree; /* without a visitor, what the file holds */
 } config_file;
 
 /* -- Values -- */
@@ -147,6 +150,92 @@ static bool visit_pair(const config_file *file, yaml_document_t *document, yaml_
                             yaml_document_get_node(document, pair.key)->start_mark.line + 1);
 }
 
+/* -- Values of any depth -- */
+
+typedef struct {
+    yaml_document_t *document;
+    size_t size_bytes; /* about that of the file, were its aliases written out */
+} tree_reader;
+
+static json_t *scalar_to_json(const yaml_node_t *node)
+{
+    const char *text = text_of(node);
+    if (!text || is_null(node))
+        return text ? json_null() : NULL;
+    int word = node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE
+                   ? nb_choice_find("false|true|no|yes|off|on", text)
+                   : -1;
+    return word >= 0 ? json_boolean(word % 2) : json_string(text);
+}
+
+/* A merge key brings the keys of a mapping, or of several, that are not given otherwise. */
+static bool add_member(json_t *object, const char *key, json_t *value)
+{
+    bool ok = key && value;
+    if (ok && strcmp(key, "<<") != 0)
+        json_object_set(object, key, value);
+    else if (ok && json_is_object(value))
+        json_object_update_missing(object, value);
+    else
+        for (size_t i = 0; i < json_array_size(value); i++)
+            json_object_update_missing(object, json_array_get(value, i));
+    json_decref(value);
+    return ok;
+}
+
+/* NULL for a key that is no text, and for aliases that nest or repeat beyond the limits. */
+static json_t *node_to_json(tree_reader *r, const yaml_node_t *node, int depth)
+{
+    r->size_bytes += 1 + (node->type == YAML_SCALAR_NODE ? node->data.scalar.length : 0);
+    if (depth > MAX_DEPTH || r->size_bytes > MAX_FILE_BYTES)
+        return NULL;
+    if (node->type == YAML_SCALAR_NODE)
+        return scalar_to_json(node);
+    json_t *json = node->type == YAML_SEQUENCE_NODE ? json_array() : json_object();
+    bool ok = true;
+    if (node->type == YAML_SEQUENCE_NODE) {
+        for (const yaml_node_item_t *id = node->data.sequence.items.start;
+             ok && id < node->data.sequence.items.top; id++) {
+            json_t *item = node_to_json(r, yaml_document_get_node(r->document, *id), depth + 1);
+            ok = json_array_append_new(json, item) == 0;
+        }
+    } else {
+        for (const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
+             ok && pair < node->data.mapping.pairs.top; pair++) {
+            const char *key = text_of(yaml_document_get_node(r->document, pair->key));
+            r->size_bytes += key ? strlen(key) : 0;
+            const yaml_node_t *value = yaml_document_get_node(r->document, pair->value);
+            ok = add_member(json, key, node_to_json(r, value, depth + 1));
+        }
+    }
+    if (!ok)
+        json_decref(json);
+    return ok ? json : NULL;
+}
+
+static json_t *document_to_json(yaml_document_t *document)
+{
+    return node_to_json(&(tree_reader){.document = document}, yaml_document_get_root_node(document),
+                        0);
+}
+
+static bool check_is_ours(const config_file *file, yaml_document_t *document, nb_error *err)
+{
+    json_t *job = document_to_json(document);
+    nb_trainer trainer = nb_trainer_of(job);
+    json_decref(job);
+    return trainer == NB_NO_TRAINER ||
+           nb_fail(err, "%s is a job of %s; make one of nibble's with: nibble import %s > NEW.yaml",
+                   file->path, nb_trainer_name(trainer), file->path);
+}
+
+static bool add_to_tree(const config_file *file, yaml_document_t *document, nb_error *err)
+{
+    return json_object_update_new(file->tree, document_to_json(document)) == 0 ||
+           nb_fail(err, "%s has a key that is no text, or aliases without end; write them out",
+                   file->path);
+}
+
 /* -- Files that are not YAML -- */
 
 /* The cause and the remedy, if the line has a usual slip of typing or pasting; otherwise NULL. */
@@ -211,6 +300,10 @@ static bool visit_document(const config_file *file, yaml_document_t *document, n
         nb_fail(err, "%s must be a list of lines like \"lora_r: 16\"", file->path);
         return refuse_near(file, root->start_mark, err);
     }
+    if (file->tree)
+        return add_to_tree(file, document, err);
+    if (!check_is_ours(file, document, err))
+        return false;
     for (const yaml_node_pair_t *pair = root->data.mapping.pairs.start;
          pair < root->data.mapping.pairs.top; pair++)
         if (!visit_pair(file, document, *pair, err))
@@ -263,11 +356,24 @@ static bool visit_documents(const config_file *file, nb_error *err)
     return ok;
 }
 
-bool nb_config_file_read(const char *path, nb_config_visitor *visit, void *context, nb_error *err)
+static bool read_file(config_file file, nb_error *err)
 {
-    config_file file = {.path = path, .visit = visit, .context = context};
-    bool ok = nb_read_text_file(&file.text, path, MAX_FILE_BYTES, err) &&
-              check_depth(&file.text, path, err) && visit_documents(&file, err);
+    bool ok = nb_read_text_file(&file.text, file.path, MAX_FILE_BYTES, err) &&
+              check_depth(&file.text, file.path, err) && visit_documents(&file, err);
     nb_buffer_free(&file.text);
     return ok;
+}
+
+bool nb_config_file_read(const char *path, nb_config_visitor *visit, void *context, nb_error *err)
+{
+    return read_file((config_file){.path = path, .visit = visit, .context = context}, err);
+}
+
+json_t *nb_config_file_tree(const char *path, nb_error *err)
+{
+    json_t *tree = json_object();
+    if (read_file((config_file){.path = path, .tree = tree}, err))
+        return tree;
+    json_decref(tree);
+    return NULL;
 }

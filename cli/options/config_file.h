@@ -1,6 +1,7 @@
-/* Reads a --config file: a YAML mapping of option names to values. */
+/* Reads a job file in YAML: ours, which maps option names to values, or another trainer's. */
 #pragma once
 
+#include <jansson.h>
 #include <stddef.h>
 
 #include "base/error.h"
@@ -28,4 +29,9 @@ typedef struct {
 /* Borrows the entry. Its error is given the file and line. */
 typedef bool nb_config_visitor(void *context, const nb_config_entry *entry, nb_error *err);
 
+/* Refuses another trainer's job, and says how to import it. */
 bool nb_config_file_read(const char *path, nb_config_visitor *visit, void *context, nb_error *err);
+
+/* Any mapping, however nested, with its aliases and merge keys resolved. A scalar is null, a
+ * boolean, or else a string, so that numbers stay as they were written. The caller releases it. */
+json_t *nb_config_file_tree(const char *path, nb_error *err);

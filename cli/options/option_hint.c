@@ -98,3 +98,33 @@ const char *nb_option_suggest(const char *name, unsigned commands)
     free(typed);
     return meant;
 }
+
+static const struct {
+    const char *name;
+    const char *model_key, *other_keys; /* its jobs have the first, and one of the others */
+} trainers[] = {
+    [NB_AXOLOTL] = {"Axolotl", "base_model",
+                    "datasets|pretraining_dataset|micro_batch_size|sequence_len"},
+    [NB_LLAMAFACTORY] = {"LlamaFactory", "model_name_or_path",
+                         "dataset|stage|finetuning_type|template|cutoff_len"},
+};
+
+nb_trainer nb_trainer_of(const json_t *job)
+{
+    for (nb_trainer trainer = NB_AXOLOTL; trainer < NB_COUNT(trainers); trainer++) {
+        if (!json_object_get(job, trainers[trainer].model_key))
+            continue;
+        const char *key;
+        json_t *value;
+        json_object_foreach ((json_t *)job, key, value) {
+            if (nb_choice_find(trainers[trainer].other_keys, key) >= 0)
+                return trainer;
+        }
+    }
+    return NB_NO_TRAINER;
+}
+
+const char *nb_trainer_name(nb_trainer trainer)
+{
+    return trainers[trainer].name;
+}
