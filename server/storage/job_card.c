@@ -87,11 +87,15 @@ json_t *nb_job_hyperparameters(const nb_job *job)
     json_t *settings =
         nb_settings_for_record(&job->settings, job->objective, &job->adapter->lora, &job->config);
     char *model = nb_printable_copy(job->settings.model);
-    json_t *object = json_pack("{ss}", "model", model);
+    /* The record leaves these two out where they are usual, but a table needs them of every run. */
+    json_t *object = json_pack("{ss ss sb}", "model", model, "objective",
+                               nb_choice_name(NB_OBJECTIVE_NAMES, (int)job->objective).text, "dora",
+                               job->adapter->lora.use_dora);
     const char *option;
     json_t *value;
     json_object_foreach (settings, option, value)
-        json_object_set(object, option + strlen("--"), value);
+        if (!json_object_get(object, option + strlen("--")))
+            json_object_set(object, option + strlen("--"), value);
     free(model);
     json_decref(settings);
     return object;
