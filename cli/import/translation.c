@@ -200,12 +200,12 @@ static void carry(nb_translation *t, const json_t *mapping, const nb_key_rule *r
 {
     const char *text = nb_their_text(t, mapping, rule->keys);
     const nb_option *option = nb_option_find(rule->text);
-    if (!json_object_get(t->origins, rule->text))
-        json_object_set_new(t->origins, rule->text, json_string(rule->keys));
     if (!text && rule->usual) {
         text = rule->usual;
         nb_explain_option(t, rule->text, "%s's default", t->trainer);
     }
+    if (!text && strcmp(rule->text, "model") == 0)
+        nb_leave_out(t, NB_REFUSED, rule->keys, "it is empty; name a model");
     if (!text || (option->type == NB_VALUE_SWITCH && strcmp(text, "false") == 0))
         return;
     /* As in 1e3 or 10_000, which Python takes for a whole number. */
@@ -246,8 +246,6 @@ void nb_apply_rules(nb_translation *t, const json_t *mapping, const char *prefix
 void nb_check_options(nb_translation *t)
 {
     nb_options parsed = {0};
-    if (!json_object_get(t->options, "model"))
-        nb_leave_out(t, NB_REFUSED, nb_json_text(t->origins, "model"), "it is empty; name a model");
     const char *name;
     json_t *value;
     json_object_foreach (t->options, name, value) {

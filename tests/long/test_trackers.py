@@ -114,7 +114,9 @@ def test_tensorboard_compares_runs_by_their_settings(nibble, job, conda_forge, t
     nibble.train(runs / "dora", **job, lora_r=8, dora=True)
     extended = nibble.train(runs / "dora", **{**job, "epochs": 3}, lora_r=8, dora=True, extend=True)
 
-    columns, rows = table_of_runs(conda_forge("tensorboard") / "tensorboard", runs, 2)
+    # Its program imports pkg_resources, which later releases of setuptools lack.
+    tensorboard = conda_forge("tensorboard", "setuptools=80") / "tensorboard"
+    columns, rows = table_of_runs(tensorboard, runs, 2)
 
     assert {column["name"] for column in columns if column.get("differs")} == {
         "lora-r",
