@@ -31,6 +31,7 @@ COMMANDS = {
     "drain": "--name",
     "fetch": "--output",
     "credentials": "--tls-cert",
+    "import": "--from",
     "data": "--max-length",
     "eval": "--adapter",
     "generate": "--temperature",
