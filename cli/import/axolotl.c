@@ -159,17 +159,24 @@ static const nb_key_rule trl_rules[] = {
 
 /* -- Data -- */
 
+static bool is_file(const char *path)
+{
+    return fnmatch("*.@(json|jsonl|csv|tsv|txt|parquet|arrow|gz)", path, FNM_EXTMATCH) == 0 ||
+           (nb_path_exists(path) && !nb_is_directory(path));
+}
+
+/* A name on the hub is OWNER/NAME. */
 static bool is_local(const char *path)
 {
-    return nb_path_exists(path) || strchr("./~", path[0]) ||
-           strchr(path, '/') != strrchr(path, '/') ||
-           fnmatch("*.@(json|jsonl|csv|tsv|txt|parquet|arrow|gz)", path, FNM_EXTMATCH) == 0;
+    return is_file(path) || nb_path_exists(path) || strchr("./~", path[0]) ||
+           strchr(path, '/') != strrchr(path, '/');
 }
 
 static void carry_place(nb_translation *t, const char *option, const char *key, const json_t *entry)
 {
     const char *path = nb_their_text(t, entry, "path"), *split = nb_their_text(t, entry, "split");
-    const char *usual_split = strcmp(option, "data") == 0 ? "train" : "test";
+    const char *usual_split =
+        strcmp(option, "data") == 0 || (path && is_file(path)) ? "train" : "test";
     nb_list files = nb_their_list(t, entry, "data_files", "");
     nb_their_data_set set = {.name = path,
                              .subset = nb_their_text(t, entry, "name"),
@@ -187,9 +194,9 @@ static void carry_place(nb_translation *t, const char *option, const char *key, 
                      "them from %s, and give each as a path",
                      path);
     for (size_t i = 0; i < files.count; i++)
-        nb_carry_data_set(
-            t, option, key,
-            (nb_their_data_set){files.items[i], .split = set.split, .is_local = true});
+        nb_carry_data_set(t, option, key,
+                          (nb_their_data_set){files.items[i], .split = split ? split : "train",
+                                              .is_local = true});
     nb_list_free(&files);
 }
 

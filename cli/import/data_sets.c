@@ -19,18 +19,16 @@ static void add_split(nb_translation *t, const char *option, const char *key, nb
                      set.split);
     nb_buffer name = {0};
     nb_buffer_append_text(&name, set.name);
-    if (set.is_local) {
-        /* As save_to_disk leaves several splits. */
-        nb_buffer_printf(&name, "/%.*s", length, set.split);
-        if (!nb_is_directory(name.data))
-            nb_buffer_truncate(&name, strlen(set.name));
-    } else {
-        if (set.subset)
-            nb_buffer_printf(&name, "/%s", set.subset);
+    /* Local files have only the split "train", and what save_to_disk leaves has several or none. */
+    bool is_train = length == strlen("train") && strncmp(set.split, "train", strlen("train")) == 0;
+    bool has_splits = !set.is_local || nb_folder_holds(set.name, "dataset_dict.json") ||
+                      (!is_train && !nb_folder_holds(set.name, "state.json"));
+    if (!set.is_local && set.subset)
+        nb_buffer_printf(&name, "/%s", set.subset);
+    if (has_splits)
         nb_buffer_printf(&name, ":%.*s", length, set.split);
-        if (set.revision)
-            nb_buffer_printf(&name, "@%s", set.revision);
-    }
+    if (!set.is_local && set.revision)
+        nb_buffer_printf(&name, "@%s", set.revision);
     nb_add_to_option(t, option, name.data);
     nb_buffer_free(&name);
 }

@@ -173,6 +173,10 @@ AXOLOTL_CASES = [
     ({"test_datasets": [{"path": "maker/exam"}]}, {"eval-data": "['maker/exam:test']"}),
     (data_set(path="my/rows.jsonl", split="train"), {"data": "[my/rows.jsonl]"}),
     (
+        {"test_datasets": [{"path": "./exam"}, {"path": "exam.csv"}]},
+        {"eval-data": "['./exam:test', exam.csv]"},
+    ),
+    (
         data_set(type={"field_instruction": "q", "field_output": "a"}),
         {"columns": "[instruction=q, output=a]"},
     ),
