@@ -1,4 +1,5 @@
-/* The parameter server, from its settings to the adapter on disk. This is all that the
+/* The parameter server, from its settings to the adapters on disk. It holds a base and a fleet, and
+ * either the one job that it is started with or those that clients send. This is all that the
  * command line sees of server/. */
 #pragma once
 
@@ -8,9 +9,13 @@
 
 typedef struct nb_server nb_server;
 
+enum { NB_MOST_JOBS_AT_ONCE = 64 };
+
 /* Its strings are borrowed until the server is freed. */
 typedef struct {
-    nb_job_settings job;
+    nb_job_settings job; /* without data it names only the base, and the server takes jobs */
+    int32_t max_running_jobs;
+    size_t max_upload_bytes;
     const char *output;
     int32_t save_steps;  /* 0 for never */
     double save_seconds; /* likewise */
@@ -33,14 +38,15 @@ void nb_server_free(nb_server *server);
 
 /* Borrowed. */
 const char *nb_server_join_file(const nb_server *server);
-bool nb_server_has_steps_left(nb_server *server); /* once it is loaded */
+bool nb_server_has_steps_left(nb_server *server); /* of an only job, once it is loaded */
 
 /* Reads the data and packs the base. If that fails, workers are told nothing: they go on waiting,
  * for a server whose command is right. */
 bool nb_server_load(nb_server *server, nb_error *err);
 /* After the load: runs the remaining steps and writes the adapter. A job that fails or is stopped
  * is saved first, and being stopped is no failure. Connected workers are told the result, and so is
- * any that joins before the server is freed. While the output cannot take the job, this waits. */
+ * any that joins before the server is freed. While the output cannot take the job, this waits. A
+ * server that takes jobs returns once it is stopped. */
 bool nb_server_train(nb_server *server, nb_error *err);
 /* After the end: gives workers that are not connected some time to come and hear it. */
 void nb_server_await_absent_workers(nb_server *server);
@@ -53,11 +59,13 @@ typedef struct {
     int32_t step, total_steps;
     double loss; /* 0 before the first step */
     size_t worker_count;
+    int running_count, queued_count; /* on a server that takes jobs */
 } nb_server_vitals;
 
 /* Takes the locks that every step needs, so a server that is stuck never answers. */
 nb_server_vitals nb_server_read_vitals(nb_server *server);
-/* The first step waits until this many workers are ready, instead of one. */
+/* These two are for an only job. The first step waits until this many workers are ready, instead of
+ * one. */
 void nb_server_expect_workers(nb_server *server, int count);
 /* Makes the job fail with this reason, unless it has ended. */
 void nb_server_abort(nb_server *server, const char *reason);

@@ -16,6 +16,7 @@ struct nb_adapter_download {
     pthread_t thread;
     nb_rpc_code code;
     nb_error error;
+    _Atomic bool is_abandoned;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -27,6 +28,8 @@ struct nb_adapter_download {
 static bool store(void *context, size_t offset, ProtobufCBinaryData bytes, nb_error *err)
 {
     nb_adapter_download *d = context;
+    if (d->is_abandoned)
+        return nb_fail(err, "the adapter is no longer wanted");
     if (bytes.len % d->value_bytes != 0)
         return nb_fail(
             err, "the server cut the adapter inside a value; run one version of nibble everywhere");
@@ -96,6 +99,14 @@ bool nb_adapter_download_await(nb_adapter_download *download, int64_t count)
     return arrived;
 }
 
+bool nb_adapter_download_has_failed(nb_adapter_download *download)
+{
+    pthread_mutex_lock(&download->lock);
+    bool has_failed = download->is_over && download->code != NB_RPC_OK;
+    pthread_mutex_unlock(&download->lock);
+    return has_failed;
+}
+
 nb_outcome nb_adapter_download_finish(nb_adapter_download *download, nb_adapter_arrival *arrival,
                                       nb_error *err)
 {
@@ -108,4 +119,13 @@ nb_outcome nb_adapter_download_finish(nb_adapter_download *download, nb_adapter_
         *err = download->error;
     free(download);
     return outcome;
+}
+
+void nb_adapter_download_abandon(nb_adapter_download *download)
+{
+    if (!download)
+        return;
+    download->is_abandoned = true;
+    pthread_join(download->thread, NULL);
+    free(download);
 }

@@ -13,6 +13,8 @@ nb_adapter_download *nb_adapter_download_start(nb_session *session, float *value
  * whole has matched its hash. False if they will never come. */
 bool nb_adapter_download_await(nb_adapter_download *download, int64_t count);
 
+bool nb_adapter_download_has_failed(nb_adapter_download *download);
+
 typedef struct {
     bool is_whole;          /* false with NB_GO_ON if it came damaged, or the step has ended */
     double stalled_seconds; /* during which somebody waited */
@@ -21,3 +23,5 @@ typedef struct {
 /* Waits for its end, and frees it. */
 nb_outcome nb_adapter_download_finish(nb_adapter_download *download, nb_adapter_arrival *arrival,
                                       nb_error *err);
+/* Ends it at its next chunk, and frees it. Accepts NULL. */
+void nb_adapter_download_abandon(nb_adapter_download *download);

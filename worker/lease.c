@@ -3,25 +3,24 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/trace.h"
-#include "rpc/messages/lease.h"
-#include "worker/adapter_download.h"
-#include "worker/sum_upload.h"
+#include "worker/lookahead.h"
 
 typedef struct {
     nb_assignment *assignment;
     nb_session *session;
+    nb_held_job *job;
+    nb_workload workload; /* the job's, or one for sampling */
 
-    uint64_t id;
+    nb_grant first; /* without its micro-batch */
     nb_step step;
-    nb_hash adapter_hash, bf16_hash;
-    bool takes_bf16;
     size_t count, taken_count; /* micro-batches granted, and given to a device */
     uint32_t *indices;
     nb_micro_batch **batches; /* each allocated alone, as devices hold them while the list grows */
+    int64_t *beat_counts;
 
-    Nibble__V1__ContributionHeader header;
     nb_sum_upload *upload; /* NULL until the last micro-batch is under way */
     nb_lease_costs costs;
 
@@ -29,100 +28,157 @@ typedef struct {
     nb_error *err;
 } lease;
 
-static void begin_lease(lease *l, const nb_grant *first)
-{
-    nb_trace_step(first->step);
-    l->id = first->lease;
-    l->step = (nb_step){
-        .number = first->step,
-        .target_count = first->target_count,
-        .micro_batch_count = first->micro_batch_count,
-        .dpo = first->dpo,
-        .work = first->work,
-        .pulse = nb_session_begin_lease(l->session, l->id),
-    };
-    l->adapter_hash = first->adapter_hash;
-    l->bf16_hash = first->bf16_hash;
-    l->takes_bf16 = l->assignment->computes_in_bf16 && first->has_bf16;
-}
+/* -- Grants -- */
 
 /* One for each layer, forward and backward, and for each chunk of the loss. */
 static int64_t beats_of(const lease *l, const nb_grant *grant)
 {
-    const nb_assignment *a = l->assignment;
-    int64_t pass_count = l->step.work == NB_WORK_GRADIENT ? 2 : 1;
-    bool has_pairs = grant->micro_batch.reference_losses != NULL;
-    int64_t head_count = has_pairs && nb_trains_head(&a->workload) ? pass_count : 1;
-    return pass_count * a->workload.config.layer_count +
-           head_count * NB_CEIL_DIV(grant->prediction_count, a->loss_chunk_rows);
+    const nb_workload *w = &l->workload;
+    if (grant->work == NB_WORK_SAMPLE)
+        return nb_sampling_beat_count(&w->config, &grant->micro_batch, &grant->terms.sampling);
+    int64_t pass_count = grant->work == NB_WORK_GRADIENT ? 2 : 1;
+    bool weighs_late = nb_weights_follow_losses(&grant->micro_batch);
+    int64_t head_count = weighs_late && nb_trains_head(w) ? pass_count : 1;
+    int64_t chunk_rows = nb_loss_chunk_rows(w, l->assignment->backend->kernels);
+    return pass_count * w->config.layer_count +
+           head_count * NB_CEIL_DIV(grant->prediction_count, chunk_rows);
+}
+
+static void take_first(lease *l, const nb_grant *grant)
+{
+    l->first = *grant;
+    l->first.micro_batch = (nb_micro_batch){0};
+    l->workload = l->job->workload;
+    if (grant->work == NB_WORK_SAMPLE)
+        nb_workload_for_sampling(&l->workload, nb_sampling_limits_of(&grant->terms));
+    l->step = (nb_step){
+        .number = grant->step,
+        .target_count = grant->target_count,
+        .is_summed = grant->terms.is_summed,
+        .micro_batch_count = grant->micro_batch_count,
+        .policy = grant->terms.policy,
+        .dpo = grant->dpo,
+        .sampling = grant->terms.sampling,
+        .work = grant->work,
+    };
+}
+
+/* In all that the devices rely on. */
+static bool is_like_first(const lease *l, const nb_grant *grant)
+{
+    const nb_grant *first = &l->first;
+    return grant->lease == first->lease && l->count < (size_t)first->micro_batch_count &&
+           grant->work == first->work && grant->dpo.pair_count == first->dpo.pair_count &&
+           grant->terms.max_examples == first->terms.max_examples &&
+           grant->terms.max_prompt_tokens == first->terms.max_prompt_tokens &&
+           grant->terms.sampling.max_new_tokens == first->terms.sampling.max_new_tokens;
 }
 
 static bool add_grant(lease *l, const Nibble__V1__LeaseReply *reply)
 {
-    const nb_workload *workload = &l->assignment->workload;
-    if (l->count > 0 && (reply->lease_id != l->id || l->count == (size_t)l->step.micro_batch_count))
-        return nb_fail_as_malformed_lease(l->err);
+    const nb_workload *workload = &l->job->workload;
     nb_grant grant;
     if (!nb_grant_from_message(&grant, reply, workload->limits, nb_vocab_size(workload), l->err))
         return false;
     if (l->count == 0)
-        begin_lease(l, &grant);
-    if (grant.dpo.pair_count != l->step.dpo.pair_count) {
+        take_first(l, &grant);
+    if (!is_like_first(l, &grant)) {
         nb_micro_batch_free(&grant.micro_batch);
         return nb_fail_as_malformed_lease(l->err);
     }
 
     nb_micro_batch *batch = nb_alloc(1, sizeof *batch);
     *batch = grant.micro_batch;
-    nb_session_add_work(l->session, nb_count_rows(batch), beats_of(l, &grant));
     l->costs.token_count += batch->token_count;
     l->indices = nb_realloc(l->indices, l->count + 1, sizeof *l->indices);
     l->batches = nb_realloc(l->batches, l->count + 1, sizeof(nb_micro_batch *));
+    l->beat_counts = nb_realloc(l->beat_counts, l->count + 1, sizeof *l->beat_counts);
     l->indices[l->count] = grant.index;
+    l->beat_counts[l->count] = beats_of(l, &grant);
     l->batches[l->count++] = batch;
     return true;
 }
 
-static void ask_for_work(lease *l, const char *method, const ProtobufCMessage *request)
+/* NULL for a refusal or a failure. */
+static Nibble__V1__LeaseReply *ask_for_work(lease *l, const char *method,
+                                            const ProtobufCMessage *request)
 {
     void *received = NULL;
     l->outcome =
         nb_outcome_of(nb_client_ask(nb_session_client(l->session), method, request, &received,
                                     &nibble__v1__lease_reply__descriptor, NB_NO_TIMEOUT, l->err));
-    const Nibble__V1__LeaseReply *reply = received;
-    if (reply && reply->micro_batch && !add_grant(l, reply))
-        l->outcome = NB_GIVE_UP;
-    nb_message_free(received);
+    Nibble__V1__LeaseReply *reply = received;
+    if (reply && reply->micro_batch)
+        return reply;
+    nb_message_free(reply);
+    return NULL;
 }
+
+static void open_lease(lease *l)
+{
+    nb_assignment *a = l->assignment;
+    uint64_t uploading[NB_MAX_UPLOADING_LEASES];
+    Nibble__V1__LeaseRequest request = NIBBLE__V1__LEASE_REQUEST__INIT;
+    request.worker_id = a->worker_id;
+    request.wants_bf16 = a->held.takes_bf16;
+    request.uploading_leases = uploading;
+    for (size_t i = 0; i < a->outbox.count; i++)
+        uploading[request.n_uploading_leases++] = nb_sum_upload_lease(a->outbox.uploads[i]);
+
+    double asked_seconds = nb_now_seconds();
+    Nibble__V1__LeaseReply *reply = ask_for_work(l, NB_METHOD("Lease"), &request.base);
+    l->costs.transfer_seconds = nb_outbox_busy_seconds(&a->outbox, asked_seconds);
+    l->costs.wait_seconds = nb_now_seconds() - asked_seconds - l->costs.transfer_seconds;
+    if (reply && !reply->step) {
+        nb_fail_as_malformed_lease(l->err);
+        l->outcome = NB_GIVE_UP;
+    } else if (reply) {
+        l->outcome =
+            nb_held_jobs_find(&a->held, &l->job, reply->step->job_id, a->bound_job, l->err);
+    }
+    if (l->job && !add_grant(l, reply))
+        l->outcome = NB_GIVE_UP;
+    nb_message_free(reply);
+}
+
+static void extend_lease(lease *l)
+{
+    Nibble__V1__ExtendLeaseRequest request = NIBBLE__V1__EXTEND_LEASE_REQUEST__INIT;
+    request.worker_id = l->assignment->worker_id;
+    request.lease_id = l->first.lease;
+    Nibble__V1__LeaseReply *reply = ask_for_work(l, NB_METHOD("ExtendLease"), &request.base);
+    if (reply && !add_grant(l, reply))
+        l->outcome = NB_GIVE_UP;
+    nb_message_free(reply);
+}
+
+/* -- Computing -- */
 
 static void start_upload(lease *l)
 {
-    nb_assignment *a = l->assignment;
-    nibble__v1__contribution_header__init(&l->header);
-    l->header.job_id = a->job_id;
-    l->header.worker_id = a->worker_id;
-    l->header.lease_id = l->id;
-    l->header.step = (uint64_t)l->step.number;
-    l->header.adapter_hash = nb_hash_field(&l->adapter_hash);
-    l->header.work = (Nibble__V1__WorkKind)l->step.work;
-    l->upload = nb_sum_upload_start(l->session, a->node, &a->workload, &l->header);
+    Nibble__V1__ContributionHeader header = NIBBLE__V1__CONTRIBUTION_HEADER__INIT;
+    header.job_id = l->job->id;
+    header.worker_id = l->assignment->worker_id;
+    header.lease_id = l->first.lease;
+    header.step = (uint64_t)l->step.number;
+    header.adapter_hash = nb_hash_field(&l->first.adapter.hash);
+    header.work = (Nibble__V1__WorkKind)l->step.work;
+    l->upload = nb_sum_upload_start(l->session, l->assignment->node, &l->workload, &header);
 }
 
 static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
 {
     lease *l = context;
-    if (l->taken_count == l->count && !l->step.pulse->cancelled) {
-        Nibble__V1__ExtendLeaseRequest request = NIBBLE__V1__EXTEND_LEASE_REQUEST__INIT;
-        request.worker_id = l->assignment->worker_id;
-        request.lease_id = l->id;
-        ask_for_work(l, NB_METHOD("ExtendLease"), &request.base);
-    }
+    if (l->taken_count == l->count && !l->step.pulse->cancelled)
+        extend_lease(l);
     if (l->taken_count == l->count) {
         if (l->outcome == NB_GO_ON && !l->step.pulse->cancelled)
             start_upload(l);
         return NULL;
     }
     *index = (int32_t)l->indices[l->taken_count];
+    nb_session_add_work(l->session, nb_work_token_count(l->batches[l->taken_count]),
+                        l->beat_counts[l->taken_count]);
     return l->batches[l->taken_count++];
 }
 
@@ -131,50 +187,42 @@ static bool await_adapter(void *download, int64_t value_count)
     return nb_adapter_download_await(download, value_count);
 }
 
-/* Returns NULL if the host has the adapter already. */
-static nb_adapter_download *start_download(lease *l)
+/* Forward starts on the adapter's first layers, and the upload on the last layers' gradients. */
+static bool run_on_devices(lease *l, nb_run_result *result, nb_error *err)
 {
     nb_assignment *a = l->assignment;
-    if (a->has_adapter && nb_hash_equal(a->adapter_hash, l->adapter_hash))
-        return NULL;
-    a->has_adapter = a->devices_have_adapter = false;
-    nb_adapter_download *download =
-        nb_adapter_download_start(l->session, a->adapter->values, a->adapter->value_count,
-                                  l->takes_bf16 ? l->bf16_hash : l->adapter_hash, l->takes_bf16);
-    l->step.feed = (nb_adapter_feed){a->adapter->values, await_adapter, download};
-    return download;
+    const nb_held_job *job = l->job;
+    if (job->download)
+        l->step.feed = (nb_adapter_feed){job->adapter->values, await_adapter, job->download};
+    bool is_in_place =
+        a->devices_have_adapter && nb_hash_equal(a->device_adapter_hash, job->adapter_hash);
+    a->device_adapter_hash = job->adapter_hash;
+    nb_lookahead *lookahead = a->takes_jobs ? nb_lookahead_start(&a->held, job->id) : NULL;
+    bool ok =
+        (job->download || is_in_place || nb_node_set_adapter(a->node, job->adapter->values, err)) &&
+        nb_node_run(a->node, result, &l->step, next_micro_batch, l, err);
+    nb_lookahead_stop(lookahead);
+    return ok;
 }
 
-static nb_outcome finish_download(lease *l, nb_adapter_download *download, nb_error *err)
-{
-    nb_adapter_arrival arrival;
-    nb_outcome outcome = nb_adapter_download_finish(download, &arrival, err);
-    l->costs.transfer_seconds += arrival.stalled_seconds;
-    l->assignment->has_adapter = arrival.is_whole;
-    l->assignment->adapter_hash = l->adapter_hash;
-    return outcome;
-}
-
-/* Forward starts on the adapter's first layers, and the upload on the last layers' gradients. */
 static nb_outcome compute(lease *l, nb_run_result *result)
 {
-    nb_assignment *a = l->assignment;
-    nb_adapter_download *download = start_download(l);
     nb_error device_error, download_error;
-    bool ok = (download || a->devices_have_adapter ||
-               nb_node_set_adapter(a->node, a->adapter->values, &device_error)) &&
-              nb_node_run(a->node, result, &l->step, next_micro_batch, l, &device_error);
-    nb_outcome outcome = download ? finish_download(l, download, &download_error) : NB_GO_ON;
+    bool is_fed = l->job->download != NULL, ok = run_on_devices(l, result, &device_error);
+    nb_outcome outcome =
+        nb_held_job_finish_download(l->job, &l->costs.transfer_seconds, &download_error);
     if (!ok) {
         *l->err = device_error;
         return nb_give_up_for_now(l->err);
     }
-    result->cancelled |= !a->has_adapter || l->step.pulse->cancelled;
-    a->devices_have_adapter |= !download || !result->cancelled;
+    result->cancelled |= !l->job->has_adapter || l->step.pulse->cancelled;
+    l->assignment->devices_have_adapter = !is_fed || !result->cancelled;
     if (outcome != NB_GO_ON)
         *l->err = download_error;
     return outcome != NB_GO_ON ? outcome : l->outcome;
 }
+
+/* -- Failures -- */
 
 static const nb_micro_batch *give_once(void *context, int32_t *index)
 {
@@ -189,6 +237,8 @@ static const nb_micro_batch *give_once(void *context, int32_t *index)
 static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
                                  Nibble__V1__FailureReport *report)
 {
+    if (l->step.work == NB_WORK_SAMPLE)
+        return true;
     nb_step step = l->step;
     step.feed = (nb_adapter_feed){0};
     int32_t count = batch->reference_losses ? 2 : 1, first_token = 0, first_target = 0;
@@ -205,6 +255,9 @@ static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
             .example_lengths = &batch->example_lengths[i],
             .example_ids = &batch->example_ids[i],
             .weights = batch->weights ? batch->weights + first_target : NULL,
+            .labels = batch->labels ? batch->labels + first_target : NULL,
+            .sampler_logprobs =
+                batch->sampler_logprobs ? batch->sampler_logprobs + first_target : NULL,
             .reference_losses = batch->reference_losses ? batch->reference_losses + i : NULL,
             .shared_counts = shared_counts,
         };
@@ -219,8 +272,10 @@ static bool find_faulty_examples(lease *l, const nb_micro_batch *batch,
     return true;
 }
 
-static nb_outcome send_failure(const lease *l, const Nibble__V1__FailureReport *report)
+static nb_outcome send_failure(const lease *l, Nibble__V1__FailureReport *report)
 {
+    report->worker_id = l->assignment->worker_id;
+    report->lease_id = l->first.lease;
     void *reply = NULL;
     nb_rpc_code code =
         nb_client_ask(nb_session_client(l->session), NB_METHOD("ReportFailure"), &report->base,
@@ -239,8 +294,6 @@ static nb_outcome report_failure(lease *l, const nb_run_result *result)
     const nb_micro_batch *batch = l->batches[faulty];
 
     Nibble__V1__FailureReport report = NIBBLE__V1__FAILURE_REPORT__INIT;
-    report.worker_id = l->assignment->worker_id;
-    report.lease_id = l->id;
     report.micro_batch = l->indices[faulty];
     report.reason = (char *)result->fault;
     report.faulty_examples = nb_alloc((size_t)batch->example_count, sizeof(uint32_t));
@@ -253,53 +306,88 @@ static nb_outcome report_failure(lease *l, const nb_run_result *result)
     return outcome;
 }
 
+/* Too large a call to sample fails by itself. Of any other work it is the job that does not fit. */
+static nb_outcome decline(lease *l)
+{
+    if (l->step.work != NB_WORK_SAMPLE) {
+        nb_warn("leaving a job to other workers: %s", l->err->message);
+        return nb_session_give_up(l->session, l->job->id, l->err, true) ? NB_GO_ON : NB_JOIN_AGAIN;
+    }
+    Nibble__V1__FailureReport report = NIBBLE__V1__FAILURE_REPORT__INIT;
+    report.micro_batch = l->indices[0];
+    report.reason = nb_printable_copy(l->err->message);
+    nb_outcome outcome = send_failure(l, &report);
+    free(report.reason);
+    return outcome;
+}
+
+/* -- The whole lease -- */
+
+/* With other jobs to turn to, the devices do not wait for the upload. */
 static nb_outcome contribute(lease *l, const nb_run_result *result)
 {
+    nb_assignment *a = l->assignment;
     double computed_seconds = nb_now_seconds();
     Nibble__V1__ContributionTrailer trailer = NIBBLE__V1__CONTRIBUTION_TRAILER__INIT;
     trailer.n_micro_batches = l->count;
     trailer.micro_batches = l->indices;
     trailer.loss_sum = result->loss_sum;
-    nb_outcome outcome = nb_sum_upload_finish(l->upload, trailer, l->batches, l->err);
+    if (!nb_sum_upload_seal(l->upload, trailer, l->batches, l->err))
+        return nb_give_up_for_now(l->err);
+    nb_outbox_add(&a->outbox, l->upload);
     l->upload = NULL;
+    nb_outcome outcome =
+        nb_outbox_settle(&a->outbox, a->takes_jobs ? NB_MAX_UPLOADING_LEASES : 0, l->err);
     l->costs.transfer_seconds += nb_now_seconds() - computed_seconds;
     return outcome;
 }
 
 static nb_outcome compute_and_hand_in(lease *l)
 {
+    nb_assignment *a = l->assignment;
+    nb_held_job_want_adapter(&a->held, l->job, &l->first.adapter);
+    a->lacks_room = false;
+    nb_outcome outcome = nb_assignment_bind(a, l->job->id, &l->workload, l->err);
+    if (outcome != NB_GO_ON)
+        return a->lacks_room && a->takes_jobs ? decline(l) : outcome;
+
+    nb_trace_step(l->first.step);
+    l->step.pulse = nb_session_begin_lease(l->session, l->first.lease);
     nb_run_result result;
-    nb_outcome outcome = compute(l, &result);
+    outcome = compute(l, &result);
     if (outcome == NB_GO_ON)
-        outcome = nb_assignment_check_base(l->assignment, l->err);
+        outcome = nb_assignment_check_base(a, l->err);
     if (outcome != NB_GO_ON || result.cancelled)
         return outcome;
     return result.fault ? report_failure(l, &result) : contribute(l, &result);
 }
 
-nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_session *session, nb_error *err)
+nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_error *err)
 {
-    lease l = {.assignment = assignment, .session = session, .err = err};
-    Nibble__V1__LeaseRequest request = NIBBLE__V1__LEASE_REQUEST__INIT;
-    request.worker_id = assignment->worker_id;
-    request.wants_bf16 = assignment->computes_in_bf16;
+    lease *l = nb_alloc(1, sizeof *l);
+    *l = (lease){.assignment = assignment, .session = assignment->session, .err = err};
     double asked_seconds = nb_now_seconds();
-    ask_for_work(&l, NB_METHOD("Lease"), &request.base);
-    l.costs.wait_seconds = nb_now_seconds() - asked_seconds;
-    nb_outcome outcome = l.count > 0 ? compute_and_hand_in(&l) : l.outcome;
-    nb_sum_upload_abandon(l.upload);
-    l.costs.compute_seconds =
-        nb_now_seconds() - asked_seconds - l.costs.wait_seconds - l.costs.transfer_seconds;
+    open_lease(l);
+    nb_outcome outcome = l->count > 0 ? compute_and_hand_in(l) : l->outcome;
+    nb_sum_upload_abandon(l->upload);
+    /* An upload that has failed meanwhile is what cancelled the calls. */
+    if (outcome == NB_JOIN_AGAIN &&
+        nb_outbox_settle(&assignment->outbox, NB_MAX_UPLOADING_LEASES, err) == NB_GIVE_UP)
+        outcome = NB_GIVE_UP;
+    l->costs.compute_seconds =
+        nb_now_seconds() - asked_seconds - l->costs.wait_seconds - l->costs.transfer_seconds;
     /* An evaluation's tokens are cheaper, and those of a cancelled lease were not all computed. */
-    if (l.count > 0 && l.step.work == NB_WORK_GRADIENT && !l.step.pulse->cancelled)
-        nb_meter_note_lease(nb_session_meter(session), l.costs);
-    nb_session_end_lease(session);
+    if (l->step.pulse && l->step.work == NB_WORK_GRADIENT && !l->step.pulse->cancelled)
+        nb_meter_note_lease(nb_session_meter(l->session), l->costs);
+    nb_session_end_lease(l->session);
 
-    for (size_t i = 0; i < l.count; i++) {
-        nb_micro_batch_free(l.batches[i]);
-        free(l.batches[i]);
+    for (size_t i = 0; i < l->count; i++) {
+        nb_micro_batch_free(l->batches[i]);
+        free(l->batches[i]);
     }
-    free(l.batches);
-    free(l.indices);
+    free(l->beat_counts);
+    free(l->batches);
+    free(l->indices);
+    free(l);
     return outcome;
 }

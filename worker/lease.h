@@ -4,4 +4,4 @@
 #include "worker/assignment.h"
 
 /* Waits until the server has work. */
-nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_session *session, nb_error *err);
+nb_outcome nb_work_one_lease(nb_assignment *assignment, nb_error *err);

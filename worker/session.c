@@ -27,13 +27,16 @@ struct nb_session {
     pthread_t listener, reporter; /* they run only after a welcome */
     nb_pulse pulse;
     _Atomic int64_t transfer_count;
-    int damaged_count; /* downloads come one at a time */
+    _Atomic int damaged_count;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool welcomed, over, leaving;
     lease_work lease;
     uint64_t cancelled_lease; /* the news may come before the lease itself */
+    pthread_cond_t foretold;
+    nb_next_turn next_turn; /* its job is 0 once it is taken */
+    bool wants_next_turns;
 };
 
 nb_session *nb_session_new(nb_client *client)
@@ -43,6 +46,7 @@ nb_session *nb_session_new(nb_client *client)
     session->meter = nb_meter_new();
     pthread_mutex_init(&session->lock, NULL);
     pthread_cond_init(&session->changed, NULL);
+    pthread_cond_init(&session->foretold, NULL);
     return session;
 }
 
@@ -66,8 +70,7 @@ nb_meter *nb_session_meter(const nb_session *session)
 
 int nb_session_note_download(nb_session *session, bool is_damaged)
 {
-    session->damaged_count = is_damaged ? session->damaged_count + 1 : 0;
-    return session->damaged_count;
+    return is_damaged ? ++session->damaged_count : (session->damaged_count = 0);
 }
 
 /* -- Listening -- */
@@ -78,6 +81,18 @@ static void cancel_lease(nb_session *s, uint64_t id)
     s->cancelled_lease = id;
     if (s->lease.id == id)
         s->pulse.cancelled = true;
+    pthread_mutex_unlock(&s->lock);
+}
+
+static void note_next_turn(nb_session *s, const Nibble__V1__NextTurn *message)
+{
+    nb_next_turn next = {.job = message->job_id};
+    if (!nb_adapter_offer_from_fields(&next.adapter, message->adapter_hash,
+                                      message->bf16_adapter_hash))
+        return;
+    pthread_mutex_lock(&s->lock);
+    s->next_turn = next;
+    pthread_cond_signal(&s->foretold);
     pthread_mutex_unlock(&s->lock);
 }
 
@@ -97,6 +112,8 @@ static void read_events(nb_session *s, nb_early_shard_handler *on_shard, void *c
             on_shard(context, s, &shard);
         if (kind == NIBBLE__V1__JOB_EVENT__EVENT_CANCELLED_LEASE)
             cancel_lease(s, event->cancelled_lease);
+        if (kind == NIBBLE__V1__JOB_EVENT__EVENT_NEXT_TURN)
+            note_next_turn(s, event->next_turn);
         if (!s->last_word && (kind == NIBBLE__V1__JOB_EVENT__EVENT_ENDED ||
                               kind == NIBBLE__V1__JOB_EVENT__EVENT_DISMISSAL))
             s->last_word = event;
@@ -114,7 +131,7 @@ static void *listen_to_server(void *argument)
     s->pulse.cancelled = true;
     pthread_cond_broadcast(&s->changed);
     pthread_mutex_unlock(&s->lock);
-    nb_client_cancel_others(s->client, s->call);
+    nb_session_interrupt(s);
     return NULL;
 }
 
@@ -219,14 +236,21 @@ void nb_session_leave(nb_session *session)
     pthread_mutex_unlock(&session->lock);
 }
 
-void nb_session_give_up(nb_session *session, const nb_error *cause, bool at_planning)
+void nb_session_interrupt(nb_session *session)
+{
+    nb_client_cancel_others(session->client, session->call);
+}
+
+bool nb_session_give_up(nb_session *session, uint64_t job, const nb_error *cause, bool at_planning)
 {
     Nibble__V1__GiveUpRequest request = NIBBLE__V1__GIVE_UP_REQUEST__INIT;
     request.worker_id = session->welcome->welcome->worker_id;
     request.reason = nb_printable_copy(cause->message);
     request.at_planning = at_planning;
-    tell(session, NB_METHOD("GiveUp"), &request.base);
+    request.job_id = job;
+    bool is_told = tell(session, NB_METHOD("GiveUp"), &request.base);
     free(request.reason);
+    return is_told;
 }
 
 nb_worker_vitals nb_session_read_vitals(nb_session *session)
@@ -272,6 +296,28 @@ nb_last_word nb_session_end(nb_session *session, bool await, nb_error *err)
     if (*event->ended->error)
         return NB_JOB_FAILED;
     return event->ended->stopped ? NB_JOB_STOPPED : NB_JOB_FINISHED;
+}
+
+/* -- The next lease -- */
+
+bool nb_session_await_next_turn(nb_session *session, nb_next_turn *next)
+{
+    pthread_mutex_lock(&session->lock);
+    while (session->wants_next_turns && !session->next_turn.job)
+        pthread_cond_wait(&session->foretold, &session->lock);
+    bool is_wanted = session->wants_next_turns;
+    *next = session->next_turn;
+    session->next_turn.job = 0;
+    pthread_mutex_unlock(&session->lock);
+    return is_wanted;
+}
+
+void nb_session_want_next_turns(nb_session *session, bool are_wanted)
+{
+    pthread_mutex_lock(&session->lock);
+    session->wants_next_turns = are_wanted;
+    pthread_cond_signal(&session->foretold);
+    pthread_mutex_unlock(&session->lock);
 }
 
 /* -- The current lease -- */

@@ -5,7 +5,7 @@
 
 #include "engine/node/pulse.h"
 #include "model/shards/shard.h"
-#include "rpc/messages/protocol.h"
+#include "rpc/messages/lease.h"
 #include "rpc/transport/client.h"
 #include "worker/meter.h"
 #include "worker/outcome.h"
@@ -36,9 +36,12 @@ const Nibble__V1__Welcome *nb_session_join(nb_session *session,
  * too long, or the server is out of reach, the work is dropped. From any thread; it does not wait.
  */
 void nb_session_leave(nb_session *session);
-/* Tells the server why this worker is about to go. `at_planning`: its devices have no room for
- * the job's largest micro-batch. */
-void nb_session_give_up(nb_session *session, const nb_error *cause, bool at_planning);
+/* Tells the server why this worker is about to go or, unless `job` is 0, takes no more of that job.
+ * `at_planning`: its devices have no room for the job's largest micro-batch. False if the server
+ * has not heard. */
+bool nb_session_give_up(nb_session *session, uint64_t job, const nb_error *cause, bool at_planning);
+/* From any thread: cancels every call but Join, open or yet to come. */
+void nb_session_interrupt(nb_session *session);
 /* From any thread. */
 nb_worker_vitals nb_session_read_vitals(nb_session *session);
 
@@ -54,6 +57,17 @@ typedef enum {
 
 /* Once, after joining. With `await`, it gives a last word that may be on its way a moment. */
 nb_last_word nb_session_end(nb_session *session, bool await, nb_error *err);
+
+/* -- The next lease -- */
+
+typedef struct {
+    uint64_t job;
+    nb_adapter_offer adapter;
+} nb_next_turn;
+
+/* Waits for what the server foretells, and takes it. False once that is not wanted. */
+bool nb_session_await_next_turn(nb_session *session, nb_next_turn *next);
+void nb_session_want_next_turns(nb_session *session, bool are_wanted);
 
 /* -- The current lease -- */
 

@@ -2,16 +2,22 @@
 
 enum { ANSWER_TIMEOUT_MS = 8000 };
 
-bool nb_connection_open(nb_connection *connection, const nb_connect_options *options, nb_error *err)
+char *nb_job_field(const nb_options *options)
+{
+    return (char *)(options->job_name ? options->job_name : "");
+}
+
+bool nb_connection_open(nb_connection *connection, const nb_options *options, nb_error *err)
 {
     *connection = (nb_connection){0};
-    if (!nb_access_resolve(&connection->access, options, err))
+    if (!nb_access_resolve(&connection->access, &options->connect, err))
         return false;
-    connection->client = nb_client_new(&connection->access, options->proxy, err);
+    connection->client = nb_client_new(&connection->access, options->connect.proxy, err);
     if (!connection->client)
         return false;
 
     Nibble__V1__StatusRequest request = NIBBLE__V1__STATUS_REQUEST__INIT;
+    request.job = nb_job_field(options);
     void *status = NULL;
     nb_rpc_code code =
         nb_client_ask(connection->client, NB_METHOD("GetStatus"), &request.base, &status,

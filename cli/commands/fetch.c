@@ -39,7 +39,8 @@ static bool take_header(result *r, nb_error *err)
     json_decref(json);
     if (!is_record)
         return fail_as_malformed(err);
-    r->adapter = nb_adapter_from_message(&r->config, header->model_config, header->lora, err);
+    if (nb_config_from_message(&r->config, header->model_config, err))
+        r->adapter = nb_adapter_from_message(&r->config, header->lora, err);
     return r->adapter != NULL;
 }
 
@@ -64,11 +65,12 @@ static bool take_bytes(result *r, const Nibble__V1__FetchPart *part, nb_error *e
            fail_as_malformed(err);
 }
 
-static bool download(result *r, nb_client *client, nb_error *err)
+static bool download(result *r, nb_client *client, char *job, nb_error *err)
 {
     const ProtobufCMessageDescriptor *type = &nibble__v1__fetch_part__descriptor;
     Nibble__V1__FetchRequest request = NIBBLE__V1__FETCH_REQUEST__INIT;
     request.best = r->is_best;
+    request.job = job;
     nb_call *call = nb_client_start(client, NB_METHOD("Fetch"), &request.base, NB_NO_TIMEOUT);
     r->first = nb_call_receive(call, type);
     bool ok = !r->first || take_header(r, err);
@@ -205,8 +207,9 @@ bool nb_run_fetch(const nb_options *options, nb_error *err)
         return false;
     result r = {.is_best = options->best};
     nb_connection connection;
-    bool ok = nb_connection_open(&connection, &options->connect, err) &&
-              (download(&r, connection.client, err) || nb_connection_fail(&connection, err)) &&
+    bool ok = nb_connection_open(&connection, options, err) &&
+              (download(&r, connection.client, nb_job_field(options), err) ||
+               nb_connection_fail(&connection, err)) &&
               check_nothing_is_lost(&r, options->output, err) &&
               check_no_tokenizer_is_lost(&r, options->output, err) &&
               store(&r, options->output, err);

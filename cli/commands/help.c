@@ -40,14 +40,11 @@ char *nb_command_usage(nb_command_id command)
     for (size_t i = 0; i < nb_option_count; i++) {
         const nb_option *option = &nb_option_table[i];
         bool is_operand = option->operand_of & bit;
-        if (!is_operand && !(option->commands & option->required_by & bit))
-            continue;
-        if (!is_operand) {
-            nb_buffer_append_text(&usage, " --");
-            nb_buffer_append_text(&usage, option->name);
-        }
-        nb_buffer_append_text(&usage, " ");
-        nb_buffer_append_text(&usage, option->value);
+        bool is_required = option->commands & option->required_by & bit;
+        if (is_operand)
+            nb_buffer_printf(&usage, is_required ? " %s" : " [%s]", option->value);
+        else if (is_required)
+            nb_buffer_printf(&usage, " --%s %s", option->name, option->value);
     }
     return usage.data;
 }

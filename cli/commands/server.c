@@ -8,7 +8,10 @@
 static bool check_server(void *server, char status[NB_STATUS_LINE_BYTES])
 {
     nb_server_vitals now = nb_server_read_vitals(server);
-    char steps[48] = "", loss[32] = "";
+    char steps[64] = "", loss[32] = "";
+    if (now.state == NB_JOB_SERVING)
+        snprintf(steps, sizeof steps, ", %d job%s running, %d queued", now.running_count,
+                 nb_plural(now.running_count), now.queued_count);
     if (now.total_steps > 0)
         snprintf(steps, sizeof steps, ", step %d of %d", now.step, now.total_steps);
     if (now.loss > 0)

@@ -11,6 +11,9 @@ static void print_table(const Nibble__V1__Status *status)
 {
     nb_page page = {.screen = nb_screen_of_stdout()};
     nb_view_summary(&page, status, false);
+    if (status->n_jobs > 0)
+        nb_page_end_line(&page);
+    nb_view_jobs(&page, status, INT_MAX);
     if (status->n_workers > 0)
         nb_page_end_line(&page);
     nb_view_workers(&page, status, INT_MAX);
@@ -21,9 +24,9 @@ static void print_table(const Nibble__V1__Status *status)
 bool nb_run_status(const nb_options *options, nb_error *err)
 {
     if (options->watch)
-        return nb_watch(&options->connect, options->json, err);
+        return nb_watch(&options->connect, options->job_name, options->json, err);
     nb_connection connection;
-    bool ok = nb_connection_open(&connection, &options->connect, err);
+    bool ok = nb_connection_open(&connection, options, err);
     if (ok) {
         nb_message_make_printable(&connection.status->base);
         if (options->json)

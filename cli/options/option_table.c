@@ -4,11 +4,14 @@
 #include <string.h>
 
 #include "cli/options/options.h"
+#include "server/server.h"
 
 enum {
     TRAIN = 1 << NB_COMMAND_TRAIN,
     SERVER = 1 << NB_COMMAND_SERVER,
     WORKER = 1 << NB_COMMAND_WORKER,
+    SUBMIT = 1 << NB_COMMAND_SUBMIT,
+    JOBS = 1 << NB_COMMAND_JOBS,
     STATUS = 1 << NB_COMMAND_STATUS,
     CONTROL = 1 << NB_COMMAND_PAUSE | 1 << NB_COMMAND_RESUME | 1 << NB_COMMAND_SAVE |
               1 << NB_COMMAND_STOP,
@@ -28,7 +31,7 @@ enum {
     JOB = TRAIN | SERVER,
     READS_DATA = JOB | DATA | EVAL | PLAN,
     DEVICE = TRAIN | WORKER | EVAL | GENERATE | BENCH | SELFTEST,
-    CONNECT = WORKER | STATUS | CONTROL | DRAIN | FETCH,
+    CONNECT = WORKER | SUBMIT | JOBS | STATUS | CONTROL | DRAIN | FETCH,
     EVERY = (1 << NB_COMMAND_COUNT) - 1,
 };
 
@@ -49,7 +52,7 @@ static const nb_option own_options[] = {
      .help = "the adapter that rewards are measured against; by default the job's --init-adapter",
      .section = "Preferences"},
 
-    {"audit", "FRACTION", NB_VALUE_REAL, AT(audit_fraction), JOB,
+    {"audit", "FRACTION", NB_VALUE_REAL, AT(audit_fraction), JOB | SUBMIT,
      .help = "the share of the work that two workers do, to catch faulty hardware",
      .preset = "0", .range = {0, 1, NB_CLOSED},
      .section = "Training"},
@@ -61,9 +64,9 @@ static const nb_option own_options[] = {
      .help = "for transformers and vLLM, or for llama.cpp and Ollama", .preset = "safetensors"},
     {"gguf-type", "bf16|f16|q8_0", NB_VALUE_CHOICE, AT(gguf_type), MERGE,
      .help = "of the matrices in a GGUF file", .preset = "bf16"},
-    {"save-steps", "N", NB_VALUE_INTEGER, AT(save_steps), JOB,
+    {"save-steps", "N", NB_VALUE_INTEGER, AT(save_steps), JOB | SUBMIT,
      .help = "write a checkpoint every so many steps", .range = {0, INT32_MAX, NB_CLOSED}},
-    {"save-seconds", "X", NB_VALUE_REAL, AT(save_seconds), JOB,
+    {"save-seconds", "X", NB_VALUE_REAL, AT(save_seconds), JOB | SUBMIT,
      .help = "write a checkpoint this often; 0 for never",
      .preset = "300", .range = {0, DBL_MAX, NB_CLOSED}},
     {"best", NULL, NB_VALUE_SWITCH, AT(best), FETCH,
@@ -146,22 +149,31 @@ static const nb_option own_options[] = {
      .help = "the address to put in the access files", .is_address = true},
     {"linger", NULL, NB_VALUE_SWITCH, AT(linger), SERVER,
      .help = "keep answering after the job has ended"},
+    {"max-jobs", "N", NB_VALUE_INTEGER, AT(max_jobs), SERVER,
+     .help = "without --data: the jobs that run at once, while the rest wait",
+     .preset = "8", .range = {1, NB_MOST_JOBS_AT_ONCE, NB_CLOSED}},
+    {"max-upload", "SIZE", NB_VALUE_SIZE, AT(max_upload_bytes), SERVER,
+     .help = "without --data: the most that a submitted job's files may have", .preset = "16GiB"},
     {"join", "FILE", NB_VALUE_TEXT, AT(connect.file), CONNECT,
-     .help = "the server's join.json, admin.json or view.json"},
+     .help = "the server's join.json, admin.json, view.json or user.json"},
+    {"job", "NAME", NB_VALUE_TEXT, AT(job_name), STATUS | CONTROL | FETCH,
+     .help = "the job, on a server that takes them"},
     {"server", "HOST:PORT", NB_VALUE_TEXT, AT(connect.address), CONNECT,
      .help = "the server's address, in place of the file's", .is_address = true},
     {"insecure", NULL, NB_VALUE_SWITCH, AT(connect.insecure), SERVER | CONNECT,
      .help = "no TLS and no tokens; both sides must say so"},
     {"proxy", "URL", NB_VALUE_TEXT, AT(connect.proxy), CONNECT,
      .help = "an HTTP proxy to reach the server through, such as http://proxy:3128"},
-    {"name", "NAME", NB_VALUE_TEXT, AT(name), WORKER | DRAIN,
-     .help = "the worker in logs and status; by default, its host and process id",
-     .required_by = DRAIN, .operand_of = DRAIN},
+    {"name", "NAME", NB_VALUE_TEXT, AT(name), WORKER | DRAIN | SUBMIT,
+     .help = "of the job to submit, or of the worker, which by default has its host and process id",
+     .required_by = DRAIN | SUBMIT, .operand_of = DRAIN},
     {"stay", NULL, NB_VALUE_SWITCH, AT(stay), WORKER,
      .help = "when a job ends, wait for the next"},
     {"credentials", "DIR", NB_VALUE_TEXT, AT(credentials), SERVER | CREDENTIALS,
      .help = "a certificate and tokens that several jobs share",
      .required_by = CREDENTIALS, .operand_of = CREDENTIALS},
+    {"user", "NAME", NB_VALUE_TEXT, AT(user), CREDENTIALS,
+     .help = "add an access file with which this user can submit jobs and control those"},
     {"tls-cert", "FILE", NB_VALUE_TEXT, AT(own_certificate.chain), CREDENTIALS,
      .help = "your own certificate chain, in PEM"},
     {"tls-key", "FILE", NB_VALUE_TEXT, AT(own_certificate.private_key), CREDENTIALS,
@@ -169,12 +181,12 @@ static const nb_option own_options[] = {
     {"tls-ca", "FILE", NB_VALUE_TEXT, AT(own_certificate.authority), CREDENTIALS,
      .help = "the root that signed it, unless the chain holds that"},
 
-    {"json", NULL, NB_VALUE_SWITCH, AT(json), STATUS | DATA | EVAL | GENERATE | BENCH | PLAN,
+    {"json", NULL, NB_VALUE_SWITCH, AT(json), STATUS | JOBS | DATA | EVAL | GENERATE | BENCH | PLAN,
      .help = "print JSON", .section = "General"},
     {"from", "FILE", NB_VALUE_TEXT, AT(foreign_job), IMPORT,
      .help = "a job of Axolotl or LlamaFactory", .required_by = IMPORT, .operand_of = IMPORT},
     {"config", "FILE", NB_VALUE_TEXT, AT(config), EVERY,
-     .help = "a YAML file of options"},
+     .help = "a YAML file of options", .operand_of = SUBMIT},
 };
 /* clang-format on */
 
@@ -206,10 +218,11 @@ static nb_option option_for(const nb_setting *setting)
         .value = setting->value,
         .type = setting->type,
         .offset = AT(job) + setting->offset,
-        .commands = JOB | commands_for(setting->uses),
+        .commands = JOB | SUBMIT | commands_for(setting->uses),
         .help = setting->help,
         .preset = setting->preset,
-        .required_by = (setting->is_required ? JOB : 0) | commands_for(setting->required_for),
+        .required_by =
+            (setting->is_required ? TRAIN | SUBMIT : 0) | commands_for(setting->required_for),
         .range = setting->range,
         .section = setting->section,
         .setting = setting,

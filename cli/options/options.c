@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/choice.h"
 #include "base/cpu.h"
 #include "base/file.h"
 #include "base/memory.h"
@@ -217,12 +218,38 @@ static bool apply_presets(const parser *p, nb_error *err)
 
 /* -- What no single option can say -- */
 
+/* A server has either one job and all its settings, or only a base. */
+static bool check_server(const nb_options *o, nb_error *err)
+{
+    bool takes_jobs = o->job.data.count == 0;
+    for (size_t i = 0; i < nb_option_count; i++) {
+        const nb_option *option = &nb_option_table[i];
+        if (!o->stated[i])
+            continue;
+        if (takes_jobs && option->setting &&
+            nb_choice_find("model|quant|precision", option->name) < 0)
+            return nb_fail(
+                err,
+                "--%s belongs to a job, and --data is missing; add that or, for a server "
+                "that takes jobs, give --%s to nibble submit",
+                option->name, option->name);
+        if (!takes_jobs && nb_choice_find("max-jobs|max-upload", option->name) >= 0)
+            return nb_fail(err, "--%s is for a server that takes jobs; leave out it or --data",
+                           option->name);
+    }
+    return true;
+}
+
 static bool check_combinations(const parser *p, nb_error *err)
 {
     const nb_options *o = p->options;
     const nb_option *model = nb_option_find("model");
-    if (is_open(p, model) && !o->adapter && !o->job.init_adapter)
+    bool has_other_base =
+        o->adapter || o->job.init_adapter || p->command == 1U << NB_COMMAND_SUBMIT;
+    if (is_open(p, model) && !has_other_base)
         return refuse_as_required(model, err);
+    if (p->command == 1U << NB_COMMAND_SERVER && !check_server(o, err))
+        return false;
     bool connects = nb_option_find("join")->commands & p->command;
     if (connects && !o->connect.file && !(o->connect.address && o->connect.insecure))
         return nb_fail(err,

@@ -50,6 +50,9 @@ typedef struct {
 
     const char *listen, *advertise;
     bool linger;
+    int32_t max_jobs;
+    size_t max_upload_bytes;
+    const char *job_name, *user;
     nb_connect_options connect;
     const char *name;
     bool stay;

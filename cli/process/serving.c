@@ -42,6 +42,8 @@ nb_server *nb_serving_start(const nb_options *options, const char *listen, nb_er
 {
     nb_server_options settings = {
         .job = options->job,
+        .max_running_jobs = options->max_jobs,
+        .max_upload_bytes = options->max_upload_bytes,
         .output = options->output,
         .save_steps = options->save_steps,
         .save_seconds = options->save_seconds,

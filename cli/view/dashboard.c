@@ -40,8 +40,22 @@ static int take_lines(int *room, int least, int wanted)
     return count;
 }
 
+/* Returns the room that is left. */
+static int add_jobs(nb_page *page, const Nibble__V1__Status *status, int room)
+{
+    int whole = status->n_jobs ? (int)status->n_jobs + 1 : 0;
+    int lines =
+        take_lines(&room, NB_MIN(whole, MIN_TABLE), NB_MIN(whole, NB_MAX(room / 2, MIN_TABLE)));
+    if (lines) {
+        nb_page_end_line(page);
+        nb_view_jobs(page, status, lines);
+    }
+    return room;
+}
+
 static void add_details(nb_page *page, const Nibble__V1__Status *status, int room)
 {
+    room = add_jobs(page, status, room);
     int whole_table = status->n_workers ? (int)status->n_workers + 1 : 0;
     int table = take_lines(&room, NB_MIN(whole_table, MIN_TABLE),
                            NB_MIN(whole_table, NB_MAX(room / 2, MIN_TABLE)));

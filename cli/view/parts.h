@@ -11,6 +11,8 @@ void nb_view_summary(nb_page *page, const Nibble__V1__Status *status, bool with_
 void nb_view_one_line(nb_page *page, const Nibble__V1__Status *status);
 /* A table of at most `line_limit` lines, at least 3, with the columns that fit. */
 void nb_view_workers(nb_page *page, const Nibble__V1__Status *status, int line_limit);
+/* Likewise, of a server's jobs. */
+void nb_view_jobs(nb_page *page, const Nibble__V1__Status *status, int line_limit);
 /* The loss curve in `line_count` lines, at least 3. Nothing without two points or enough room. */
 void nb_view_curve(nb_page *page, const Nibble__V1__Status *status, int line_count);
 void nb_view_event(nb_page *page, const Nibble__V1__Event *event);

@@ -19,8 +19,22 @@ static nb_ink ink_of(nb_job_state state)
 {
     if (state == NB_JOB_FAILED)
         return NB_BAD;
-    bool is_held = state == NB_JOB_WAITING || state == NB_JOB_PAUSED || state == NB_JOB_STOPPED;
+    bool is_held = state == NB_JOB_WAITING || state == NB_JOB_PAUSED || state == NB_JOB_STOPPED ||
+                   state == NB_JOB_QUEUED;
     return is_held ? NB_NOTABLE : NB_GOOD;
+}
+
+static void add_job_counts(nb_page *page, const Nibble__V1__Status *status)
+{
+    int queued_count = 0, ended_count = 0;
+    for (size_t i = 0; i < status->n_jobs; i++) {
+        nb_job_state state = nb_job_state_of(status->jobs[i]->state);
+        queued_count += state == NB_JOB_QUEUED;
+        ended_count += nb_job_state_is_final(state);
+    }
+    int open_count = (int)status->n_jobs - queued_count - ended_count;
+    nb_page_add_phrase(page, NB_PLAIN, ", ", "%d job%s under way, %d queued, %d ended", open_count,
+                       nb_plural(open_count), queued_count, ended_count);
 }
 
 static void add_state(nb_page *page, const Nibble__V1__Status *status)
@@ -29,6 +43,11 @@ static void add_state(nb_page *page, const Nibble__V1__Status *status)
     if (status->total_steps > 0)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "%u of %u steps done", status->step,
                            status->total_steps);
+    else if (status->step > 0)
+        nb_page_add_phrase(page, NB_PLAIN, ", ", "%u step%s done", status->step,
+                           nb_plural(status->step));
+    if (status->takes_jobs)
+        add_job_counts(page, status);
     if (status->seconds_left > 0)
         nb_page_add_phrase(page, NB_PLAIN, ", ", "%s left",
                            nb_duration_text(status->seconds_left).text);
@@ -98,7 +117,8 @@ void nb_view_summary(nb_page *page, const Nibble__V1__Status *status, bool with_
     nb_page_print(page, NB_BOLD, "%s", status->model);
     add_state(page, status);
     nb_page_end_line(page);
-    if (with_bar)
+    bool has_length = !status->takes_jobs && strcmp(status->objective, "custom") != 0;
+    if (with_bar && (has_length || *status->activity))
         add_bar(page, share_done(status));
     add_figures(page, status);
     if (page->column > 0)

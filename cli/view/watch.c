@@ -16,6 +16,7 @@
 enum { RETRY_MS = 500 };
 
 typedef struct {
+    const char *job; /* or NULL */
     bool json;
     nb_dashboard *dashboard; /* NULL unless on a terminal */
 
@@ -99,13 +100,14 @@ static verdict finish(nb_call *call, const nb_access *access, nb_error *err)
         nb_fail(err, "it ended the watch before the job");
     nb_fail_at(err, "the server at %s", access->address);
     bool is_refused = code == NB_RPC_UNAUTHENTICATED || code == NB_RPC_PERMISSION_DENIED ||
-                      code == NB_RPC_UNIMPLEMENTED;
+                      code == NB_RPC_UNIMPLEMENTED || code == NB_RPC_NOT_FOUND;
     return is_refused ? FAILED : GO_ON;
 }
 
 static verdict follow(watcher *w, const nb_access *access, const char *proxy, nb_error *err)
 {
     Nibble__V1__StatusRequest request = NIBBLE__V1__STATUS_REQUEST__INIT;
+    request.job = (char *)(w->job ? w->job : "");
     nb_client *client = nb_client_new(access, proxy, err);
     if (!client)
         return FAILED;
@@ -137,9 +139,9 @@ static verdict attempt(watcher *w, const nb_connect_options *connect, nb_error *
     return result;
 }
 
-bool nb_watch(const nb_connect_options *connect, bool json, nb_error *err)
+bool nb_watch(const nb_connect_options *connect, const char *job, bool json, nb_error *err)
 {
-    watcher w = {.json = json};
+    watcher w = {.job = job, .json = json};
     if (!json && nb_screen_of_stdout().is_terminal)
         w.dashboard = nb_dashboard_open();
     verdict result;

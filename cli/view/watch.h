@@ -5,4 +5,4 @@
 
 /* Shows a dashboard on a terminal, and elsewhere a line for each change; with `json`, each status
  * as a line of JSON. False if the job fails or the server refuses us. */
-bool nb_watch(const nb_connect_options *connect, bool json, nb_error *err);
+bool nb_watch(const nb_connect_options *connect, const char *job, bool json, nb_error *err);

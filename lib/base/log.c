@@ -35,11 +35,21 @@ static struct {
 
 static _Thread_local const nb_log_listener *thread_listener;
 
-bool nb_log_is_terminal(void)
+static const char *job_of_thread(void)
+{
+    return thread_listener ? thread_listener->job : NULL;
+}
+
+static bool is_terminal(void)
 {
     const char *terminal = getenv("TERM");
     return state.format == NB_LOG_TEXT && isatty(STDERR_FILENO) &&
            !(terminal && strcmp(terminal, "dumb") == 0);
+}
+
+bool nb_log_is_terminal(void)
+{
+    return is_terminal() && !job_of_thread();
 }
 
 void nb_log_set_format(nb_log_format format)
@@ -86,9 +96,9 @@ static json_t *json_time(double unix_seconds)
 static char *json_line(line_level level, double unix_seconds, const char *message, json_t *figures)
 {
     static const char *const names[] = {"info", "info", "warning", "error"};
-    json_t *record =
-        json_pack("{so ss ss* ss}", "time", json_time(unix_seconds), "level", names[level], "name",
-                  *state.name ? state.name : NULL, "message", message);
+    json_t *record = json_pack("{so ss ss* ss* ss}", "time", json_time(unix_seconds), "level",
+                               names[level], "name", *state.name ? state.name : NULL, "job",
+                               job_of_thread(), "message", message);
     if (figures)
         json_object_update_missing(record, figures);
     return nb_json_line(record);
@@ -99,10 +109,11 @@ static const char *const marks[] = {"", "", "warning: ", "error: "};
 static bool put_line(line_level level, double unix_seconds, const char *message, json_t *figures)
 {
     /* The bar to erase may be that of another process on the same terminal. */
+    const char *job = job_of_thread();
     char *text = state.format == NB_LOG_JSON
                      ? json_line(level, unix_seconds, message, figures)
-                     : nb_format("%s%s%s%s\n%s", nb_log_is_terminal() ? ERASE_LINE : "",
-                                 state.prefix, marks[level], message, state.bar);
+                     : nb_format("%s%s%s%s%s%s\n%s", is_terminal() ? ERASE_LINE : "", state.prefix,
+                                 job ? job : "", job ? ": " : "", marks[level], message, state.bar);
     bool is_kept = nb_log_writer_put(text);
     free(text);
     return is_kept;

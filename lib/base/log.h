@@ -43,6 +43,7 @@ typedef struct {
     /* Each call of nb_progress. Both texts are empty once the task is over. */
     void (*on_progress)(void *context, const char *label, double fraction, const char *detail);
     void *context;
+    const char *job; /* or NULL. Marks the lines of one job among several, which draw no bars */
 } nb_log_listener;
 
 /* For the calling thread, and those that it goes on to start with nb_thread_start. The listener is

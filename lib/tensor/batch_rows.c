@@ -53,8 +53,8 @@ static void lay_rows(nb_batch_rows *rows, int32_t *parents, target *targets,
                 path[position] = row++;
             }
             if (is_target[position + 1]) {
-                targets[target_count] =
-                    (target){path[position], tokens[position + 1], target_count};
+                int32_t label = batch->labels ? batch->labels[target_count] : tokens[position + 1];
+                targets[target_count] = (target){path[position], label, target_count};
                 target_count++;
             }
         }

@@ -17,6 +17,12 @@ nb_micro_batch nb_micro_batch_new(int32_t token_count, int32_t example_count)
     };
 }
 
+/* NULL for NULL. */
+static void *copy_words(const void *words, size_t count)
+{
+    return words ? memcpy(nb_alloc(count, sizeof(int32_t)), words, count * sizeof(int32_t)) : NULL;
+}
+
 nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
 {
     size_t tokens = (size_t)batch->token_count, examples = (size_t)batch->example_count;
@@ -25,21 +31,14 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch)
     memcpy(copy.is_target, batch->is_target, tokens * sizeof *copy.is_target);
     memcpy(copy.example_lengths, batch->example_lengths, examples * sizeof *copy.example_lengths);
     memcpy(copy.example_ids, batch->example_ids, examples * sizeof *copy.example_ids);
-    if (batch->weights) {
-        size_t targets = (size_t)nb_count_targets(batch);
-        copy.weights = nb_alloc(targets, sizeof *copy.weights);
-        memcpy(copy.weights, batch->weights, targets * sizeof *copy.weights);
-    }
+    size_t targets = (size_t)nb_count_targets(batch);
+    copy.weights = copy_words(batch->weights, targets);
+    copy.labels = copy_words(batch->labels, targets);
+    copy.sampler_logprobs = copy_words(batch->sampler_logprobs, targets);
+    copy.reference_losses = copy_words(batch->reference_losses, examples);
+    copy.shared_counts = copy_words(batch->shared_counts, examples);
     if (batch->losses)
-        copy.losses = nb_alloc((size_t)nb_count_targets(batch), sizeof *copy.losses);
-    if (batch->reference_losses) {
-        copy.reference_losses = nb_alloc(examples, sizeof(float));
-        memcpy(copy.reference_losses, batch->reference_losses, examples * sizeof(float));
-    }
-    if (batch->shared_counts) {
-        copy.shared_counts = nb_alloc(examples, sizeof(int32_t));
-        memcpy(copy.shared_counts, batch->shared_counts, examples * sizeof(int32_t));
-    }
+        copy.losses = nb_alloc(targets, sizeof *copy.losses);
     if (batch->draws)
         nb_ask_for_draws(&copy, batch->draws_per_example);
     return copy;
@@ -60,6 +59,8 @@ void nb_micro_batch_free(nb_micro_batch *batch)
     free(batch->example_ids);
     free(batch->weights);
     free(batch->losses);
+    free(batch->labels);
+    free(batch->sampler_logprobs);
     free(batch->draws);
     free(batch->reference_losses);
     free(batch->shared_counts);

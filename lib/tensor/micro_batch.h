@@ -2,6 +2,7 @@
  * batch_rows.h turns one into the rows of a pass, which may be far fewer than its tokens. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "tensor/sampling.h"
@@ -20,9 +21,12 @@ typedef struct {
     int32_t *example_lengths; /* [example_count] */
     int64_t *example_ids;     /* [example_count]: indices in the data set, which key dropout */
 
-    /* These two have a value for each target, in order, and may be NULL. */
-    float *weights; /* what each target's loss is multiplied by. Without them, by 1 */
-    float *losses;  /* an output: asks whoever computes the batch for each loss, unweighted */
+    /* These four have a value for each target, in order, and may be NULL. */
+    float *weights;  /* what each target's loss is multiplied by. Without them, by 1 */
+    float *losses;   /* an output: asks whoever computes the batch for each loss, unweighted */
+    int32_t *labels; /* the token to predict. Without them, the example's own */
+    /* With these the weights are advantages, and the gradient is as policy_loss.h has it. */
+    float *sampler_logprobs;
 
     /* [example_count], or NULL: the sum of each example's losses under the reference. With these
      * the examples are pairs, and their gradient is as dpo.h has it. */
@@ -52,6 +56,11 @@ nb_micro_batch nb_micro_batch_copy(const nb_micro_batch *batch);
 /* Gives it room for draws. */
 void nb_ask_for_draws(nb_micro_batch *batch, int32_t max_new_tokens);
 void nb_micro_batch_free(nb_micro_batch *batch); /* accepts a zeroed struct */
+
+static inline bool nb_weights_follow_losses(const nb_micro_batch *batch)
+{
+    return batch->reference_losses || batch->sampler_logprobs;
+}
 
 int32_t nb_count_targets(const nb_micro_batch *batch);
 

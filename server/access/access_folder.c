@@ -105,7 +105,7 @@ static bool holds(const nb_buffer *content, const char *text)
 static bool is_copy_of(const nb_credentials *shared, const nb_buffer *content)
 {
     bool is_copy = false;
-    for (nb_role role = 0; shared && role < NB_ROLE_COUNT; role++)
+    for (nb_role role = 0; shared && role < NB_STORED_ROLE_COUNT; role++)
         is_copy |= holds(content, shared->tokens[role]);
     return is_copy;
 }

@@ -67,6 +67,19 @@ static char *join_file_in(const char *folder)
     return nb_format("%s/" NB_JOIN_FILE, folder);
 }
 
+static bool write_access_files(const nb_entrance *entrance, nb_error *err)
+{
+    const nb_credentials *credentials = entrance->credentials;
+    if (entrance->options.has_users) {
+        char *path = nb_credentials_write_user(credentials, entrance->folder, entrance->address,
+                                               NB_SHARED_USER, err);
+        if (!path)
+            return false;
+        free(path);
+    }
+    return nb_credentials_write_access(credentials, entrance->folder, entrance->address, err);
+}
+
 bool nb_entrance_announce(nb_entrance *entrance, int port, nb_error *err)
 {
     const nb_entrance_options *options = &entrance->options;
@@ -74,8 +87,7 @@ bool nb_entrance_announce(nb_entrance *entrance, int port, nb_error *err)
     entrance->port = port;
     entrance->address = options->advertise ? nb_strdup(options->advertise)
                                            : dialable_address(options->listen, port);
-    if (folder &&
-        !nb_credentials_write_access(entrance->credentials, folder, entrance->address, err))
+    if (folder && !write_access_files(entrance, err))
         return false;
     entrance->join_file = join_file_in(folder ? folder : options->credentials);
     /* A service manager may show the server nothing but credentials.json. */

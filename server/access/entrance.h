@@ -9,6 +9,7 @@ typedef struct {
     const char *listen, *advertise;
     const char *credentials;
     bool insecure;
+    bool has_users;
 } nb_entrance_options;
 
 /* Owns all but the options. */

@@ -4,9 +4,11 @@
 #include "base/memory.h"
 #include "server/coordinator/state.h"
 
-nb_coordinator *nb_coordinator_new(void)
+nb_coordinator *nb_coordinator_new(uint64_t last_lease)
 {
-    return nb_alloc(1, sizeof(nb_coordinator));
+    nb_coordinator *coordinator = nb_alloc(1, sizeof *coordinator);
+    coordinator->last_lease = last_lease;
+    return coordinator;
 }
 
 void nb_coordinator_free(nb_coordinator *coordinator)
@@ -247,6 +249,18 @@ static void on_step_started(nb_coordinator *c, const nb_fleet_event *event)
     }
 }
 
+static void on_step_abandoned(nb_coordinator *c, const nb_fleet_event *event)
+{
+    (void)event;
+    for (nb_worker_state *w = c->workers; w < c->workers + c->worker_count; w++) {
+        if (w->lease)
+            emit(c, NB_ACTION_CANCEL, w, w->first);
+        w->lease = 0;
+    }
+    c->task_count = c->counted_count = c->queued_count = 0;
+    c->queued_tokens = 0;
+}
+
 static nb_worker_state *enlist(nb_coordinator *c, uint64_t id)
 {
     nb_worker_state *w = find_worker(c, id);
@@ -263,7 +277,7 @@ static void on_worker_joined(nb_coordinator *c, const nb_fleet_event *event)
     enlist(c, event->worker);
 }
 
-static void on_lease_wanted(nb_coordinator *c, const nb_fleet_event *event)
+static nb_worker_state *enlist_as_ready(nb_coordinator *c, const nb_fleet_event *event)
 {
     nb_worker_state *w = enlist(c, event->worker);
     if (w->loading) {
@@ -273,8 +287,25 @@ static void on_lease_wanted(nb_coordinator *c, const nb_fleet_event *event)
         w->device_kind = event->request.device_kind;
         w->device_count = NB_MAX(event->request.device_count, 1);
     }
+    return w;
+}
+
+static void on_lease_wanted(nb_coordinator *c, const nb_fleet_event *event)
+{
+    nb_worker_state *w = enlist_as_ready(c, event);
     close_lease(c, w);
     w->waiting = true;
+    w->elsewhere = false;
+}
+
+/* A lease that it is still uploading must show progress of its own. */
+static void on_busy_elsewhere(nb_coordinator *c, const nb_fleet_event *event)
+{
+    nb_worker_state *w = enlist_as_ready(c, event);
+    w->waiting = false;
+    w->elsewhere = true;
+    if (!w->lease)
+        w->active_ms = c->now_ms;
 }
 
 /* It stays listed, so that it keeps its rank, and its death is seen if that is what follows. */
@@ -409,6 +440,8 @@ nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_fleet_eve
 {
     static void (*const handlers[NB_EVENT_TICK])(nb_coordinator *, const nb_fleet_event *) = {
         [NB_EVENT_STEP_STARTED] = on_step_started,
+        [NB_EVENT_STEP_ABANDONED] = on_step_abandoned,
+        [NB_EVENT_BUSY_ELSEWHERE] = on_busy_elsewhere,
         [NB_EVENT_WORKER_JOINED] = on_worker_joined,
         [NB_EVENT_LEASE_WANTED] = on_lease_wanted,
         [NB_EVENT_REQUEST_WITHDRAWN] = on_request_withdrawn,
@@ -422,7 +455,7 @@ nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_fleet_eve
     nb_buffer_truncate(&coordinator->actions, 0);
     if (event->kind != NB_EVENT_TICK)
         handlers[event->kind](coordinator, event);
-    if (event->kind != NB_EVENT_PROGRESS)
+    if (event->kind != NB_EVENT_PROGRESS && event->kind != NB_EVENT_BUSY_ELSEWHERE)
         serve_waiting_workers(coordinator);
     /* This compares every holder with every idle worker, so it is not done for each event. */
     if (event->kind == NB_EVENT_TICK)
@@ -435,4 +468,14 @@ uint64_t nb_coordinator_lease_of(const nb_coordinator *coordinator, uint64_t wor
 {
     const nb_worker_state *w = find_worker(coordinator, worker_id);
     return w ? w->lease : 0;
+}
+
+bool nb_coordinator_has_worker(const nb_coordinator *coordinator, uint64_t worker_id)
+{
+    return find_worker(coordinator, worker_id) != NULL;
+}
+
+uint32_t nb_coordinator_queued_count(const nb_coordinator *coordinator)
+{
+    return coordinator->queued_count;
 }

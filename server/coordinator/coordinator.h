@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/hash.h"
+#include "rpc/messages/protocol.h"
 #include "tensor/work.h"
 
 /* A holder that shows no progress for this long has its set copied by an idle worker. */
@@ -21,11 +22,14 @@ typedef struct {
 /* Each with its member of nb_fleet_event's union, if it has one. */
 typedef enum {
     NB_EVENT_STEP_STARTED,      /* step: the one before must have been applied */
+    NB_EVENT_STEP_ABANDONED,    /* its leases are cancelled, and another step may start */
     NB_EVENT_WORKER_JOINED,     /* it will want work once it has loaded the base */
     NB_EVENT_LEASE_WANTED,      /* request: it gives up any lease; a later event may grant one */
     NB_EVENT_REQUEST_WITHDRAWN, /* it stops waiting, and gives up a lease that was just granted */
-    NB_EVENT_EXTENSION_WANTED,  /* extension: for a device that is free or starting backward */
-    NB_EVENT_PROGRESS,          /* progress */
+    NB_EVENT_BUSY_ELSEWHERE,   /* request: it lives, but stops waiting, as it has another job's work
+                                */
+    NB_EVENT_EXTENSION_WANTED, /* extension: for a device that is free or starting backward */
+    NB_EVENT_PROGRESS,         /* progress */
     NB_EVENT_CONTRIBUTION_ARRIVED, /* contribution: a sum has arrived whole */
     NB_EVENT_MICRO_BATCH_FAILED,   /* failure */
     NB_EVENT_WORKER_LEFT,          /* departure */
@@ -35,6 +39,7 @@ typedef enum {
 /* Apart from the kind and a step, its fields may come straight from a peer. */
 typedef struct {
     nb_fleet_event_kind kind;
+    uint64_t job;    /* only for the scheduler */
     uint64_t worker; /* 0 for a step and a tick, and for nothing else */
     union {
         struct {
@@ -46,6 +51,7 @@ typedef struct {
             uint64_t process; /* the same when it joins again, so it cannot confirm its own sum */
             uint64_t device_kind;
             uint32_t device_count;
+            uint64_t uploading[NB_MAX_UPLOADING_LEASES]; /* only for the scheduler: leases, or 0 */
         } request;
         struct { /* which is granted or refused at once */
             uint64_t lease;
@@ -78,6 +84,7 @@ typedef enum {
     NB_ACTION_CANCEL,     /* tell `worker` to drop `lease`: another has finished its set */
     NB_ACTION_ADD_TO_SUM, /* count this event's contribution; without this action, discard it */
     NB_ACTION_APPLY_STEP, /* every micro-batch is counted */
+    NB_ACTION_FORETELL,   /* only from the scheduler: `worker`'s next lease should be in `job` */
 
     /* Of `worker` and `micro_batch`. */
     NB_ACTION_NOTE_RETRY,     /* it failed, and will be tried once more */
@@ -85,7 +92,7 @@ typedef enum {
     NB_ACTION_NOTE_UNAUDITED, /* it was counted unchecked, for lack of a second worker of its kind
                                */
     NB_ACTION_DROP_WORKER,    /* two others agree against its sum; it has been forgotten */
-    /* No event may follow these. */
+    /* After these the step is to be abandoned. */
     NB_ACTION_STOP_FAILING,  /* it failed a second time */
     NB_ACTION_STOP_LETHAL,   /* workers that live on without it die on it, down to the last */
     NB_ACTION_STOP_DISPUTED, /* its sums differ, and no further worker can settle which is right */
@@ -93,6 +100,7 @@ typedef enum {
 
 typedef struct {
     nb_action_kind kind;
+    uint64_t job; /* set by the scheduler */
     uint64_t worker;
     uint64_t lease;
     uint32_t micro_batch;
@@ -106,7 +114,8 @@ typedef struct {
 
 typedef struct nb_coordinator nb_coordinator;
 
-nb_coordinator *nb_coordinator_new(void);
+/* Its leases are numbered from one above `last_lease`. */
+nb_coordinator *nb_coordinator_new(uint64_t last_lease);
 void nb_coordinator_free(nb_coordinator *coordinator); /* accepts NULL */
 
 nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_fleet_event *event,
@@ -114,3 +123,7 @@ nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_fleet_eve
 
 /* The lease that a worker holds, or 0. Numbers are never used twice. */
 uint64_t nb_coordinator_lease_of(const nb_coordinator *coordinator, uint64_t worker_id);
+/* Whether it has joined, and has neither left nor been dropped. */
+bool nb_coordinator_has_worker(const nb_coordinator *coordinator, uint64_t worker_id);
+/* The step's micro-batches that nobody holds. */
+uint32_t nb_coordinator_queued_count(const nb_coordinator *coordinator);

@@ -74,7 +74,8 @@ bool nb_pace_others_are_sooner(const nb_coordinator *c, const nb_worker_state *w
     for (size_t i = 0; i < c->worker_count; i++) {
         const nb_worker_state *other = &c->workers[i];
         double other_ms = tokens * other->ms_per_token;
-        if (other_ms == 0 || !is_clearly_sooner(other_ms, own_ms) || nb_pace_is_stalled(c, other))
+        if (other_ms == 0 || other->elsewhere || !is_clearly_sooner(other_ms, own_ms) ||
+            nb_pace_is_stalled(c, other))
             continue;
         quickest_ms = fmin(quickest_ms, other_ms);
         tokens_per_ms += other->device_count / other->ms_per_token;

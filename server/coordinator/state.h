@@ -52,9 +52,10 @@ typedef struct {
     uint64_t id, process;
     uint64_t device_kind;
     uint32_t device_count;
-    uint64_t rank; /* in the order of joining, from 1 */
-    bool loading;  /* it has not asked for work yet */
-    bool waiting;  /* for a lease */
+    uint64_t rank;  /* in the order of joining, from 1 */
+    bool loading;   /* it has not asked for work yet */
+    bool waiting;   /* for a lease */
+    bool elsewhere; /* its devices work for another job */
     int64_t ready_ms, active_ms;
 
     uint64_t lease;         /* 0 without one */

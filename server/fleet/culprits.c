@@ -21,7 +21,7 @@ nb_culprits nb_culprits_of(const nb_open_step *step, uint32_t micro_batch,
 {
     const nb_micro_batch *batch = &step->batch->micro_batches[micro_batch];
     nb_culprits all = {.step = step}, blamed = all;
-    int32_t group_size = nb_dataset_group_size(step->dataset);
+    int32_t group_size = step->dataset ? nb_dataset_group_size(step->dataset) : 1;
     /* A pair is named once, for a fault in either answer. */
     size_t next = 0, faulty_count = report ? report->n_faulty_examples : 0;
     for (int32_t i = 0; i < batch->example_count; i += group_size) {
@@ -42,8 +42,20 @@ static int32_t named_count(const nb_culprits *culprits)
     return NB_MIN(culprits->count, (int32_t)NB_COUNT(culprits->first_ids));
 }
 
+/* A sample's id is its seed, which tells a person nothing. */
+static nb_place place_in_call(const nb_culprits *culprits)
+{
+    nb_place place = {"a sample"};
+    if (culprits->step->work != NB_WORK_SAMPLE)
+        snprintf(place.text, sizeof place.text, "datum %" PRId64 "%s", culprits->first_ids[0],
+                 culprits->count > 1 ? " or one beside it" : "");
+    return place;
+}
+
 nb_place nb_culprits_place(const nb_culprits *culprits)
 {
+    if (!culprits->step->dataset)
+        return place_in_call(culprits);
     const nb_open_step *step = culprits->step;
     const nb_dataset *dataset = step->dataset;
     nb_example last = nb_dataset_example(dataset, nb_dataset_count(dataset).example_count - 1);

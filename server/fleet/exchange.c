@@ -1,9 +1,7 @@
-/* The job's life and the trainer's side. */
+/* A job's life in the fleet, and its steps. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/clock.h"
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/wording.h"
 #include "server/fleet/state.h"
@@ -13,132 +11,164 @@ enum { TICK_MS = 100 };
 /* Once one worker is ready, the first step waits this long for the others that are expected. */
 enum { LATECOMER_MS = 20000 };
 
-nb_exchange *nb_exchange_new(int32_t steps_finished, nb_device_history history)
+static void lock(nb_exchange *x)
 {
-    nb_exchange *x = nb_alloc(1, sizeof *x);
-    pthread_mutex_init(&x->lock, NULL);
-    pthread_cond_init(&x->for_trainer, NULL);
-    pthread_cond_init(&x->for_leases, NULL);
-    pthread_cond_init(&x->for_streams, NULL);
-    x->shelf = nb_shelf_new();
-    x->expected_workers = 1;
-    x->coordinator = nb_coordinator_new();
-    x->roll.history = history;
-    x->steps_finished = steps_finished;
-    return x;
+    nb_fleet_lock(x->fleet);
 }
 
-static nb_contribution *pop_counted(nb_exchange *x)
+static void unlock(nb_exchange *x)
 {
-    const size_t size = sizeof(nb_contribution *);
-    nb_contribution *last = NULL;
-    if (x->counted.size > 0) {
-        memcpy(&last, x->counted.data + x->counted.size - size, size);
-        nb_buffer_truncate(&x->counted, x->counted.size - size);
-    }
-    return last;
+    nb_fleet_unlock(x->fleet);
+}
+
+static void wait_a_tick(nb_exchange *x)
+{
+    nb_wait_ms(&x->changed, &x->fleet->lock, TICK_MS);
+}
+
+nb_exchange *nb_exchange_new(nb_fleet *fleet, const nb_log_listener *listener,
+                             int32_t steps_finished, nb_device_history history)
+{
+    nb_exchange *x = nb_alloc(1, sizeof *x);
+    *x = (nb_exchange){.fleet = fleet,
+                       .listener = listener,
+                       .changed = PTHREAD_COND_INITIALIZER,
+                       .expected_workers = 1,
+                       .history = history,
+                       .steps_finished = steps_finished};
+    lock(x);
+    x->next = fleet->exchanges;
+    fleet->exchanges = x;
+    unlock(x);
+    return x;
 }
 
 void nb_exchange_free(nb_exchange *exchange)
 {
     if (!exchange)
         return;
-    NB_ASSERT(!exchange->roll.members);
-    while (exchange->counted.size > 0)
-        nb_contribution_free(pop_counted(exchange));
+    nb_fleet *fleet = exchange->fleet;
+    nb_exchange_end(exchange, NB_STOPPED, NULL);
+    nb_fleet_lock(fleet);
+    if (exchange->id)
+        nb_scheduler_remove_job(fleet->scheduler, exchange->id);
+    nb_exchange **link = &fleet->exchanges;
+    while (*link != exchange)
+        link = &(*link)->next;
+    *link = exchange->next;
+    nb_fleet_unlock(fleet);
     nb_buffer_free(&exchange->counted);
-    nb_coordinator_free(exchange->coordinator);
-    nb_shelf_free(exchange->shelf);
+    nb_buffer_free(&exchange->contributors);
+    nb_message_free(exchange->offer.description);
+    free(exchange->offer.planning_advice);
     free(exchange);
 }
 
 void nb_exchange_end(nb_exchange *exchange, nb_ending ending, const char *error)
 {
-    nb_exchange_lock(exchange);
-    nb_exchange_end_locked(exchange, ending, error);
-    nb_exchange_unlock(exchange);
+    lock(exchange);
+    nb_exchange_mark_end(exchange, ending, error);
+    nb_fleet_dispatch(exchange->fleet, NULL, NULL);
+    unlock(exchange);
 }
 
 nb_ending nb_exchange_ending(nb_exchange *exchange)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     nb_ending ending = exchange->ending;
-    nb_exchange_unlock(exchange);
+    unlock(exchange);
     return ending;
 }
 
 void nb_exchange_expect_workers(nb_exchange *exchange, int count)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     exchange->expected_workers = count;
-    pthread_cond_broadcast(&exchange->for_trainer);
-    nb_exchange_unlock(exchange);
+    pthread_cond_broadcast(&exchange->changed);
+    unlock(exchange);
 }
 
 bool nb_exchange_set_paused(nb_exchange *exchange, bool paused)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     exchange->paused = paused;
-    pthread_cond_broadcast(&exchange->for_trainer);
+    pthread_cond_broadcast(&exchange->changed);
     while (exchange->paused && exchange->phase == NB_STEP_APPLYING &&
            exchange->ending == NB_RUNNING)
-        pthread_cond_wait(&exchange->for_trainer, &exchange->lock);
+        wait_a_tick(exchange);
     bool running = exchange->ending == NB_RUNNING;
-    nb_exchange_unlock(exchange);
+    unlock(exchange);
     return running;
+}
+
+bool nb_exchange_is_paused(nb_exchange *exchange)
+{
+    lock(exchange);
+    bool paused = exchange->paused;
+    unlock(exchange);
+    return paused;
 }
 
 void nb_exchange_set_obstacle(nb_exchange *exchange, const char *text)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     nb_fail(&exchange->obstacle, "%s", text ? text : "");
     nb_make_printable(exchange->obstacle.message);
-    nb_exchange_unlock(exchange);
+    unlock(exchange);
 }
 
+/* -- For the job's thread -- */
+
 /* Also releases the lock. */
-static bool still_running(nb_exchange *x, nb_error *err)
+static bool is_still_running(nb_exchange *x, nb_error *err)
 {
-    bool running = x->ending == NB_RUNNING;
+    bool running = x->ending == NB_RUNNING && x->phase != NB_STEP_FAILED;
     if (!running)
         *err = x->error;
-    nb_exchange_unlock(x);
+    unlock(x);
     return running;
 }
 
-void nb_exchange_offer_shard(nb_exchange *exchange, const nb_shard *shard)
+void nb_exchange_open(nb_exchange *exchange, nb_job_offer offer)
 {
-    nb_shelf_add(exchange->shelf, shard);
-    nb_exchange_lock(exchange);
-    pthread_cond_broadcast(&exchange->for_streams);
-    nb_exchange_unlock(exchange);
+    nb_fleet *fleet = exchange->fleet;
+    lock(exchange);
+    exchange->offer = offer;
+    exchange->id = offer.description->id;
+    nb_scheduler_add_job(fleet->scheduler, exchange->id, nb_now_ms());
+    for (const nb_member *member = fleet->roll.members; member; member = member->next)
+        nb_exchange_note_kind(exchange, &member->identity);
+    if (!fleet->takes_jobs) {
+        fleet->is_open = true;
+        pthread_cond_broadcast(&fleet->for_streams);
+    }
+    unlock(exchange);
 }
 
-bool nb_exchange_open(nb_exchange *exchange, nb_error *err)
+bool nb_exchange_await_workers(nb_exchange *exchange, nb_error *err)
 {
-    nb_exchange_lock(exchange);
-    exchange->base_ready = true;
-    pthread_cond_broadcast(&exchange->for_streams);
-    if (exchange->ending == NB_RUNNING && !exchange->roll.members)
+    const nb_roll *roll = &exchange->fleet->roll;
+    lock(exchange);
+    if (exchange->ending == NB_RUNNING && !roll->members)
         nb_log("waiting for workers");
     for (int64_t none_ready_ms = nb_now_ms(); exchange->ending == NB_RUNNING;) {
-        int ready_count = nb_roll_ready_count(&exchange->roll);
+        int ready_count = nb_roll_ready_count(roll);
         if (ready_count == 0)
             none_ready_ms = nb_now_ms();
         if (ready_count >= exchange->expected_workers || nb_now_ms() - none_ready_ms > LATECOMER_MS)
             break;
-        nb_wait_ms(&exchange->for_trainer, &exchange->lock, TICK_MS);
+        wait_a_tick(exchange);
     }
-    return still_running(exchange, err);
+    return is_still_running(exchange, err);
 }
 
 bool nb_exchange_wants_bf16(nb_exchange *exchange)
 {
     bool wanted = false;
-    nb_exchange_lock(exchange);
-    for (const nb_member *member = exchange->roll.members; member; member = member->next)
+    lock(exchange);
+    for (const nb_member *member = exchange->fleet->roll.members; member; member = member->next)
         wanted |= member->wants_bf16;
-    nb_exchange_unlock(exchange);
+    unlock(exchange);
     return wanted;
 }
 
@@ -146,27 +176,27 @@ void nb_exchange_start_step(nb_exchange *exchange, const nb_open_step *step)
 {
     nb_fleet_event event = {
         .kind = NB_EVENT_STEP_STARTED,
+        .job = exchange->id,
         .step.tasks = step->tasks,
         .step.work = step->work,
         .step.task_count = (size_t)step->batch->micro_batch_count,
     };
-    int64_t wanted_loss_count = 0;
+    size_t wanted_bytes = 0;
     for (int32_t i = 0; i < step->batch->micro_batch_count; i++)
-        if (step->batch->micro_batches[i].losses)
-            wanted_loss_count += nb_count_targets(&step->batch->micro_batches[i]);
+        wanted_bytes += nb_results_of(&step->batch->micro_batches[i]).size_bytes;
 
-    nb_exchange_lock(exchange);
+    lock(exchange);
     exchange->step = *step;
-    exchange->wanted_loss_count = wanted_loss_count;
+    exchange->wanted_loss_count = (int64_t)(wanted_bytes / sizeof(float));
     exchange->phase = event.step.task_count > 0 ? NB_STEP_OPEN : NB_STEP_COUNTED;
     exchange->round_count++;
-    exchange->contributor_count = 0;
+    nb_buffer_truncate(&exchange->contributors, 0);
     if (step->work == NB_WORK_GRADIENT)
         exchange->micro_batch_count = step->batch->micro_batch_count;
-    pthread_cond_broadcast(&exchange->for_trainer); /* a pause need not wait for an evaluation */
-    if (event.step.task_count > 0)
-        nb_exchange_dispatch(exchange, &event, NULL);
-    nb_exchange_unlock(exchange);
+    pthread_cond_broadcast(&exchange->changed); /* a pause need not wait for an evaluation */
+    if (nb_exchange_step_is_open(exchange))
+        nb_fleet_dispatch(exchange->fleet, &event, NULL);
+    unlock(exchange);
 }
 
 static void tick_if_due(nb_exchange *x)
@@ -174,46 +204,44 @@ static void tick_if_due(nb_exchange *x)
     if (nb_now_ms() - x->ticked_ms < TICK_MS)
         return;
     x->ticked_ms = nb_now_ms();
-    nb_exchange_dispatch(x, &(nb_fleet_event){.kind = NB_EVENT_TICK}, NULL);
+    nb_fleet_dispatch(x->fleet, &(nb_fleet_event){.kind = NB_EVENT_TICK, .job = x->id}, NULL);
 }
 
 bool nb_exchange_take_contribution(nb_exchange *exchange, nb_contribution **next, nb_error *err)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     while (exchange->ending == NB_RUNNING && exchange->counted.size == 0 &&
            (exchange->phase == NB_STEP_OPEN || exchange->paused)) {
         tick_if_due(exchange);
-        nb_wait_ms(&exchange->for_trainer, &exchange->lock, TICK_MS);
+        wait_a_tick(exchange);
     }
-    *next = exchange->ending == NB_RUNNING ? pop_counted(exchange) : NULL;
-    if (!*next)
+    *next = nb_exchange_pop_counted(exchange);
+    if (!*next && exchange->phase != NB_STEP_FAILED)
         exchange->phase = NB_STEP_APPLYING;
-    return still_running(exchange, err);
+    return is_still_running(exchange, err);
+}
+
+void nb_exchange_fail_step(nb_exchange *exchange, const char *error)
+{
+    lock(exchange);
+    nb_exchange_mark_failure(exchange, error);
+    nb_fleet_dispatch(exchange->fleet, NULL, NULL);
+    unlock(exchange);
 }
 
 int nb_exchange_contributor_count(nb_exchange *exchange)
 {
-    nb_exchange_lock(exchange);
-    int count = exchange->contributor_count;
-    nb_exchange_unlock(exchange);
+    lock(exchange);
+    int count = (int)(exchange->contributors.size / sizeof(uint64_t));
+    unlock(exchange);
     return count;
 }
 
-void nb_exchange_finish_step(nb_exchange *exchange)
+void nb_exchange_finish_step(nb_exchange *exchange, int32_t steps_finished)
 {
-    nb_exchange_lock(exchange);
+    lock(exchange);
     exchange->phase = NB_BETWEEN_STEPS;
-    exchange->steps_finished = exchange->step.number;
-    pthread_cond_broadcast(&exchange->for_trainer);
-    nb_exchange_unlock(exchange);
-}
-
-void nb_exchange_await_farewells(nb_exchange *exchange, int64_t timeout_ms)
-{
-    int64_t deadline_ms = nb_now_ms() + timeout_ms;
-    nb_exchange_lock(exchange);
-    for (int64_t left_ms = timeout_ms; exchange->roll.uninformed.count > 0 && left_ms > 0;
-         left_ms = deadline_ms - nb_now_ms())
-        nb_wait_ms(&exchange->for_trainer, &exchange->lock, left_ms);
-    nb_exchange_unlock(exchange);
+    exchange->steps_finished = steps_finished;
+    pthread_cond_broadcast(&exchange->changed);
+    unlock(exchange);
 }

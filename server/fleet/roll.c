@@ -28,11 +28,14 @@ static void forget_process(nb_process_set *set, uint64_t id)
         set->ids[i] = set->ids[--set->count];
 }
 
-static void note_kind(nb_device_history *history, const nb_identity *identity)
+bool nb_device_history_add(nb_device_history *history, const nb_identity *identity)
 {
+    if (identity->refuses_precision || history->mixed)
+        return false;
     if (!history->first_kind[0])
         memcpy(history->first_kind, identity->device_kind, sizeof history->first_kind);
-    history->mixed |= strcmp(identity->device_kind, history->first_kind) != 0;
+    history->mixed = strcmp(identity->device_kind, history->first_kind) != 0;
+    return history->mixed;
 }
 
 nb_member *nb_roll_add(nb_roll *roll, const nb_identity *identity)
@@ -41,8 +44,6 @@ nb_member *nb_roll_add(nb_roll *roll, const nb_identity *identity)
         return NULL;
     roll->member_count++;
     remember_process(&roll->uninformed, identity->process_id);
-    if (!identity->refuses_precision)
-        note_kind(&roll->history, identity);
 
     nb_member **end = &roll->members;
     while (*end)

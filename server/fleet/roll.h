@@ -1,4 +1,4 @@
-/* The roll of a job's workers. Not thread-safe: the exchange guards it. */
+/* The roll of a fleet's workers. Not thread-safe: the fleet's lock guards it. */
 #pragma once
 
 #include "rpc/messages/lease.h"
@@ -12,7 +12,6 @@ typedef struct nb_member {
     bool wants_bf16;
     nb_worker_figures figures;
     uint32_t counted_count; /* micro-batches */
-    int64_t last_round;     /* the latest that it contributed to */
 
     uint64_t request_count; /* for work; only the latest request gets the grant */
     nb_grant grant;         /* until that request picks it up */
@@ -21,6 +20,7 @@ typedef struct nb_member {
     int32_t told_shard_count;
     bool welcomed;
     uint64_t cancelled_lease;
+    uint64_t next_job;
     enum { NB_STAYING, NB_DRAINING, NB_DRAINED, NB_DROPPED } standing;
 } nb_member;
 
@@ -38,13 +38,15 @@ typedef struct {
     bool mixed;                             /* another kind has too */
 } nb_device_history;
 
+/* Returns whether this is the worker that makes it mixed. */
+bool nb_device_history_add(nb_device_history *history, const nb_identity *identity);
+
 /* A zeroed struct is an empty roll. */
 typedef struct {
     nb_member *members; /* in the order of joining */
     int member_count;
     nb_process_set uninformed; /* those that have joined, and not had a last word */
     nb_process_set dropped;
-    nb_device_history history;
 } nb_roll;
 
 /* NULL if the roll is full. */

@@ -47,10 +47,10 @@ static void set_task(void *context, const char *label, double fraction, const ch
     pthread_mutex_unlock(&activity->lock);
 }
 
-nb_activity *nb_activity_new(void)
+nb_activity *nb_activity_new(const char *name)
 {
     nb_activity *activity = nb_alloc(1, sizeof *activity);
-    activity->listener = (nb_log_listener){add_event, set_task, activity};
+    activity->listener = (nb_log_listener){add_event, set_task, activity, name};
     pthread_mutex_init(&activity->lock, NULL);
     return activity;
 }

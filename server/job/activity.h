@@ -22,7 +22,8 @@ typedef struct {
 
 typedef struct nb_activity nb_activity;
 
-nb_activity *nb_activity_new(void);
+/* Borrows the name, which marks its lines in the log. It is NULL for a server's only job. */
+nb_activity *nb_activity_new(const char *name);
 void nb_activity_free(nb_activity *activity);
 
 /* For the threads that work for the job: their lines become its events, and their progress its

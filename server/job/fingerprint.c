@@ -118,12 +118,26 @@ void nb_fingerprint_add_data(json_t *fingerprint, const nb_job *job)
     add(fingerprint, HELD_OUT, job->held_out ? hash_examples(job->held_out) : json_string(""));
 }
 
-void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
+nb_hash nb_fingerprint_weights(const nb_packed_model *base)
 {
     nb_hasher *hasher = nb_hasher_new();
     for (int32_t i = 0; i < base->shard_count; i++)
         nb_hasher_add(hasher, &base->shards[i].hash, sizeof(nb_hash));
-    add(fingerprint, WEIGHTS, finish_hash(hasher));
+    nb_hash hash = nb_hasher_result(hasher);
+    nb_hasher_free(hasher);
+    return hash;
+}
+
+void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base)
+{
+    add(fingerprint, WEIGHTS, hash_text(nb_fingerprint_weights(base)));
+}
+
+bool nb_fingerprints_share_base(const json_t *a, const json_t *b)
+{
+    const char *key = contents[WEIGHTS].key;
+    return json_equal(json_object_get(json_object_get(a, CONTENTS), key),
+                      json_object_get(json_object_get(b, CONTENTS), key));
 }
 
 nb_hash_text nb_fingerprint_id(const json_t *fingerprint, const nb_model_config *config)

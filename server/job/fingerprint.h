@@ -12,6 +12,9 @@ json_t *nb_fingerprint_of_job(const nb_job *job);
 void nb_fingerprint_add_data(json_t *fingerprint, const nb_job *job);
 void nb_fingerprint_add_base(json_t *fingerprint, const nb_packed_model *base);
 
+nb_hash nb_fingerprint_weights(const nb_packed_model *base);
+bool nb_fingerprints_share_base(const json_t *a, const json_t *b);
+
 /* Of one that is complete. A setting that is added to nibble changes no id while it has its
  * default. */
 nb_hash_text nb_fingerprint_id(const json_t *fingerprint, const nb_model_config *config);

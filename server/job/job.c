@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/choice.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/wording.h"
 #include "job/examples.h"
 #include "job/new_tokens.h"
@@ -16,7 +16,16 @@
 #include "job/untrained_tokens.h"
 #include "model/adapter/from_base.h"
 #include "model/adapter/peft.h"
-#include "rpc/messages/protocol.h"
+#include "tensor/forest.h"
+
+bool nb_is_learner_setting(const char *name)
+{
+    return nb_choice_find(
+               "model|quant|precision|lora-r|lora-alpha|lora-dropout|target-modules|dora|"
+               "add-tokens|train-tokens|seed|max-length|micro-batch-tokens|train-on|"
+               "template-vars",
+               name) >= 0;
+}
 
 static bool keep_tokenizer(nb_job *job, nb_error *err)
 {
@@ -43,11 +52,6 @@ static bool open_model(nb_job *job, const char *checkpoint, const char *commit, 
                                   &job->config_json, err);
     if (!job->source)
         return false;
-    if (job->config_json.size > NB_MAX_MODEL_CONFIG_BYTES)
-        return nb_fail(err,
-                       "the config.json of %s is larger than %s; remove what the model does "
-                       "not need from it",
-                       job->settings.model, nb_bytes_text(NB_MAX_MODEL_CONFIG_BYTES).text);
     job->adapter = nb_initial_adapter(&job->settings, job->source, &job->config, err);
     if (!job->adapter || !keep_tokenizer(job, err))
         return false;
@@ -102,6 +106,15 @@ bool nb_job_patience_is_spent(const nb_job *job)
 {
     return nb_job_has_held_out(job) &&
            nb_patience_is_spent(&job->settings.eval, job->best, job->steps_done);
+}
+
+/* An example is a datum's tokens and its last target. */
+void nb_job_set_driven_limits(nb_job *job)
+{
+    int32_t length = job->settings.rows.max_length + 1;
+    int32_t token_count = NB_MAX(job->settings.batches.micro_batch_tokens, length);
+    job->limits =
+        (nb_micro_batch_limits){token_count, length, nb_most_forks(token_count, token_count)};
 }
 
 bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err)
@@ -167,8 +180,8 @@ bool nb_job_meet_base(nb_job *job, int thread_count, nb_error *err)
     const nb_shard *shards = job->base->shards;
     const char *origin = job->settings.init_adapter;
     if (!nb_lora_check_base(lora, origin, config, shards, err) ||
-        !nb_check_tokens_are_learned(job->dataset, &job->settings, lora, job->source, config,
-                                     shards, err))
+        (job->dataset && !nb_check_tokens_are_learned(job->dataset, &job->settings, lora,
+                                                      job->source, config, shards, err)))
         return false;
     int32_t first_new = nb_first_added_token(job->trained->added_tokens);
     return origin ||
@@ -206,14 +219,12 @@ nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, con
     nb_job *job = nb_alloc(1, sizeof *job);
     job->settings = *settings;
     job->trained = nb_alloc(1, sizeof *job->trained);
-    job->id = nb_system_random();
     pthread_mutex_init(&job->state_lock, NULL);
     bool is_stated = settings->rows.objective != NB_OBJECTIVE_AUTO;
     job->objective = is_stated ? settings->rows.objective : NB_OBJECTIVE_SFT;
     if ((!is_stated || nb_settings_check_objective(settings, job->objective, err)) &&
         open_model(job, checkpoint, commit, err))
-        job->optimizer =
-            nb_optimizer_new(job->adapter->value_count, &settings->optimizer, thread_count, err);
+        job->optimizer = nb_optimizer_new(job->adapter->value_count, thread_count, err);
     if (!job->optimizer) {
         nb_job_free(job);
         return NULL;
@@ -235,7 +246,6 @@ void nb_job_free(nb_job *job)
     nb_batcher_free(job->eval_batcher);
     nb_dataset_free(job->held_out);
     nb_optimizer_free(job->optimizer);
-    nb_packed_model_free(job->base);
     nb_adapter_free(job->adapter);
     nb_batcher_free(job->batcher);
     nb_dataset_free(job->dataset);
@@ -276,6 +286,7 @@ static bool copy_state(nb_job_snapshot *to, nb_job *job, nb_snapshot_kind kind)
     const float *latest = held ? held->adapter.values : job->adapter->values;
     to->step = kind == NB_SNAPSHOT_BEST ? job->best.step : job->steps_done;
     to->best = job->best;
+    to->drive = job->drive;
     if (to->step > 0 || kind != NB_SNAPSHOT_BEST)
         memcpy(to->adapter.values, kind == NB_SNAPSHOT_BEST ? job->best_values : latest,
                size_bytes);

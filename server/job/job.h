@@ -16,6 +16,12 @@
 #include "tensor/tensor.h"
 #include "text/batching/batcher.h"
 
+/* Where a job stands that a client drives. */
+typedef struct {
+    uint64_t call_count; /* up to the last call that changed the adapter or the optimizer */
+    int32_t adam_steps;  /* which a loaded state sets back */
+} nb_drive;
+
 /* A copy of the job's state after some step. It owns its arrays. */
 typedef struct {
     int32_t step;
@@ -24,11 +30,12 @@ typedef struct {
     nb_best best;
     float *best_values; /* or NULL */
     nb_reference_losses references;
+    nb_drive drive;
 } nb_job_snapshot;
 
 typedef struct {
     nb_job_settings settings;
-    uint64_t id;
+    bool is_driven; /* by a client's calls, so it has no data and no length */
     nb_model_source *source;
     nb_model_config config;
     nb_buffer config_json;
@@ -51,12 +58,13 @@ typedef struct {
     nb_training_record findings; /* what the record needs of the data and the base */
     nb_micro_batch_limits limits;
     _Atomic int32_t total_steps; /* lowered to the steps done once the patience is spent */
-    nb_packed_model *base;       /* NULL until it is packed */
+    const nb_packed_model *base; /* borrowed; NULL until it is packed */
     _Atomic bool is_loaded;      /* from then on, any thread may read the data and the base */
 
-    /* What training changes. Only the trainer does, and holds the lock meanwhile. */
+    /* What training changes. One thread at a time does, and holds the lock meanwhile. */
     pthread_mutex_t state_lock;
     int32_t steps_done;
+    nb_drive drive;
     nb_adapter *adapter;
     nb_optimizer *optimizer;
     bool spoilt; /* an update was not finite */
@@ -69,11 +77,16 @@ typedef struct {
     nb_job_snapshot before_update;
 } nb_job;
 
+/* Whether a job that is driven has a use for the setting of this name. */
+bool nb_is_learner_setting(const char *name);
+
 /* Does what is quick: all but the data and the base. Borrows the settings' strings. Of a job that
  * resumes, `checkpoint` is the folder and `commit` that of a hub model; else they are NULL. */
 nb_job *nb_job_open(const nb_job_settings *settings, const char *checkpoint, const char *commit,
                     int thread_count, nb_error *err);
 bool nb_job_load_data(nb_job *job, int thread_count, nb_error *err);
+/* In place of that, for a job that is driven. */
+void nb_job_set_driven_limits(nb_job *job);
 void nb_job_free(nb_job *job); /* accepts NULL */
 
 /* Before the adapter changes: keeps it as the reference, if the job is one of DPO. */

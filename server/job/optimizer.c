@@ -10,10 +10,6 @@
 #include "base/parallel.h"
 #include "tensor/fixed_point.h"
 
-#define BETA1 0.9
-#define BETA2 0.999
-#define EPSILON 1e-8F
-
 /* Both fix the order in which the norm is summed, so they decide the adapter's bytes. */
 enum { BLOCK_VALUES = 1 << 16, NORM_LANES = 8 };
 
@@ -21,7 +17,6 @@ enum { BLOCK_VALUES = 1 << 16, NORM_LANES = 8 };
 enum { PIECE_VALUES = 512 };
 
 struct nb_optimizer {
-    nb_optimizer_options options;
     int thread_count;
     int64_t value_count, block_count;
     float *m, *v;          /* [value_count], the moments */
@@ -33,12 +28,12 @@ typedef struct {
     nb_optimizer *optimizer;
     float *values;
     int64_t *sum;
+    const nb_adam *adam;
     float clip, decay, step_size, v_correction;
     atomic_bool not_finite;
 } update;
 
-nb_optimizer *nb_optimizer_new(int64_t value_count, const nb_optimizer_options *options,
-                               int thread_count, nb_error *err)
+nb_optimizer *nb_optimizer_new(int64_t value_count, int thread_count, nb_error *err)
 {
     float *moments = nb_try_alloc(2 * (size_t)value_count, sizeof(float), "the optimizer", err);
     if (!moments)
@@ -46,7 +41,6 @@ nb_optimizer *nb_optimizer_new(int64_t value_count, const nb_optimizer_options *
     int64_t block_count = NB_CEIL_DIV(value_count, BLOCK_VALUES);
     nb_optimizer *optimizer = nb_alloc(1, sizeof *optimizer);
     *optimizer = (nb_optimizer){
-        .options = *options,
         .thread_count = thread_count,
         .value_count = value_count,
         .block_count = block_count,
@@ -124,7 +118,9 @@ NB_ALSO_FOR("fma") static void update_block(void *context, int64_t block, int th
     float *restrict m = u->optimizer->m + first, *restrict v = u->optimizer->v + first;
     int64_t *restrict sum = u->sum + first;
     float clip = u->clip, decay = u->decay, step_size = u->step_size;
-    float v_correction = u->v_correction;
+    float v_correction = u->v_correction, epsilon = (float)u->adam->epsilon;
+    float m_rate = (float)(1 - u->adam->beta1), v_rate = (float)(1 - u->adam->beta2);
+    float beta2 = (float)u->adam->beta2;
 
     int not_finite = 0;
     for (int64_t start = 0; start < count; start += PIECE_VALUES) {
@@ -134,9 +130,9 @@ NB_ALSO_FOR("fma") static void update_block(void *context, int64_t block, int th
         memset(sum + start, 0, (size_t)(end - start) * sizeof *sum);
         for (int64_t i = start; i < end; i++) {
             float g = gradient[i - start] * clip;
-            m[i] = fmaf((float)(1 - BETA1), g - m[i], m[i]);
-            v[i] = fmaf((float)(1 - BETA2) * g, g, v[i] * (float)BETA2);
-            p[i] = p[i] * decay + step_size * m[i] / (sqrtf(v[i]) / v_correction + EPSILON);
+            m[i] = fmaf(m_rate, g - m[i], m[i]);
+            v[i] = fmaf(v_rate * g, g, v[i] * beta2);
+            p[i] = p[i] * decay + step_size * m[i] / (sqrtf(v[i]) / v_correction + epsilon);
             not_finite |= !(fabsf(p[i]) <= FLT_MAX);
         }
     }
@@ -145,9 +141,9 @@ NB_ALSO_FOR("fma") static void update_block(void *context, int64_t block, int th
 }
 
 bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, int64_t step,
-                       double learning_rate, double *gradient_norm)
+                       const nb_adam *adam, double *gradient_norm)
 {
-    update u = {.optimizer = optimizer, .values = values, .sum = sum};
+    update u = {.optimizer = optimizer, .values = values, .sum = sum, .adam = adam};
     nb_parallel_for(optimizer->thread_count, optimizer->block_count, square_block, &u);
     double squares = 0;
     for (int64_t block = 0; block < optimizer->block_count; block++)
@@ -155,12 +151,12 @@ bool nb_optimizer_step(nb_optimizer *optimizer, float *values, int64_t *sum, int
     float norm = (float)sqrt(squares);
     *gradient_norm = norm;
 
-    float max_norm = (float)optimizer->options.max_gradient_norm;
+    float max_norm = (float)adam->max_gradient_norm;
     double t = (double)step;
     u.clip = max_norm > 0 ? fminf(1, 1 / (norm + 1e-6F) * max_norm) : 1;
-    u.decay = (float)(1 - learning_rate * optimizer->options.weight_decay);
-    u.step_size = (float)(-learning_rate / (1 - pow(BETA1, t)));
-    u.v_correction = (float)sqrt(1 - pow(BETA2, t));
+    u.decay = (float)(1 - adam->learning_rate * adam->weight_decay);
+    u.step_size = (float)(-adam->learning_rate / (1 - pow(adam->beta1, t)));
+    u.v_correction = (float)sqrt(1 - pow(adam->beta2, t));
     nb_parallel_for(optimizer->thread_count, optimizer->block_count, update_block, &u);
     return !atomic_load(&u.not_finite);
 }

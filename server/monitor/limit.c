@@ -136,11 +136,13 @@ nb_limit nb_limit_of(const nb_fleet_status *now)
     if (now->obstacle.message[0])
         return blocked_output(now);
     if (now->state != NB_JOB_WAITING && now->state != NB_JOB_TRAINING &&
-        now->state != NB_JOB_EVALUATING)
+        now->state != NB_JOB_EVALUATING && now->state != NB_JOB_SERVING)
         return worst;
     totals sum = add_up(now);
     if (sum.device_count == 0)
         return no_workers(now);
+    if (now->is_shared) /* what one job leaves idle, another uses */
+        return worst;
     const nb_limit candidates[] = {micro_batches(now, &sum), slow_link(&sum), straggler(now, &sum)};
     for (size_t i = 0; i < NB_COUNT(candidates); i++)
         if (candidates[i].wasted_share > worst.wasted_share)

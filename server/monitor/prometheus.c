@@ -9,13 +9,15 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/thread.h"
-#include "server/monitor/status.h"
+#include "rpc/messages/message.h"
+#include "rpc/messages/states.h"
 
 enum { INTERVAL_MS = 2000 };
 
 struct nb_prometheus_file {
     const char *path;
-    const nb_live_job *live;
+    nb_figure_source *source;
+    void *context;
     char *folder; /* of the output, which tells this job's series from another's on the machine */
     bool is_failing;
 
@@ -69,68 +71,99 @@ static void end_sample(writer *w, double value)
     append_and_free(w, isnan(value) ? nb_strdup("} NaN\n") : nb_format("} %.17g\n", value));
 }
 
-/* -- The job -- */
+/* -- The jobs -- */
 
-static void add_gauge(writer *w, const char *name, const char *help, double value)
+typedef struct {
+    const char *name, *help;
+    double value;
+    bool is_known;
+} job_figure;
+
+enum { JOB_FIGURE_COUNT = 15 };
+
+static job_figure figure_of_job(const Nibble__V1__Status *s, int index)
 {
-    begin_metric(w, name, help);
+    const Nibble__V1__LossPoint none = NIBBLE__V1__LOSS_POINT__INIT;
+    const Nibble__V1__LossPoint *eval = s->eval ? s->eval : &none,
+                                *best = s->best_eval ? s->best_eval : &none;
+    bool is_job = !s->takes_jobs, has_steps = s->n_loss_curve > 0, has_eval = eval->step > 0;
+    bool has_rewards = strcmp(s->objective, "dpo") == 0;
+    const job_figure figures[JOB_FIGURE_COUNT] = {
+        {"step", "Steps finished.", s->step, is_job},
+        {"total_steps", "Steps of the whole job.", s->total_steps, is_job},
+        {"saved_step", "The step of the newest checkpoint.", s->saved_step, is_job},
+        {"workers", "Workers in the fleet.", (double)s->n_workers, true},
+        {"mixed_fleet", "1 if devices of several kinds have joined.", s->mixed_fleet, true},
+        {"loss", "The loss of the last step.", s->loss, has_steps},
+        {"tokens_per_second", "The rate of the last step.", s->tokens_per_second, has_steps},
+        {"remaining_seconds", "An estimate of the time left.", s->seconds_left, has_steps},
+        {"initial_eval_loss", "The evaluation loss before step 1.", s->initial_eval_loss,
+         s->initial_eval_loss > 0},
+        {"eval_loss", "The loss of the latest evaluation.", eval->loss, has_eval},
+        {"best_eval_loss", "The lowest evaluation loss.", best->loss, has_eval},
+        {"reward_accuracy", "The share of the last step's pairs that were ranked right.",
+         s->reward_accuracy, has_rewards && has_steps},
+        {"reward_margin", "The mean reward margin of the last step.", s->reward_margin,
+         has_rewards && has_steps},
+        {"eval_reward_accuracy", "The reward accuracy of the latest evaluation.",
+         s->eval_reward_accuracy, has_rewards && has_eval},
+        {"eval_reward_margin", "The reward margin of the latest evaluation.", s->eval_reward_margin,
+         has_rewards && has_eval},
+    };
+    return figures[index];
+}
+
+/* The server's comes first, and then each job's. */
+static const Nibble__V1__Status *status_at(const nb_figures *figures, size_t index)
+{
+    return index == 0 ? figures->server : figures->jobs[index - 1];
+}
+
+/* Prometheus has a label "job" of its own. */
+static void begin_job_sample(writer *w, const nb_figures *figures, size_t index)
+{
     begin_sample(w);
-    end_sample(w, value);
+    if (index > 0)
+        add_label(w, "name", status_at(figures, index)->name);
 }
 
 /* A series for each of the first `count` choices: 1 for the current one and 0 for the rest. */
-static void add_choice(writer *w, const char *name, const char *help, const char *current,
-                       const char *choices, int count)
+static void add_choices(writer *w, const nb_figures *figures, size_t index, const char *current,
+                        const char *choices, int count)
 {
-    begin_metric(w, name, help);
     for (int i = 0; i < count; i++) {
         nb_short_text choice = nb_choice_name(choices, i);
-        begin_sample(w);
-        add_label(w, name, choice.text);
+        begin_job_sample(w, figures, index);
+        add_label(w, w->name, choice.text);
         end_sample(w, strcmp(choice.text, current) == 0);
     }
 }
 
-static void add_job(writer *w, const Nibble__V1__Status *status)
+static void add_jobs(writer *w, const nb_figures *figures)
 {
     begin_metric(w, "info", "The job's model.");
     begin_sample(w);
-    add_label(w, "model", status->model);
+    add_label(w, "model", figures->server->model);
     end_sample(w, 1);
-    add_choice(w, "state", "1 for the state that the job is in.", status->state, NB_JOB_STATE_NAMES,
-               NB_JOB_STATE_COUNT);
-    add_choice(w, "limit", "1 for what holds the job back most.", status->limit, NB_LIMIT_NAMES,
-               NB_NO_LIMIT);
-    add_gauge(w, "step", "Steps finished.", status->step);
-    add_gauge(w, "total_steps", "Steps of the whole job.", status->total_steps);
-    add_gauge(w, "saved_step", "The step of the newest checkpoint.", status->saved_step);
-    add_gauge(w, "workers", "Workers in the fleet.", (double)status->n_workers);
-    add_gauge(w, "mixed_fleet", "1 if devices of several kinds have joined.", status->mixed_fleet);
-    if (status->n_loss_curve > 0) {
-        add_gauge(w, "loss", "The loss of the last step.", status->loss);
-        add_gauge(w, "tokens_per_second", "The rate of the last step.", status->tokens_per_second);
-        add_gauge(w, "remaining_seconds", "An estimate of the time left.", status->seconds_left);
-    }
-    if (status->initial_eval_loss > 0)
-        add_gauge(w, "initial_eval_loss", "The evaluation loss before step 1.",
-                  status->initial_eval_loss);
-    if (status->eval->step > 0) {
-        add_gauge(w, "eval_loss", "The loss of the latest evaluation.", status->eval->loss);
-        add_gauge(w, "best_eval_loss", "The lowest evaluation loss.", status->best_eval->loss);
-    }
-    bool has_rewards = strcmp(status->objective, "dpo") == 0;
-    if (has_rewards && status->n_loss_curve > 0) {
-        add_gauge(w, "reward_accuracy",
-                  "The share of the last step's pairs that were ranked right.",
-                  status->reward_accuracy);
-        add_gauge(w, "reward_margin", "The mean reward margin of the last step.",
-                  status->reward_margin);
-    }
-    if (has_rewards && status->eval->step > 0) {
-        add_gauge(w, "eval_reward_accuracy", "The reward accuracy of the latest evaluation.",
-                  status->eval_reward_accuracy);
-        add_gauge(w, "eval_reward_margin", "The reward margin of the latest evaluation.",
-                  status->eval_reward_margin);
+    /* The states from that one on are only those of a server that takes jobs. */
+    int state_count = figures->server->takes_jobs ? NB_JOB_STATE_COUNT : NB_JOB_QUEUED;
+    begin_metric(w, "state", "1 for the state that the job is in.");
+    for (size_t i = 0; i <= figures->job_count; i++)
+        add_choices(w, figures, i, status_at(figures, i)->state, NB_JOB_STATE_NAMES, state_count);
+    begin_metric(w, "limit", "1 for what holds the job back most.");
+    for (size_t i = 0; i <= figures->job_count; i++)
+        add_choices(w, figures, i, status_at(figures, i)->limit, NB_LIMIT_NAMES, NB_NO_LIMIT);
+
+    for (int index = 0; index < JOB_FIGURE_COUNT; index++) {
+        for (size_t i = 0, count = 0; i <= figures->job_count; i++) {
+            job_figure f = figure_of_job(status_at(figures, i), index);
+            if (!f.is_known)
+                continue;
+            if (count++ == 0)
+                begin_metric(w, f.name, f.help);
+            begin_job_sample(w, figures, i);
+            end_sample(w, f.value);
+        }
     }
 }
 
@@ -205,13 +238,16 @@ static void add_workers(writer *w, const Nibble__V1__Status *status)
 /* Even if nothing has changed, so that the file's age tells whether the server lives. */
 static bool write_file(const nb_prometheus_file *textfile, nb_error *err)
 {
-    Nibble__V1__Status *status = nb_status_take(textfile->live);
+    nb_figures figures = textfile->source(textfile->context);
     writer w = {.folder = textfile->folder};
-    add_job(&w, status);
-    add_workers(&w, status);
+    add_jobs(&w, &figures);
+    add_workers(&w, figures.server);
     bool ok = nb_write_file(textfile->path, w.text.data, w.text.size, 0644, err);
     nb_buffer_free(&w.text);
-    nb_message_free(status);
+    nb_message_free(figures.server);
+    for (size_t i = 0; i < figures.job_count; i++)
+        nb_message_free(figures.jobs[i]);
+    free(figures.jobs);
     return ok || nb_fail_at(err, "--prometheus");
 }
 
@@ -234,15 +270,15 @@ static void *keep_up_to_date(void *argument)
     return NULL;
 }
 
-nb_prometheus_file *nb_prometheus_file_start(const char *path, const nb_live_job *live,
-                                             nb_error *err)
+nb_prometheus_file *nb_prometheus_file_start(const char *path, const char *output,
+                                             nb_figure_source *source, void *context, nb_error *err)
 {
-    const char *folder = nb_output_folder_name(live->output);
-    char *absolute = realpath(folder, NULL);
+    char *absolute = realpath(output, NULL);
     nb_prometheus_file *textfile = nb_alloc(1, sizeof *textfile);
     *textfile = (nb_prometheus_file){.path = path,
-                                     .live = live,
-                                     .folder = nb_printable_copy(absolute ? absolute : folder),
+                                     .source = source,
+                                     .context = context,
+                                     .folder = nb_printable_copy(absolute ? absolute : output),
                                      .lock = PTHREAD_MUTEX_INITIALIZER,
                                      .ended = PTHREAD_COND_INITIALIZER};
     free(absolute);

@@ -4,18 +4,12 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "rpc/messages/message.h"
 #include "server/monitor/limit.h"
-
-static void *new_message(const ProtobufCMessageDescriptor *type)
-{
-    void *message = nb_alloc(1, type->sizeof_message);
-    protobuf_c_message_init(type, message);
-    return message;
-}
 
 static Nibble__V1__LossPoint *new_point(nb_loss_point point)
 {
-    Nibble__V1__LossPoint *message = new_message(&nibble__v1__loss_point__descriptor);
+    Nibble__V1__LossPoint *message = nb_message_alloc(&nibble__v1__loss_point__descriptor);
     message->step = (uint32_t)point.step;
     message->loss = point.loss;
     return message;
@@ -23,7 +17,7 @@ static Nibble__V1__LossPoint *new_point(nb_loss_point point)
 
 static Nibble__V1__WorkerFigures *new_figures(const nb_worker_figures *figures)
 {
-    Nibble__V1__WorkerFigures *message = new_message(&nibble__v1__worker_figures__descriptor);
+    Nibble__V1__WorkerFigures *message = nb_message_alloc(&nibble__v1__worker_figures__descriptor);
     *message = nb_figures_message(figures);
     message->placement = nb_strdup(figures->placement);
     return message;
@@ -36,7 +30,8 @@ static void add_workers(Nibble__V1__Status *status, const nb_fleet_status *now)
     status->workers = nb_alloc(now->worker_count, sizeof(Nibble__V1__WorkerStatus *));
     for (size_t i = 0; i < now->worker_count; i++) {
         const nb_worker_status *worker = &now->workers[i];
-        Nibble__V1__WorkerStatus *message = new_message(&nibble__v1__worker_status__descriptor);
+        Nibble__V1__WorkerStatus *message =
+            nb_message_alloc(&nibble__v1__worker_status__descriptor);
         message->name = nb_strdup(worker->identity.name);
         message->state = nb_strdup(nb_choice_name(NB_MEMBER_STATE_NAMES, (int)worker->state).text);
         message->device_kind = nb_strdup(worker->identity.device_kind);
@@ -68,7 +63,7 @@ static void add_steps(Nibble__V1__Status *status, const nb_fleet_status *now,
     status->total_steps = (uint32_t)total_steps;
     status->loss = history->last.loss;
     status->tokens_per_second = nb_metrics_tokens_per_second(&history->last);
-    if (!nb_job_state_is_final(now->state))
+    if (total_steps > 0 && !nb_job_state_is_final(now->state))
         status->seconds_left = nb_history_seconds_left(history, total_steps);
     status->eval = new_point(history->eval);
     status->best_eval = new_point(history->best_eval);
@@ -88,30 +83,48 @@ static void add_events(Nibble__V1__Status *status, const nb_activity_view *activ
     status->n_events = activity->event_count;
     status->events = nb_alloc(status->n_events, sizeof(Nibble__V1__Event *));
     for (size_t i = 0; i < status->n_events; i++) {
-        status->events[i] = new_message(&nibble__v1__event__descriptor);
+        status->events[i] = nb_message_alloc(&nibble__v1__event__descriptor);
         status->events[i]->unix_seconds = activity->events[i].unix_seconds;
         status->events[i]->text = nb_strdup(activity->events[i].text);
     }
 }
 
-Nibble__V1__Status *nb_status_take(const nb_live_job *live)
+/* Frees the list of workers. */
+static Nibble__V1__Status *new_status(nb_fleet_status *now, nb_activity *source, const char *model)
 {
-    nb_fleet_status now = nb_exchange_status(live->exchange);
-    nb_history history = nb_output_folder_history(live->output);
-    nb_activity_view activity = nb_activity_read(live->activity);
-    nb_limit limit = nb_limit_of(&now);
-
-    Nibble__V1__Status *status = new_message(&nibble__v1__status__descriptor);
-    status->model = nb_printable_copy(live->job->settings.model);
-    status->objective =
-        nb_strdup(nb_choice_name(NB_OBJECTIVE_NAMES, (int)live->job->objective).text);
-    status->saved_step = (uint32_t)nb_checkpoint_saver_saved_step(live->saver);
+    nb_activity_view activity = nb_activity_read(source);
+    nb_limit limit = nb_limit_of(now);
+    Nibble__V1__Status *status = nb_message_alloc(&nibble__v1__status__descriptor);
+    status->model = nb_printable_copy(model);
     status->limit = nb_strdup(nb_choice_name(NB_LIMIT_NAMES, (int)limit.kind).text);
     status->limit_text = nb_strdup(limit.text);
-    add_state(status, &now, &activity);
-    add_steps(status, &now, &history, live->job->total_steps);
-    add_workers(status, &now);
+    add_state(status, now, &activity);
+    add_workers(status, now);
     add_events(status, &activity);
-    free(now.workers);
+    free(now->workers);
+    return status;
+}
+
+Nibble__V1__Status *nb_status_take(const nb_live_job *live)
+{
+    const nb_job *job = live->job;
+    nb_fleet_status now = nb_exchange_status(live->exchange);
+    nb_history history = nb_output_folder_history(live->output);
+    Nibble__V1__Status *status = new_status(&now, live->options.activity, job->settings.model);
+    status->name = nb_strdup(live->options.name);
+    status->objective = nb_strdup(
+        job->is_driven ? "custom" : nb_choice_name(NB_OBJECTIVE_NAMES, (int)job->objective).text);
+    status->saved_step = (uint32_t)nb_checkpoint_saver_saved_step(live->saver);
+    add_steps(status, &now, &history, job->total_steps);
+    return status;
+}
+
+Nibble__V1__Status *nb_status_of_fleet(nb_fleet *fleet, nb_activity *activity, const char *model)
+{
+    nb_fleet_status now = nb_fleet_status_take(fleet);
+    Nibble__V1__Status *status = new_status(&now, activity, model);
+    status->takes_jobs = true;
+    status->eval = new_point((nb_loss_point){0});
+    status->best_eval = new_point((nb_loss_point){0});
     return status;
 }

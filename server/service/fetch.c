@@ -26,12 +26,12 @@ static size_t adapter_bytes(const nb_job_snapshot *snapshot)
     return (size_t)snapshot->adapter.value_count * sizeof(float);
 }
 
-static nb_rpc_code send_header(nb_call *call, const nb_service *service,
+static nb_rpc_code send_header(nb_call *call, const nb_live_job *live,
                                const nb_job_snapshot *snapshot, nb_error *err)
 {
-    const nb_job *job = service->live.job;
+    const nb_job *job = live->job;
     nb_hash hash = nb_hash_of(snapshot->adapter.values, adapter_bytes(snapshot));
-    nb_card card = nb_job_card(job, service->live.output, &snapshot->adapter, snapshot->step);
+    nb_card card = nb_job_card(job, live->output, &snapshot->adapter, snapshot->step);
     Nibble__V1__FetchHeader header = NIBBLE__V1__FETCH_HEADER__INIT;
     header.step = (uint32_t)snapshot->step;
     header.total_steps = (uint32_t)job->total_steps;
@@ -55,18 +55,18 @@ static nb_rpc_code send_header(nb_call *call, const nb_service *service,
     return code;
 }
 
-static nb_rpc_code send_result(nb_call *call, const nb_service *service,
+static nb_rpc_code send_result(nb_call *call, const nb_live_job *live,
                                const nb_job_snapshot *snapshot, const nb_buffer *metrics,
                                nb_error *err)
 {
-    nb_rpc_code code = send_header(call, service, snapshot, err);
+    nb_rpc_code code = send_header(call, live, snapshot, err);
     if (code == NB_RPC_OK)
         code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_ADAPTER, snapshot->adapter.values,
                           adapter_bytes(snapshot), err);
     if (code == NB_RPC_OK)
         code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_METRICS, metrics->data, metrics->size,
                           err);
-    const nb_tokenizer_texts *texts = &service->live.job->tokenizer;
+    const nb_tokenizer_texts *texts = &live->job->tokenizer;
     if (code == NB_RPC_OK)
         code = send_bytes(call, NIBBLE__V1__FETCH_PART__PART_TOKENIZER, texts->tokenizer.data,
                           texts->tokenizer.size, err);
@@ -76,31 +76,43 @@ static nb_rpc_code send_result(nb_call *call, const nb_service *service,
     return code;
 }
 
+static nb_rpc_code fetch(nb_call *call, const nb_live_job *live, bool is_best, nb_error *err)
+{
+    nb_job_snapshot snapshot = {0};
+    nb_buffer metrics = {0};
+    nb_rpc_code code = NB_RPC_INTERNAL;
+    if (!nb_job_has_adapter(live->job))
+        code = nb_refuse(err, NB_RPC_FAILED_PRECONDITION,
+                         "this adapter starts from the base's weights, which are still loading; "
+                         "try again later");
+    else if (!nb_job_take_snapshot(live->job, &snapshot,
+                                   is_best ? NB_SNAPSHOT_BEST : NB_SNAPSHOT_ADAPTER, err))
+        code = NB_RPC_INTERNAL;
+    else if (is_best && snapshot.step == 0)
+        code =
+            nb_refuse(err, NB_RPC_FAILED_PRECONDITION,
+                      "there has been no evaluation, so no adapter is the best; leave out --best");
+    else if (nb_output_folder_read_metrics(live->output, &metrics, snapshot.step, err))
+        code = send_result(call, live, &snapshot, &metrics, err);
+    nb_buffer_free(&metrics);
+    nb_job_snapshot_free(&snapshot);
+    return code;
+}
+
 nb_rpc_code nb_handle_fetch(void *context, nb_call *call, const void *message, nb_error *err)
 {
     nb_service *service = context;
     const Nibble__V1__FetchRequest *request = message;
-    nb_snapshot_kind kind = request->best ? NB_SNAPSHOT_BEST : NB_SNAPSHOT_ADAPTER;
-    nb_job_snapshot snapshot = {0};
-    nb_buffer metrics = {0};
-    nb_rpc_code code = NB_RPC_INTERNAL;
+    nb_named_job job;
     /* Each holds a copy of the adapter. */
-    if (++service->fetch_count > NB_MAX_FETCHES)
-        code = nb_refuse(err, NB_RPC_RESOURCE_EXHAUSTED, "others are fetching; try again later");
-    else if (!nb_job_has_adapter(service->live.job))
-        code = nb_refuse(err, NB_RPC_FAILED_PRECONDITION,
-                         "this adapter starts from the base's weights, which are still loading; "
-                         "try again later");
-    else if (!nb_job_take_snapshot(service->live.job, &snapshot, kind, err))
-        code = NB_RPC_INTERNAL;
-    else if (request->best && snapshot.step == 0)
-        code =
-            nb_refuse(err, NB_RPC_FAILED_PRECONDITION,
-                      "there has been no evaluation, so no adapter is the best; leave out --best");
-    else if (nb_output_folder_read_metrics(service->live.output, &metrics, snapshot.step, err))
-        code = send_result(call, service, &snapshot, &metrics, err);
-    nb_buffer_free(&metrics);
-    nb_job_snapshot_free(&snapshot);
+    nb_rpc_code code =
+        ++service->fetch_count > NB_MAX_FETCHES
+            ? nb_refuse(err, NB_RPC_RESOURCE_EXHAUSTED, "others are fetching; try again later")
+            : nb_borrow_job(service, &job, request->job, call, NB_TO_FETCH, err);
+    if (code == NB_RPC_OK) {
+        code = fetch(call, job.live, request->best, err);
+        nb_give_back_job(service, &job);
+    }
     service->fetch_count--;
     return code;
 }

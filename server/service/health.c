@@ -9,7 +9,7 @@ static Grpc__Health__V1__HealthCheckResponse
 health_of(const nb_service *service, const Grpc__Health__V1__HealthCheckRequest *request)
 {
     /* This takes the lock that all work goes through, so a deadlocked server fails its probe. */
-    bool is_running = nb_exchange_ending(service->live.exchange) == NB_RUNNING;
+    bool is_running = !nb_fleet_has_ended(service->fleet);
     Grpc__Health__V1__HealthCheckResponse response = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
     if (*request->service == '\0')
         response.status = HEALTH(SERVING);

@@ -1,35 +1,24 @@
 /* Joining, leaving, and the download of the base. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/log.h"
-#include "base/memory.h"
 #include "base/wording.h"
 #include "rpc/messages/job_description.h"
-#include "server/fleet/culprits.h"
 #include "server/service/handlers.h"
 
-static void send_welcome(nb_call *call, const nb_job *job, uint64_t worker_id)
+static void send_welcome(const nb_service *service, nb_call *call, uint64_t worker_id, uint64_t job)
 {
-    nb_job_description description = {
-        .config = job->config,
-        .adapter = job->adapter,
-        .seed = job->settings.batches.seed,
-        .limits = job->limits,
-    };
-    memcpy(description.shards, job->base->shards,
-           (size_t)job->base->shard_count * sizeof(nb_shard));
+    const nb_base *base = service->base;
     nb_welcome_message message;
-    nb_welcome_message_make(&message, &description, &job->config_json);
+    nb_welcome_message_make(&message, base->packed->shards, base->packed->shard_count,
+                            &base->config_json);
     message.welcome.worker_id = worker_id;
-    message.welcome.job_id = job->id;
-    message.welcome.precision = (Nibble__V1__Precision)job->settings.precision;
+    message.welcome.precision = (Nibble__V1__Precision)base->precision;
+    message.welcome.job = nb_fleet_describe_job(service->fleet, job);
 
     Nibble__V1__JobEvent event = NIBBLE__V1__JOB_EVENT__INIT;
     event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_WELCOME;
     event.welcome = &message.welcome;
     nb_call_send(call, &event.base);
-    nb_welcome_message_free(&message);
+    nb_message_free(message.welcome.job);
 }
 
 static bool send_news(nb_call *call, nb_notice *notice)
@@ -38,7 +27,11 @@ static bool send_news(nb_call *call, nb_notice *notice)
     Nibble__V1__Dismissal dismissal = NIBBLE__V1__DISMISSAL__INIT;
     Nibble__V1__JobEnded ended = NIBBLE__V1__JOB_ENDED__INIT;
     Nibble__V1__Shard shard = nb_shard_message(&notice->shard);
-    if (notice->kind == NB_NOTICE_SHARD) {
+    Nibble__V1__NextTurn next_turn = nb_next_turn_message(notice->job, &notice->adapter);
+    if (notice->kind == NB_NOTICE_NEXT_TURN) {
+        event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_NEXT_TURN;
+        event.next_turn = &next_turn;
+    } else if (notice->kind == NB_NOTICE_SHARD) {
         event.event_case = NIBBLE__V1__JOB_EVENT__EVENT_PACKED_SHARD;
         event.packed_shard = &shard;
     } else if (notice->kind == NB_NOTICE_CANCEL) {
@@ -62,12 +55,12 @@ static bool keep_informed(const nb_service *service, nb_call *call, uint64_t id,
                           const nb_identity *who)
 {
     nb_notice notice;
-    while (nb_exchange_await_notice(service->live.exchange, call, id, &notice)) {
+    while (nb_fleet_await_notice(service->fleet, call, id, &notice)) {
         if (notice.kind == NB_NOTICE_WELCOME) {
             nb_log("worker %s joined with %u device%s (%s)", who->name, who->device_count,
                    nb_plural(who->device_count), who->device_kind);
-            send_welcome(call, service->live.job, id);
-        } else if (notice.kind == NB_NOTICE_SHARD || notice.kind == NB_NOTICE_CANCEL) {
+            send_welcome(service, call, id, notice.job);
+        } else if (notice.kind < NB_NOTICE_DISMISSAL) {
             send_news(call, &notice);
         } else {
             return send_news(call, &notice);
@@ -88,16 +81,16 @@ nb_rpc_code nb_handle_join(void *context, nb_call *call, const void *message, nb
         return NB_RPC_FAILED_PRECONDITION;
     }
     nb_identity who;
-    if (!nb_identity_from_message(
-            &who, request, (Nibble__V1__Precision)service->live.job->settings.precision, err))
+    if (!nb_identity_from_message(&who, request, (Nibble__V1__Precision)service->base->precision,
+                                  err))
         return NB_RPC_INVALID_ARGUMENT;
 
     uint64_t id = 0;
-    nb_rpc_code code = nb_exchange_join(service->live.exchange, &who, &id, err);
+    nb_rpc_code code = nb_fleet_join(service->fleet, &who, &id, err);
     if (code != NB_RPC_OK)
         return code;
     bool informed = keep_informed(service, call, id, &who);
-    nb_exchange_leave(service->live.exchange, id, informed);
+    nb_fleet_leave(service->fleet, id, informed);
     return informed ? NB_RPC_OK : nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
 }
 
@@ -105,24 +98,14 @@ nb_rpc_code nb_handle_leave(void *context, nb_call *call, const void *message, n
 {
     const nb_service *service = context;
     const Nibble__V1__LeaveRequest *request = message;
-    nb_exchange_drain(service->live.exchange, request->worker_id, NULL);
+    nb_fleet_drain(service->fleet, request->worker_id, NULL);
     return nb_reply_empty(call, err);
 }
 
 nb_rpc_code nb_handle_give_up(void *context, nb_call *call, const void *message, nb_error *err)
 {
     const nb_service *service = context;
-    const Nibble__V1__GiveUpRequest *request = message;
-    const nb_job *job = service->live.job;
-    char *advice =
-        request->at_planning && job->is_loaded
-            ? nb_describe_longest_row(job->dataset, job->held_out, job->limits.example_length)
-            : NULL;
-    char *reason =
-        nb_format("%.560s%s%s", request->reason, advice ? "; " : "", advice ? advice : "");
-    nb_exchange_note_giving_up(service->live.exchange, request->worker_id, reason);
-    free(reason);
-    free(advice);
+    nb_fleet_note_giving_up(service->fleet, message);
     return nb_reply_empty(call, err);
 }
 
@@ -132,12 +115,11 @@ nb_rpc_code nb_handle_get_shard(void *context, nb_call *call, const void *messag
     const Nibble__V1__ShardRequest *request = message;
     nb_hash hash;
     if (!nb_hash_from_field(&hash, request->hash))
-        return nb_refuse(err, NB_RPC_NOT_FOUND, "this job has no such shard");
+        return nb_refuse(err, NB_RPC_NOT_FOUND, "the base has no such shard");
 
-    nb_shelf *shelf = nb_exchange_shelf(service->live.exchange);
-    const nb_job *job = service->live.job;
-    nb_shard_origin origin = {nb_model_source_folder(job->source), &job->config,
-                              job->settings.quant};
+    const nb_base *base = service->base;
+    nb_shelf *shelf = base->shelf;
+    nb_shard_origin origin = {nb_model_source_folder(base->source), &base->config, base->quant};
     if (!nb_shelf_verify(shelf, hash, &origin, err))
         return NB_RPC_FAILED_PRECONDITION;
     nb_buffer chunk = {0};
@@ -146,7 +128,7 @@ nb_rpc_code nb_handle_get_shard(void *context, nb_call *call, const void *messag
         nb_traffic_give_way(service->traffic);
         code = nb_shelf_read(shelf, hash, at, NB_CHUNK_BYTES, &chunk, &left_bytes)
                    ? nb_reply_chunk(call, (const uint8_t *)chunk.data, chunk.size, err)
-                   : nb_refuse(err, NB_RPC_NOT_FOUND, "this job has no such shard");
+                   : nb_refuse(err, NB_RPC_NOT_FOUND, "the base has no such shard");
     }
     nb_buffer_free(&chunk);
     return code;

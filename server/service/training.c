@@ -2,32 +2,46 @@
 #include "base/clock.h"
 #include "server/service/handlers.h"
 
-static nb_rpc_code grant_work(const nb_service *service, nb_call *call, uint64_t worker_id,
-                              uint64_t lease_id, bool wants_bf16, nb_error *err)
+/* Frees the grant's micro-batch. */
+static nb_rpc_code send_grant(nb_call *call, bool is_member, nb_grant *grant, nb_error *err)
 {
-    nb_grant grant;
-    if (!nb_exchange_lease(service->live.exchange, call, worker_id, lease_id, wants_bf16, &grant))
+    if (!is_member)
         return nb_refuse(err, NB_RPC_ABORTED, "the job or this worker's membership is over");
-
     nb_grant_message message;
-    nb_grant_message_make(&message, &grant);
+    nb_grant_message_make(&message, grant);
     nb_rpc_code code = nb_reply(call, &message.reply.base, err);
-    nb_micro_batch_free(&grant.micro_batch);
+    nb_micro_batch_free(&grant->micro_batch);
     return code;
 }
 
 nb_rpc_code nb_handle_lease(void *context, nb_call *call, const void *message, nb_error *err)
 {
-    const Nibble__V1__LeaseRequest *request = message;
-    return grant_work(context, call, request->worker_id, 0, request->wants_bf16, err);
+    const nb_service *service = context;
+    nb_grant grant;
+    return send_grant(call, nb_fleet_lease(service->fleet, call, message, &grant), &grant, err);
 }
 
 nb_rpc_code nb_handle_extend_lease(void *context, nb_call *call, const void *message, nb_error *err)
 {
+    const nb_service *service = context;
     const Nibble__V1__ExtendLeaseRequest *request = message;
     if (request->lease_id == 0)
         return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "name the lease to extend");
-    return grant_work(context, call, request->worker_id, request->lease_id, false, err);
+    nb_grant grant;
+    bool is_member =
+        nb_fleet_extend_lease(service->fleet, request->worker_id, request->lease_id, &grant);
+    return send_grant(call, is_member, &grant, err);
+}
+
+nb_rpc_code nb_handle_get_job(void *context, nb_call *call, const void *message, nb_error *err)
+{
+    const nb_service *service = context;
+    const Nibble__V1__JobRequest *request = message;
+    Nibble__V1__Job *job = nb_fleet_describe_job(service->fleet, request->job_id);
+    nb_rpc_code code = job ? nb_reply(call, &job->base, err)
+                           : nb_refuse(err, NB_RPC_NOT_FOUND, "that job is not running");
+    nb_message_free(job);
+    return code;
 }
 
 nb_rpc_code nb_handle_get_adapter(void *context, nb_call *call, const void *message, nb_error *err)
@@ -43,7 +57,7 @@ nb_rpc_code nb_handle_get_adapter(void *context, nb_call *call, const void *mess
     nb_rpc_code code = NB_RPC_OK;
     nb_traffic_begin_step_transfer(service->traffic);
     for (size_t at = 0, left_bytes = 1; code == NB_RPC_OK && left_bytes > 0; at += chunk.size) {
-        code = nb_exchange_read_adapter(service->live.exchange, hash, at, &chunk, &left_bytes)
+        code = nb_fleet_read_adapter(service->fleet, hash, at, &chunk, &left_bytes)
                    ? nb_reply_chunk(call, (const uint8_t *)chunk.data, chunk.size, err)
                    : nb_refuse(err, NB_RPC_ABORTED, "that adapter is not the current one");
         nb_traffic_note_step_bytes(service->traffic);
@@ -57,7 +71,7 @@ nb_rpc_code nb_handle_report_progress(void *context, nb_call *call, const void *
                                       nb_error *err)
 {
     const nb_service *service = context;
-    nb_exchange_report_progress(service->live.exchange, message);
+    nb_fleet_report_progress(service->fleet, message);
     return nb_reply_empty(call, err);
 }
 
@@ -65,7 +79,7 @@ nb_rpc_code nb_handle_report_failure(void *context, nb_call *call, const void *m
                                      nb_error *err)
 {
     const nb_service *service = context;
-    nb_exchange_report_failure(service->live.exchange, message);
+    nb_fleet_report_failure(service->fleet, message);
     return nb_reply_empty(call, err);
 }
 
@@ -76,7 +90,7 @@ static nb_rpc_code receive_parts(const nb_service *service, nb_call *call,
 {
     nb_rpc_code code = NB_RPC_OK;
     while (code == NB_RPC_OK && !nb_contribution_trailer(contribution) &&
-           nb_exchange_expects(service->live.exchange, header)) {
+           nb_fleet_expects(service->fleet, header, &(nb_expectation){0})) {
         Nibble__V1__ContributionPart *part =
             nb_call_receive(call, &nibble__v1__contribution_part__descriptor);
         nb_upload_note_bytes(upload);
@@ -89,48 +103,40 @@ static nb_rpc_code receive_parts(const nb_service *service, nb_call *call,
 
 /* NULL if the call is over, or the contribution can no longer count. */
 static nb_upload *await_place(const nb_service *service, nb_call *call,
-                              const Nibble__V1__ContributionHeader *header)
+                              const Nibble__V1__ContributionHeader *header,
+                              nb_expectation *expected)
 {
-    /* Its silence meanwhile is our doing, and a copy of its set would only lengthen the queue. */
-    Nibble__V1__ProgressReport alive = NIBBLE__V1__PROGRESS_REPORT__INIT;
-    alive.worker_id = header->worker_id;
-    alive.lease_id = header->lease_id;
-    while (nb_exchange_expects(service->live.exchange, header)) {
-        nb_upload *upload = nb_traffic_admit(service->traffic, call);
+    while (nb_fleet_expects(service->fleet, header, expected)) {
+        nb_upload *upload = nb_traffic_admit(service->traffic, call, expected->value_count);
         if (upload || nb_call_is_over(call))
             return upload;
-        nb_exchange_report_progress(service->live.exchange, &alive);
     }
     return NULL;
 }
 
 static nb_rpc_code receive_contribution(const nb_service *service, nb_call *call,
-                                        const Nibble__V1__ContributionHeader *header,
-                                        protobuf_c_boolean *counted, nb_error *err)
+                                        const Nibble__V1__ContributionHeader *header, bool *counts,
+                                        nb_error *err)
 {
-    nb_upload *upload = await_place(service, call, header);
+    nb_expectation expected;
+    nb_upload *upload = await_place(service, call, header, &expected);
     if (!upload)
         return NB_RPC_OK;
     int64_t start_ms = nb_now_ms();
     bool has_gradient = (nb_work_kind)header->work == NB_WORK_GRADIENT;
-    nb_contribution *contribution =
-        nb_contribution_new(has_gradient ? service->live.job->adapter->value_count : 0,
-                            nb_exchange_wanted_loss_count(service->live.exchange), upload);
+    nb_contribution *contribution = nb_contribution_new(has_gradient ? expected.value_count : 0,
+                                                        expected.max_loss_count, upload);
     nb_rpc_code code = receive_parts(service, call, header, contribution, upload, err);
     if (!nb_contribution_trailer(contribution)) {
         nb_contribution_free(contribution);
         return code;
     }
-    if (!nb_exchange_check_losses(service->live.exchange, header, contribution, err)) {
-        nb_contribution_free(contribution);
-        return NB_RPC_INVALID_ARGUMENT;
-    }
-    nb_hash digest =
-        service->live.audit_fraction > 0 ? nb_contribution_digest(contribution) : (nb_hash){0};
+    nb_hash digest = expected.is_audited ? nb_contribution_digest(contribution) : (nb_hash){0};
     int64_t link_ms = nb_now_ms() - start_ms - nb_contribution_trailer(contribution)->idle_ms;
-    *counted = nb_exchange_contribute(service->live.exchange, header, contribution, digest,
-                                      NB_MAX(link_ms, 0));
-    return NB_RPC_OK;
+    return nb_fleet_contribute(service->fleet, counts, header, contribution, digest,
+                               NB_MAX(link_ms, 0), err)
+               ? NB_RPC_OK
+               : NB_RPC_INVALID_ARGUMENT;
 }
 
 nb_rpc_code nb_handle_contribute(void *context, nb_call *call, const void *message, nb_error *err)
@@ -140,10 +146,9 @@ nb_rpc_code nb_handle_contribute(void *context, nb_call *call, const void *messa
     if (first->part_case != NIBBLE__V1__CONTRIBUTION_PART__PART_HEADER)
         return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "a contribution starts with its header");
 
-    const Nibble__V1__ContributionHeader *header = first->header;
+    bool counts = false;
+    nb_rpc_code code = receive_contribution(service, call, first->header, &counts, err);
     Nibble__V1__ContributionReply reply = NIBBLE__V1__CONTRIBUTION_REPLY__INIT;
-    nb_rpc_code code = NB_RPC_OK;
-    if (header->job_id == service->live.job->id)
-        code = receive_contribution(service, call, header, &reply.counted, err);
+    reply.counted = counts;
     return code == NB_RPC_OK ? nb_reply(call, &reply.base, err) : code;
 }

@@ -135,7 +135,7 @@ static nb_soundness check_contents(const char *folder, int32_t step, const json_
     if (version < 1 || version > NB_CHECKPOINT_VERSION ||
         !json_is_object(json_object_get(manifest, "job")))
         return damaged(err, MANIFEST_FILE, "lacks its version or its job");
-    if (json_integer_value(json_object_get(manifest, "step")) != step)
+    if (step != NB_ANY_STEP && json_integer_value(json_object_get(manifest, "step")) != step)
         return damaged(err, MANIFEST_FILE, "is that of another step");
     for (size_t i = 0; i < NB_COUNT(data_files); i++) {
         json_t *actual = describe_file(folder, data_files[i], err);

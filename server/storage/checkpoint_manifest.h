@@ -5,7 +5,7 @@
 
 #define NB_OPTIMIZER_FILE "optimizer.safetensors"
 
-enum { NB_CHECKPOINT_VERSION = 2, NB_KEPT_CHECKPOINTS = 3 };
+enum { NB_CHECKPOINT_VERSION = 2, NB_KEPT_CHECKPOINTS = 3, NB_ANY_STEP = -1 };
 
 typedef enum { NB_WHOLE, NB_DAMAGED, NB_UNREADABLE } nb_soundness;
 

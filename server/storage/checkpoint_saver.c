@@ -23,8 +23,9 @@ struct nb_checkpoint_saver {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool busy; /* someone is saving, and alone may change the two below */
+    bool busy; /* someone is saving, and alone may change the three below */
     int32_t saved_step;
+    uint64_t saved_call_count;
     char *saved_path;
     nb_job_snapshot pending; /* handed to the thread, together with `busy` */
     double tried_seconds;
@@ -56,7 +57,8 @@ static char *write_checkpoint(nb_checkpoint_saver *s, const nb_job_snapshot *sna
 {
     nb_fleet_status now = nb_exchange_status(s->exchange);
     free(now.workers);
-    json_t *description = nb_saved_job_format(s->job, s->fingerprint, &now.history);
+    json_t *description =
+        nb_saved_job_format(s->job, s->fingerprint, &now.history, snapshot->drive);
     nb_card card = nb_job_card(s->job, s->output, &snapshot->adapter, snapshot->step);
     nb_checkpoint_content state = {
         .step = snapshot->step,
@@ -86,6 +88,7 @@ static char *write_checkpoint(nb_checkpoint_saver *s, const nb_job_snapshot *sna
 static bool write_snapshot(nb_checkpoint_saver *s, nb_job_snapshot *snapshot, nb_error *err)
 {
     int32_t step = snapshot->step;
+    uint64_t call_count = snapshot->drive.call_count;
     char *path = write_checkpoint(s, snapshot, err);
     nb_job_snapshot_free(snapshot);
     if (!path) {
@@ -103,6 +106,7 @@ static bool write_snapshot(nb_checkpoint_saver *s, nb_job_snapshot *snapshot, nb
     free(s->saved_path);
     s->saved_path = path;
     s->saved_step = step;
+    s->saved_call_count = call_count;
     pthread_mutex_unlock(&s->lock);
     return true;
 }
@@ -110,8 +114,12 @@ static bool write_snapshot(nb_checkpoint_saver *s, nb_job_snapshot *snapshot, nb
 /* With the turn. A checkpoint that has been removed counts no more. */
 static bool is_saved(nb_checkpoint_saver *s)
 {
-    return nb_job_steps_done(s->job) == s->saved_step &&
-           (!s->saved_path || !s->job->is_loaded || nb_path_exists(s->saved_path));
+    pthread_mutex_lock(&s->job->state_lock);
+    /* A client may have loaded another state since the step. */
+    bool is_current = s->job->steps_done == s->saved_step &&
+                      (s->saved_step == 0 || s->job->drive.call_count == s->saved_call_count);
+    pthread_mutex_unlock(&s->job->state_lock);
+    return is_current && (!s->saved_path || !s->job->is_loaded || nb_path_exists(s->saved_path));
 }
 
 static void warn_and_go_on(const nb_error *err)
@@ -226,6 +234,7 @@ nb_checkpoint_saver *nb_checkpoint_saver_start(nb_job *job, nb_output_folder *ou
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
         .saved_step = resumed->step,
+        .saved_call_count = job->drive.call_count,
         .saved_path = resumed->path ? path_within(output, resumed->path) : NULL,
         .tried_seconds = nb_now_seconds(),
     };
@@ -253,4 +262,12 @@ int32_t nb_checkpoint_saver_saved_step(nb_checkpoint_saver *saver)
     int32_t step = saver->saved_step;
     pthread_mutex_unlock(&saver->lock);
     return step;
+}
+
+uint64_t nb_checkpoint_saver_saved_call_count(nb_checkpoint_saver *saver)
+{
+    pthread_mutex_lock(&saver->lock);
+    uint64_t count = saver->saved_call_count;
+    pthread_mutex_unlock(&saver->lock);
+    return count;
 }

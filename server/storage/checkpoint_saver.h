@@ -31,3 +31,4 @@ void nb_checkpoint_saver_step_done(nb_checkpoint_saver *saver, int32_t step);
  * to free, or NULL if no step has finished. */
 bool nb_checkpoint_saver_save(nb_checkpoint_saver *saver, char **path, nb_error *err);
 int32_t nb_checkpoint_saver_saved_step(nb_checkpoint_saver *saver);
+uint64_t nb_checkpoint_saver_saved_call_count(nb_checkpoint_saver *saver);

@@ -168,7 +168,8 @@ static void prune(listing *list, int32_t newest_step, nb_error *problem)
     free(goes);
 }
 
-static bool write_files(const char *folder, const nb_checkpoint_content *state, nb_error *err)
+bool nb_checkpoint_write_files(const char *folder, const nb_checkpoint_content *state,
+                               nb_error *err)
 {
     int64_t count = state->adapter->value_count;
     nb_tensor_to_write tensors[3] = {{MOMENTS_TENSOR, "F32", {1, {2 * count}}, state->moments}};
@@ -207,7 +208,7 @@ char *nb_checkpoints_write(const char *output_folder, const nb_checkpoint_conten
     nb_error untidy = {0};
     if (nb_make_directories(list.folder, err) && nb_sync_folder(output_folder, err)) {
         tidy(&list, &untidy);
-        if (write_files(draft, state, err) && commit(&list, state->step, err))
+        if (nb_checkpoint_write_files(draft, state, err) && commit(&list, state->step, err))
             path = path_of(&list, (entry){state->step, COMMITTED});
         tidy(&list, &untidy);
     }
@@ -347,6 +348,17 @@ bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config
     bool ok = file && read_values(moments, 2 * count, file, MOMENTS_TENSOR, err) &&
               (found->best.step == 0 || read_values(best_values, count, file, BEST_TENSOR, err)) &&
               read_references(references, file, err);
+    nb_safetensors_free(file);
+    free(path);
+    return ok;
+}
+
+bool nb_checkpoint_read_moments(float *moments, int64_t value_count, const char *folder,
+                                nb_error *err)
+{
+    char *path = nb_format("%s/" NB_OPTIMIZER_FILE, folder);
+    nb_safetensors *file = nb_safetensors_open(path, err);
+    bool ok = file && read_values(moments, 2 * value_count, file, MOMENTS_TENSOR, err);
     nb_safetensors_free(file);
     free(path);
     return ok;

@@ -50,3 +50,12 @@ void nb_found_checkpoint_free(nb_found_checkpoint *found); /* accepts a zeroed s
 bool nb_checkpoints_load(const nb_found_checkpoint *found, const nb_model_config *config,
                          nb_adapter *adapter, float *moments, float *best_values,
                          nb_reference_losses *references, nb_error *err);
+
+/* -- One that has a folder of its own, under any name -- */
+
+/* Makes the folder. It is whole only once this has returned. */
+bool nb_checkpoint_write_files(const char *folder, const nb_checkpoint_content *state,
+                               nb_error *err);
+/* Fills moments[2 * value_count]. */
+bool nb_checkpoint_read_moments(float *moments, int64_t value_count, const char *folder,
+                                nb_error *err);

@@ -28,7 +28,8 @@ static json_t *list_end_tokens(const nb_job *job)
     const json_t *earlier = job->trained->record.end_tokens;
     json_t *list = earlier ? json_deep_copy(earlier) : json_array();
     nb_tokens tokens = {0};
-    nb_list_end_tokens(&tokens, job->dataset, job->source);
+    if (job->dataset)
+        nb_list_end_tokens(&tokens, job->dataset, job->source);
     for (size_t i = 0; i < tokens.count; i++)
         nb_id_list_add(list, tokens.ids[i]);
     nb_tokens_free(&tokens);
@@ -39,7 +40,9 @@ static bool keep_findings(nb_job *job, json_t *digest, nb_error *err)
 {
     const nb_chat_settings *chat = &job->settings.rows.chat;
     const char *folder = nb_model_source_folder(job->source);
-    nb_dataset_counts counts = nb_dataset_count(job->dataset);
+    /* A client's data is taken to be chats, as that is how its adapter is best asked. */
+    nb_dataset_counts counts =
+        job->dataset ? nb_dataset_count(job->dataset) : (nb_dataset_counts){.chat_count = 1};
     json_t *templates = counts.chat_count > 0 && !chat->template_source
                             ? nb_chat_templates_read(folder, err)
                             : json_object();
@@ -82,10 +85,23 @@ bool nb_job_card_prepare(nb_job *job, nb_error *err)
     return ok;
 }
 
-json_t *nb_job_hyperparameters(const nb_job *job)
+static json_t *list_settings(const nb_job *job)
 {
     json_t *settings =
         nb_settings_for_record(&job->settings, job->objective, &job->adapter->lora, &job->config);
+    const char *option;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(settings, next, option,
+                             value) if (job->is_driven &&
+                                        !nb_is_learner_setting(option + strlen("--")))
+        json_object_del(settings, option);
+    return settings;
+}
+
+json_t *nb_job_hyperparameters(const nb_job *job)
+{
+    json_t *settings = list_settings(job);
     char *model = nb_printable_copy(job->settings.model);
     /* The record leaves these two out where they are usual, but a table needs them of every run. */
     json_t *object = json_pack("{ss ss sb}", "model", model, "objective",
@@ -138,7 +154,7 @@ static void add_curves(json_t *results, const nb_history *history)
 static json_t *list_results(const nb_job *job, nb_output_folder *output, int32_t step)
 {
     json_t *results = json_pack("{si}", "steps", step);
-    if (job->is_loaded) {
+    if (job->is_loaded && job->dataset) {
         nb_dataset_counts counts = nb_dataset_count(job->dataset);
         if (counts.pair_count > 0)
             json_object_set_new(results, "pairs", json_integer(counts.pair_count));
@@ -204,8 +220,7 @@ static json_t *record_of(const nb_job *job, nb_output_folder *output, const nb_a
         .template_tokens = known->template_tokens,
         .added_tokens = settings->add_tokens.count > 0 ? job->trained->added_tokens : NULL,
         .end_tokens = known->end_tokens,
-        .settings =
-            nb_settings_for_record(settings, job->objective, &job->adapter->lora, &job->config),
+        .settings = list_settings(job),
         .results = list_results(job, output, step),
         .course = nb_job_course(job),
     };

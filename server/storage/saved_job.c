@@ -5,7 +5,7 @@
 #include "server/job/fingerprint.h"
 
 json_t *nb_saved_job_format(const nb_job *job, const json_t *fingerprint,
-                            const nb_device_history *devices)
+                            const nb_device_history *devices, nb_drive drive)
 {
     const char *commit = nb_model_source_commit(job->source);
     json_t *saved = json_deep_copy(fingerprint);
@@ -13,7 +13,18 @@ json_t *nb_saved_job_format(const nb_job *job, const json_t *fingerprint,
         saved, json_pack("{ss* ss* ss so ss sb}", "hub_model", commit ? job->settings.model : NULL,
                          "hub_commit", commit, "id", nb_job_id(job), "course", nb_job_course(job),
                          "device_kind", devices->first_kind, "mixed_fleet", devices->mixed));
+    if (job->is_driven)
+        json_object_set_new(saved, "learner",
+                            json_pack("{sI si}", "calls", (json_int_t)drive.call_count,
+                                      "adam_steps", drive.adam_steps));
     return saved;
+}
+
+nb_drive nb_saved_job_drive(const json_t *saved)
+{
+    const json_t *learner = nb_json_get(saved, "learner");
+    return (nb_drive){(uint64_t)json_integer_value(nb_json_get(learner, "calls")),
+                      (int32_t)json_integer_value(nb_json_get(learner, "adam_steps"))};
 }
 
 const char *nb_saved_job_commit(const nb_found_checkpoint *checkpoint, const char *model)
@@ -62,6 +73,7 @@ void nb_saved_job_resume(nb_job *job, nb_found_checkpoint *checkpoint)
     job->is_resumed = true;
     job->steps_done = checkpoint->step;
     job->best = checkpoint->best;
+    job->drive = nb_saved_job_drive(saved);
     job->saved_course = json_is_object(course) ? json_incref(course) : NULL;
 
     if (checkpoint->version == 1)

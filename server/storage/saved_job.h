@@ -7,11 +7,13 @@
 
 /* The "job" of checkpoint.json, which the caller releases. The fingerprint must be complete. */
 json_t *nb_saved_job_format(const nb_job *job, const json_t *fingerprint,
-                            const nb_device_history *devices);
+                            const nb_device_history *devices, nb_drive drive);
 
 /* The hub commit that the saved job used for this model, or NULL. Borrowed. */
 const char *nb_saved_job_commit(const nb_found_checkpoint *checkpoint, const char *model);
 nb_device_history nb_saved_job_devices(const nb_found_checkpoint *checkpoint);
+
+nb_drive nb_saved_job_drive(const json_t *saved);
 
 /* Puts a job that was just opened where the checkpoint stands, but for its arrays. Brings the
  * checkpoint's `job` up to date, which can from then on be read as a fingerprint. */

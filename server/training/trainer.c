@@ -1,18 +1,13 @@
 #include "server/training/trainer.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/clock.h"
-#include "base/host_memory.h"
 #include "base/log.h"
-#include "base/memory.h"
-#include "base/random.h"
 #include "base/trace.h"
 #include "base/wording.h"
 #include "server/job/course.h"
 #include "server/storage/final_adapters.h"
-#include "server/training/outgoing_adapter.h"
+#include "server/training/learner.h"
 #include "server/training/step_progress.h"
 #include "tensor/fixed_point.h"
 
@@ -20,69 +15,10 @@ typedef struct {
     const nb_live_job *live;
     nb_job *job;
     nb_exchange *exchange;
-    int thread_count;
-    int64_t *sum; /* [value_count]; zero between steps */
-    nb_outgoing_adapter outgoing;
-    const nb_adapter *published; /* the one that `outgoing` holds, or NULL if it is stale */
-    nb_batch next_batch;         /* packed while the workers compute the step before */
+    nb_learner *learner;
+    nb_batch next_batch; /* packed while the workers compute the step before */
     bool has_held_out_references;
-    double step_start_seconds;
-    double tidied_seconds;
 } trainer;
-
-static bool collect_contributions(trainer *t, int32_t step, int64_t *loss_sum, nb_error *err)
-{
-    nb_contribution *next;
-    while (nb_exchange_take_contribution(t->exchange, &next, err)) {
-        if (!next)
-            return true;
-        double start_seconds = nb_now_seconds();
-        bool fits = nb_contribution_add_to(next, t->sum, t->thread_count) &&
-                    nb_add_exactly(loss_sum, &nb_contribution_trailer(next)->loss_sum, 1);
-        nb_contribution_free(next);
-        nb_trace_span("server", "add a contribution", start_seconds);
-        if (!fits) {
-            nb_fail(err, "step %d: the gradient is too large to sum; lower --learning-rate", step);
-            /* At once, since the exchange must let go of the step before its batch is freed. */
-            nb_exchange_end(t->exchange, NB_FAILED, err->message);
-            break;
-        }
-    }
-    return false;
-}
-
-/* Which are audited is left to chance, since it has no bearing on the result. */
-static nb_task *describe_tasks(const nb_batch *batch, double audit_fraction)
-{
-    nb_random random = {.key = nb_system_random()};
-    nb_task *tasks = nb_alloc((size_t)batch->micro_batch_count, sizeof *tasks);
-    for (int32_t i = 0; i < batch->micro_batch_count; i++)
-        tasks[i] = (nb_task){.token_count = nb_count_rows(&batch->micro_batches[i]),
-                             .audited = nb_random_unit(&random) < audit_fraction};
-    return tasks;
-}
-
-/* Each call has a thread, so freed chunks pile up in all of malloc's arenas. */
-static void tidy_memory(trainer *t)
-{
-    enum { INTERVAL_SECONDS = 5 };
-    if (t->step_start_seconds - t->tidied_seconds < INTERVAL_SECONDS)
-        return;
-    t->tidied_seconds = t->step_start_seconds;
-    nb_release_free_memory();
-}
-
-static void publish(trainer *t, const nb_adapter *adapter)
-{
-    if (t->published == adapter)
-        return;
-    double start_seconds = nb_now_seconds();
-    /* A step moves one of DoRA's magnitudes by far less than bf16 can tell. */
-    bool with_bf16 = nb_exchange_wants_bf16(t->exchange) && !adapter->lora.use_dora;
-    nb_outgoing_adapter_encode(&t->outgoing, adapter, with_bf16, t->thread_count);
-    t->published = adapter;
-    nb_trace_span("server", "publish the adapter", start_seconds);
-}
 
 /* Has the fleet compute a batch at an adapter, and adds to *loss_sum. The round needs only its
  * number, batch and kind. */
@@ -90,21 +26,12 @@ static bool run_round(trainer *t, nb_open_step round, const nb_adapter *adapter,
                       nb_error *err)
 {
     nb_job *job = t->job;
-    publish(t, adapter);
-    nb_task *tasks = describe_tasks(round.batch, t->live->audit_fraction);
-    round.tasks = tasks;
     round.dataset = round.is_evaluation ? job->held_out : job->dataset;
-    round.fp32 = t->outgoing.fp32;
-    round.bf16 = t->outgoing.bf16;
     round.dpo = job->settings.dpo;
-    nb_exchange_start_step(t->exchange, &round);
-    /* While the workers compute. */
-    tidy_memory(t);
+    nb_learner_start_round(t->learner, round, adapter);
     if (round.work == NB_WORK_GRADIENT && round.number < job->total_steps)
         t->next_batch = nb_batcher_step(job->batcher, round.number + 1);
-    bool ok = collect_contributions(t, round.number, loss_sum, err);
-    free(tasks);
-    return ok;
+    return nb_learner_collect(t->learner, nb_learner_gradient(t->learner), loss_sum, err);
 }
 
 /* Gives the round's batch of pairs its reference losses. On their first visit the fleet computes
@@ -162,7 +89,6 @@ static double loss_of(const trainer *t, const totals *sums)
 static bool gather_gradient(trainer *t, nb_batch *batch, nb_step_metrics *metrics, nb_error *err)
 {
     totals sums = {0};
-    t->published = NULL; /* an update may have changed it */
     if (!compute(t, metrics->step, batch, NB_WORK_GRADIENT, &sums, err))
         return false;
     metrics->is_empty = batch->target_count == 0;
@@ -180,7 +106,6 @@ static bool evaluate(trainer *t, nb_step_metrics *metrics, nb_error *err)
 {
     nb_job *job = t->job;
     totals sums = {0};
-    t->published = NULL; /* the step's update has changed it */
     for (int64_t round = 1; round <= nb_batcher_steps_per_epoch(job->eval_batcher); round++) {
         nb_batch batch = nb_batcher_step(job->eval_batcher, round);
         bool ok = compute(t, metrics->step, &batch, NB_WORK_LOSS, &sums, err);
@@ -193,7 +118,7 @@ static bool evaluate(trainer *t, nb_step_metrics *metrics, nb_error *err)
     if (metrics->has_eval_rewards)
         metrics->eval_rewards = nb_dpo_tally_rewards(&sums.pairs);
     t->has_held_out_references = true;
-    t->step_start_seconds = nb_now_seconds(); /* an evaluation is part of no step's time */
+    nb_learner_start_clock(t->learner); /* an evaluation is part of no step's time */
     return true;
 }
 
@@ -206,49 +131,25 @@ static bool evaluate_before_training(trainer *t, nb_step_progress *progress, nb_
         return false;
     nb_output_folder_log_step(t->live->output, &metrics);
     nb_step_progress_add(progress, &metrics);
-    nb_exchange_finish_step(t->exchange);
+    nb_exchange_finish_step(t->exchange, 0);
     return true;
-}
-
-/* With the job's lock held, so that no checkpoint can have the step without its line. */
-static void finish_step(trainer *t, const nb_step_metrics *metrics)
-{
-    nb_job *job = t->job;
-    if (metrics->was_evaluated && (job->best.step == 0 || metrics->eval_loss < job->best.loss)) {
-        job->best = (nb_best){metrics->step, metrics->eval_loss};
-        memcpy(job->best_values, job->adapter->values,
-               (size_t)job->adapter->value_count * sizeof(float));
-    }
-    job->steps_done = metrics->step;
-    nb_job_snapshot_free(&job->before_update);
-    nb_output_folder_log_step(t->live->output, metrics);
 }
 
 static bool apply_gradient(trainer *t, nb_step_metrics *metrics, nb_error *err)
 {
-    nb_job *job = t->job;
-    nb_job_snapshot before = {0};
-    if (metrics->was_evaluated && !nb_job_take_snapshot(job, &before, NB_SNAPSHOT_UPDATED, err))
-        return false;
+    const nb_job *job = t->job;
     nb_schedule schedule = nb_settings_schedule(&job->settings, job->objective);
-    metrics->learning_rate =
-        nb_schedule_rate(&schedule, metrics->step, nb_course_length_at(job, metrics->step));
-    pthread_mutex_lock(&job->state_lock);
-    job->before_update = before;
-    double start_seconds = nb_now_seconds();
-    /* A step whose rows are all left out changes nothing, not even by momentum. */
-    bool finite = metrics->is_empty ||
-                  nb_optimizer_step(job->optimizer, job->adapter->values, t->sum, metrics->step,
-                                    metrics->learning_rate, &metrics->gradient_norm);
-    nb_trace_span("server", "AdamW", start_seconds);
-    metrics->seconds = nb_now_seconds() - t->step_start_seconds;
-    t->step_start_seconds += metrics->seconds;
-    job->spoilt = !finite;
-    if (finite && !metrics->was_evaluated)
-        finish_step(t, metrics);
-    pthread_mutex_unlock(&job->state_lock);
-    return finite ||
-           nb_fail(err, "step %d: the update is not finite; lower --learning-rate", metrics->step);
+    const nb_adam adam = {
+        .learning_rate =
+            nb_schedule_rate(&schedule, metrics->step, nb_course_length_at(job, metrics->step)),
+        .beta1 = 0.9,
+        .beta2 = 0.999,
+        .epsilon = 1e-8,
+        .weight_decay = job->settings.optimizer.weight_decay,
+        .max_gradient_norm = job->settings.optimizer.max_gradient_norm,
+    };
+    return nb_learner_update(t->learner, &adam, (nb_drive){.adam_steps = metrics->step}, metrics,
+                             err);
 }
 
 /* Not having it on disk is no reason to stop: it is in every checkpoint, and written at the end. */
@@ -264,9 +165,7 @@ static bool evaluate_and_finish(trainer *t, nb_step_metrics *metrics, nb_error *
     nb_job *job = t->job;
     if (!evaluate(t, metrics, err))
         return false;
-    pthread_mutex_lock(&job->state_lock);
-    finish_step(t, metrics);
-    pthread_mutex_unlock(&job->state_lock);
+    nb_learner_finish_evaluated_step(t->learner, metrics);
     if (job->best.step == metrics->step)
         write_best_or_warn(t);
     return true;
@@ -289,7 +188,7 @@ static void warn_of_idle_devices(trainer *t, const nb_batch *batch)
     for (size_t i = 0; i < now.worker_count; i++)
         device_count += now.workers[i].identity.device_count;
     free(now.workers);
-    if (batch->micro_batch_count > 0 && batch->micro_batch_count < device_count)
+    if (!now.is_shared && batch->micro_batch_count > 0 && batch->micro_batch_count < device_count)
         nb_warn("a step has %d micro-batch%s for %lld devices, so some will be idle; lower "
                 "--micro-batch-tokens or raise --batch-size",
                 batch->micro_batch_count, batch->micro_batch_count == 1 ? "" : "es",
@@ -300,7 +199,7 @@ static bool run_steps(trainer *t, nb_error *err)
 {
     nb_job *job = t->job;
     nb_step_progress progress = nb_step_progress_start(job->steps_done, job->total_steps);
-    t->step_start_seconds = nb_now_seconds();
+    nb_learner_start_clock(t->learner);
     write_best_or_warn(t); /* the folder may be behind the checkpoint */
     t->next_batch = nb_batcher_step(job->batcher, job->steps_done + 1);
     warn_of_idle_devices(t, &t->next_batch);
@@ -322,29 +221,26 @@ static bool run_steps(trainer *t, nb_error *err)
             return false;
         nb_step_progress_add(&progress, &metrics);
         end_if_patience_is_spent(job);
-        nb_exchange_finish_step(t->exchange);
+        nb_exchange_finish_step(t->exchange, metrics.step);
         nb_checkpoint_saver_step_done(t->live->saver, metrics.step);
     }
     nb_step_progress_end(&progress);
     return true;
 }
 
-bool nb_train(const nb_live_job *live, int thread_count, nb_error *err)
+bool nb_train(const nb_live_job *live, nb_error *err)
 {
     trainer t = {
         .live = live,
         .job = live->job,
         .exchange = live->exchange,
-        .thread_count = thread_count,
+        .learner = nb_learner_open(live, err),
         /* Only a checkpoint that has a best step is sure to hold them. */
         .has_held_out_references = live->job->best.step > 0,
     };
-    t.sum =
-        nb_try_alloc((size_t)t.job->adapter->value_count, sizeof *t.sum, "the gradient sum", err);
-    bool ok = t.sum && nb_exchange_open(t.exchange, err) && run_steps(&t, err);
+    bool ok = t.learner && nb_exchange_await_workers(t.exchange, err) && run_steps(&t, err);
     nb_progress_clear();
     nb_batch_free(&t.next_batch);
-    nb_outgoing_adapter_free(&t.outgoing);
-    free(t.sum);
+    nb_learner_free(t.learner);
     return ok;
 }

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "rpc/messages/gradient_codec.h"
+#include "rpc/messages/lease.h"
 #include "tensor/fixed_point.h"
 
 /* Enough for any sensible cutting of an adapter, and a bound on the bookkeeping. */
@@ -200,6 +201,10 @@ static bool losses_fit(const nb_contribution *c, const nb_batch *batch)
             return false;
         const nb_micro_batch *micro_batch = &batch->micro_batches[trailer->micro_batches[i]];
         has_all_terms &= micro_batch->losses != NULL;
+        if (micro_batch->draws) {
+            used_count += nb_results_of(micro_batch).size_bytes / sizeof(float);
+            continue;
+        }
         int32_t count = micro_batch->losses ? nb_count_targets(micro_batch) : 0;
         if (count == 0)
             continue;
@@ -226,11 +231,9 @@ void nb_contribution_deliver_losses(const nb_contribution *contribution, const n
 {
     const uint32_t *indices = contribution->last_part->trailer->micro_batches;
     for (size_t i = 0, at = 0; at < contribution->losses.size; i++) {
-        const nb_micro_batch *micro_batch = &batch->micro_batches[indices[i]];
-        if (!micro_batch->losses)
-            continue;
-        size_t size_bytes = (size_t)nb_count_targets(micro_batch) * sizeof(float);
-        memcpy(micro_batch->losses, contribution->losses.data + at, size_bytes);
-        at += size_bytes;
+        nb_results results = nb_results_of(&batch->micro_batches[indices[i]]);
+        if (results.size_bytes > 0)
+            memcpy(results.bytes, contribution->losses.data + at, results.size_bytes);
+        at += results.size_bytes;
     }
 }

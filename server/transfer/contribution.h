@@ -31,5 +31,5 @@ bool nb_contribution_add_to(const nb_contribution *contribution, int64_t *sum, i
  * all finite and in keeping with its sum. */
 bool nb_contribution_check_losses(const nb_contribution *contribution, const nb_batch *batch,
                                   nb_error *err);
-/* For one that has passed that and counts: fills in those micro-batches' losses. */
+/* For one that has passed that and counts: fills in those micro-batches' losses or draws. */
 void nb_contribution_deliver_losses(const nb_contribution *contribution, const nb_batch *batch);

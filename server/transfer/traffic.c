@@ -12,12 +12,14 @@ enum {
     MOVING_MS = 1000,       /* a transfer that has been silent for longer is not given way to */
     LONGEST_YIELD_MS = 500, /* for one chunk of a shard */
     CHECK_MS = 100,
+    ALL_SHARES = 1 << 20, /* of staging memory */
 };
 
 struct nb_upload {
     nb_traffic *traffic; /* NULL for a free place */
     nb_call *call;       /* NULL once the upload has ended */
     int64_t moved_ms;
+    int share_count;
 };
 
 struct nb_traffic {
@@ -25,17 +27,16 @@ struct nb_traffic {
     pthread_cond_t changed;
     int step_transfer_count;
     int64_t step_moved_ms;
-    int place_count;
+    int taken_share_count;
     nb_upload places[NB_MAX_UPLOAD_PLACES];
 };
 
-nb_traffic *nb_traffic_new(int64_t value_count)
+nb_traffic *nb_traffic_new(void)
 {
     nb_traffic *traffic = nb_alloc(1, sizeof *traffic);
     *traffic = (nb_traffic){
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
-        .place_count = nb_upload_place_count(value_count),
     };
     return traffic;
 }
@@ -80,26 +81,30 @@ void nb_traffic_give_way(nb_traffic *traffic)
     pthread_mutex_unlock(&traffic->lock);
 }
 
-static nb_upload *take_place(nb_traffic *traffic, nb_call *call)
+/* Any share that is left will do, or small sums could keep a large one out for ever. */
+static nb_upload *take_place(nb_traffic *traffic, nb_call *call, int share_count)
 {
     int64_t now_ms = nb_now_ms();
-    for (int i = 0; i < traffic->place_count; i++) {
+    for (int i = 0; traffic->taken_share_count < ALL_SHARES && i < NB_MAX_UPLOAD_PLACES; i++) {
         nb_upload *place = &traffic->places[i];
         if (!place->traffic) {
-            *place = (nb_upload){.traffic = traffic, .call = call, .moved_ms = now_ms};
+            *place = (nb_upload){
+                .traffic = traffic, .call = call, .moved_ms = now_ms, .share_count = share_count};
+            traffic->taken_share_count += share_count;
             return place;
         }
     }
-    for (int i = 0; i < traffic->place_count; i++)
+    for (int i = 0; i < NB_MAX_UPLOAD_PLACES; i++)
         if (traffic->places[i].call && now_ms - traffic->places[i].moved_ms > STALLED_UPLOAD_MS)
             nb_call_cancel(traffic->places[i].call);
     return NULL;
 }
 
-nb_upload *nb_traffic_admit(nb_traffic *traffic, nb_call *call)
+nb_upload *nb_traffic_admit(nb_traffic *traffic, nb_call *call, int64_t value_count)
 {
+    int share_count = NB_CEIL_DIV(ALL_SHARES, nb_upload_place_count(value_count));
     pthread_mutex_lock(&traffic->lock);
-    nb_upload *upload = take_place(traffic, call);
+    nb_upload *upload = take_place(traffic, call, share_count);
     if (!upload)
         nb_wait_ms(&traffic->changed, &traffic->lock, CHECK_MS);
     pthread_mutex_unlock(&traffic->lock);
@@ -129,6 +134,7 @@ void nb_upload_release(nb_upload *upload)
         return;
     nb_traffic *traffic = upload->traffic;
     pthread_mutex_lock(&traffic->lock);
+    traffic->taken_share_count -= upload->share_count;
     *upload = (nb_upload){0};
     pthread_cond_broadcast(&traffic->changed);
     pthread_mutex_unlock(&traffic->lock);

@@ -7,7 +7,7 @@
 
 typedef struct nb_traffic nb_traffic;
 
-nb_traffic *nb_traffic_new(int64_t value_count);
+nb_traffic *nb_traffic_new(void);
 void nb_traffic_free(nb_traffic *traffic); /* accepts NULL */
 
 /* A step's transfers, the adapter out and the sums in, go between these two. */
@@ -21,9 +21,9 @@ void nb_traffic_give_way(nb_traffic *traffic);
 /* A place in staging memory, which is also a step's transfer until it is received. */
 typedef struct nb_upload nb_upload;
 
-/* If no place is free, it cancels uploads that have stalled, waits a little for a change, and
- * returns NULL for the caller to try again. */
-nb_upload *nb_traffic_admit(nb_traffic *traffic, nb_call *call);
+/* For a sum of this many values. If there is no room, it cancels uploads that have stalled, waits a
+ * little for a change, and returns NULL for the caller to try again. */
+nb_upload *nb_traffic_admit(nb_traffic *traffic, nb_call *call, int64_t value_count);
 void nb_upload_note_bytes(nb_upload *upload);
 /* Must come before the handler of its call returns. */
 void nb_upload_note_end(nb_upload *upload);

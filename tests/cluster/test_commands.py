@@ -23,6 +23,8 @@ COMMANDS = {
     "train": "--workers",
     "server": "--listen",
     "worker": "--stay",
+    "submit": "--name",
+    "jobs": "--json",
     "status": "--json",
     "pause": "--join",
     "resume": "--join",

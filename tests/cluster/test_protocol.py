@@ -87,7 +87,7 @@ def test_another_protocol_version_is_turned_away(serve):
 
     assert code == Code.FAILED_PRECONDITION
     assert "version 77" in text
-    assert "version 4" in text
+    assert "version 5" in text
     assert not server.workers()
 
 
@@ -95,11 +95,11 @@ def test_welcome_describes_the_job(serve, job):
     welcome = serve(seed=9, lora_alpha=5, lora_dropout=0.25).join("reader").welcome
 
     assert welcome.model_config == (job["model"] / "config.json").read_bytes()
-    assert (welcome.lora.rank, welcome.lora.alpha, welcome.lora.dropout) == (3, 5, 0.25)
-    assert not welcome.lora.use_rslora
-    assert welcome.lora.modules == ["q_proj", "k_proj", "down_proj"]
-    assert welcome.seed == 9
-    assert (welcome.max_micro_batch_tokens, welcome.max_example_tokens) == (ROW_TOKENS, ROW_TOKENS)
+    assert (welcome.job.lora.rank, welcome.job.lora.alpha, welcome.job.lora.dropout) == (3, 5, 0.25)
+    assert not welcome.job.lora.use_rslora
+    assert welcome.job.lora.modules == ["q_proj", "k_proj", "down_proj"]
+    assert welcome.job.seed == 9
+    assert (welcome.job.max_micro_batch_tokens, welcome.job.max_example_tokens) == (ROW_TOKENS, ROW_TOKENS)
 
 
 def test_shards_match_their_hashes(serve):
@@ -562,19 +562,19 @@ def test_weights_of_a_half_give_the_gradient_of_a_step_with_twice_the_targets(ni
     ("path", "value", "complaint"),
     [
         ("model_config", b"{", "config.json"),
-        ("lora", None, "impossible job"),
-        ("lora.rank", 2**31, "impossible job"),
-        ("lora.alpha", math.nan, "impossible job"),
-        ("lora.dropout", 1, "impossible job"),
-        ("lora.modules", None, "impossible job"),
-        ("lora.modules", ["q_proj", "experts"], "impossible job"),
-        ("lora.modules", ["model.layers.2.mlp.up_proj"], "impossible job"),
-        ("lora.modules", ["q_proj", "v_proj", "down_proj"], "lays the adapter out in another way"),
-        ("lora.parameters_hash", None, "lays the adapter out in another way"),
+        ("job.lora", None, "impossible job"),
+        ("job.lora.rank", 2**31, "impossible job"),
+        ("job.lora.alpha", math.nan, "impossible job"),
+        ("job.lora.dropout", 1, "impossible job"),
+        ("job.lora.modules", None, "impossible job"),
+        ("job.lora.modules", ["q_proj", "experts"], "impossible job"),
+        ("job.lora.modules", ["model.layers.2.mlp.up_proj"], "impossible job"),
+        ("job.lora.modules", ["q_proj", "v_proj", "down_proj"], "lays the adapter out in another way"),
+        ("job.lora.parameters_hash", None, "lays the adapter out in another way"),
         ("shards", None, "impossible job"),
         ("shards", [{"hash": b"../short", "size_bytes": 1}] * 4, "impossible job"),
-        ("max_micro_batch_tokens", 2**32 - 1, "impossible job"),
-        ("max_example_tokens", 0, "impossible job"),
+        ("job.max_micro_batch_tokens", 2**32 - 1, "impossible job"),
+        ("job.max_example_tokens", 0, "impossible job"),
         ("precision", 7, "unknown --precision"),
     ],
 )

@@ -1,5 +1,5 @@
 /* An input is a run of calls to a server in mid-step. A call is a byte for its method and then its
- * messages, each after a 16-bit length. The real handlers, exchange and coordinator run; the
+ * messages, each after a 16-bit length. The real handlers, fleet and scheduler run; the
  * functions below take the place of gRPC, the clock and the saver at link time. */
 #include <math.h>
 #include <stdlib.h>
@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "rpc/messages/gradient_codec.h"
+#include "rpc/messages/job_description.h"
 #include "server/service/service.h"
 #include "support/fuzz.h"
 
@@ -16,7 +17,9 @@ static const uint64_t stand_ins[] = {0x4141414141414141, 0x4242424242424242};
 static const nb_hash adapter_hash = {{1}};
 enum { JOB_ID = 7, MICRO_BATCH_COUNT = 3 };
 
-static nb_service service;
+static nb_live_job live;
+static nb_base *base;
+static nb_service service = {.only = &live};
 static nb_batch batch;
 
 struct nb_call {
@@ -60,6 +63,13 @@ void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type)
 bool nb_call_is_over(nb_call *call)
 {
     return call != NULL;
+}
+
+const nb_caller *nb_call_caller(const nb_call *call)
+{
+    static const nb_caller admin = {.role = NB_ROLE_ADMIN};
+    (void)call;
+    return &admin;
 }
 
 void nb_call_cancel(nb_call *call)
@@ -106,28 +116,35 @@ int32_t nb_checkpoint_saver_saved_step(nb_checkpoint_saver *saver)
     return 0;
 }
 
+uint64_t nb_checkpoint_saver_saved_call_count(nb_checkpoint_saver *saver)
+{
+    (void)saver;
+    return 0;
+}
+
 static void open_step(uint64_t *worker_ids)
 {
     static const nb_task tasks[MICRO_BATCH_COUNT] = {{2, false}, {2, false}, {2, true}};
     nb_error err;
-    service.live.exchange = nb_exchange_new(0, (nb_device_history){0});
-    service.traffic = nb_traffic_new(service.live.job->adapter->value_count);
-    nb_exchange_expect_workers(service.live.exchange, 0);
+    const nb_adapter *adapter = live.job->adapter;
+    service.fleet = nb_fleet_new(base->shelf, false);
+    service.traffic = nb_traffic_new();
+    live.exchange = nb_exchange_new(service.fleet, NULL, 0, (nb_device_history){0});
     for (size_t i = 0; i < NB_COUNT(stand_ins); i++)
-        nb_exchange_join(service.live.exchange, &(nb_identity){i, "w", "cpu", 1, false},
-                         &worker_ids[i], &err);
-    for (int32_t i = 0; i < service.live.job->base->shard_count; i++)
-        nb_exchange_offer_shard(service.live.exchange, &service.live.job->base->shards[i]);
-    nb_exchange_open(service.live.exchange, &err);
-    const nb_adapter *adapter = service.live.job->adapter;
+        nb_fleet_join(service.fleet, &(nb_identity){i, "w", "cpu", 1, false}, &worker_ids[i], &err);
+    const nb_job_description job = {JOB_ID, live.job->adapter, 0, live.job->limits};
+    nb_exchange_open(live.exchange,
+                     (nb_job_offer){.description = nb_job_message(&job, &base->config),
+                                    .value_count = adapter->value_count,
+                                    .is_audited = true});
     nb_open_step step = {
         .number = 1,
         .batch = &batch,
         .tasks = tasks,
-        .dataset = service.live.job->dataset,
+        .dataset = live.job->dataset,
         .fp32 = {adapter->values, (size_t)adapter->value_count * sizeof(float), adapter_hash},
     };
-    nb_exchange_start_step(service.live.exchange, &step);
+    nb_exchange_start_step(live.exchange, &step);
 }
 
 /* As the trainer would. Returns the micro-batches of the sum, as bits. */
@@ -135,9 +152,9 @@ static unsigned add_counted_sum(void)
 {
     nb_error err;
     nb_contribution *contribution;
-    if (!nb_exchange_take_contribution(service.live.exchange, &contribution, &err))
+    if (!nb_exchange_take_contribution(live.exchange, &contribution, &err))
         return 0;
-    int64_t *sum = nb_alloc((size_t)service.live.job->adapter->value_count, sizeof *sum);
+    int64_t *sum = nb_alloc((size_t)live.job->adapter->value_count, sizeof *sum);
     bool fits = nb_contribution_add_to(contribution, sum, 1);
     NB_ASSERT(fits && isfinite(batch.micro_batches[0].losses[0]));
     const Nibble__V1__ContributionTrailer *trailer = nb_contribution_trailer(contribution);
@@ -174,8 +191,9 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
         counted |= bits;
     }
     for (size_t i = 0; i < NB_COUNT(stand_ins); i++)
-        nb_exchange_leave(service.live.exchange, worker_ids[i], false);
-    nb_exchange_free(service.live.exchange);
+        nb_fleet_leave(service.fleet, worker_ids[i], false);
+    nb_exchange_free(live.exchange);
+    nb_fleet_free(service.fleet);
     nb_traffic_free(service.traffic);
     return counted || nb_fail(err, "nothing was counted");
 }
@@ -220,7 +238,7 @@ static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t le
     int64_t values[128] = {1, -2, 3};
     uint8_t packed[1 + sizeof values];
     Nibble__V1__GradientChunk chunk = NIBBLE__V1__GRADIENT_CHUNK__INIT;
-    chunk.value_count = (uint32_t)service.live.job->adapter->value_count;
+    chunk.value_count = (uint32_t)live.job->adapter->value_count;
     NB_ASSERT(chunk.value_count <= NB_COUNT(values));
     chunk.packed =
         (ProtobufCBinaryData){nb_gradient_pack(packed, values, chunk.value_count), packed};
@@ -292,16 +310,17 @@ static void open_job(void)
         .target_modules = {&target, 1},
     };
     nb_error err;
-    nb_job *job = service.live.job = nb_job_open(&settings, NULL, NULL, 1, &err);
-    service.live.output = nb_output_folder_open(nb_fuzz_folder(), &err);
-    NB_ASSERT(job && service.live.output);
+    nb_job *job = live.job = nb_job_open(&settings, NULL, NULL, 1, &err);
+    live.output = nb_output_folder_open(nb_fuzz_folder(), &err);
+    NB_ASSERT(job && live.output);
     bool loaded = nb_job_load_data(job, 1, &err);
     NB_ASSERT(loaded);
-    job->id = JOB_ID;
-    job->base = nb_packed_model_random(&job->config, NB_QUANT_NF4, 1, &err);
+    base = service.base = nb_base_open(&settings, NULL, &err);
+    job->base = base->packed = nb_packed_model_random(&job->config, NB_QUANT_NF4, 1, &err);
+    for (int32_t i = 0; i < base->packed->shard_count; i++)
+        nb_shelf_add(base->shelf, &base->packed->shards[i]);
     job->is_loaded = true;
-    service.live.activity = nb_activity_new();
-    service.live.audit_fraction = 0.5;
+    live.options = (nb_live_job_options){.name = "job", .activity = nb_activity_new(NULL)};
     batch = nb_batcher_step(job->batcher, 1);
     /* Each has one target. */
     batch.micro_batches[0].weights = nb_alloc(1, sizeof(float));
@@ -318,7 +337,7 @@ void nb_fuzz_set_up(void)
     seed(NB_METHOD("Join"), &join);
 
     Nibble__V1__ShardRequest shard = NIBBLE__V1__SHARD_REQUEST__INIT;
-    shard.hash = nb_hash_field(&service.live.job->base->shards[1].hash);
+    shard.hash = nb_hash_field(&live.job->base->shards[1].hash);
     seed(NB_METHOD("GetShard"), &shard);
     shard.hash = nb_hash_field(&adapter_hash);
     seed(NB_METHOD("GetAdapter"), &shard); /* the two requests have one layout */
@@ -330,11 +349,16 @@ void nb_fuzz_set_up(void)
     report.micro_batch = 1;
     report.reason = "w";
     static const char *const paths[] = {NB_METHOD("ReportFailure"), NB_METHOD("ReportProgress"),
-                                        NB_METHOD("ExtendLease"),   NB_METHOD("Leave"),
-                                        NB_METHOD("GetStatus"),     NB_METHOD("Fetch"),
-                                        NB_METHOD("Pause"),         NB_METHOD("Stop")};
+                                        NB_METHOD("ExtendLease"), NB_METHOD("Leave"),
+                                        NB_METHOD("GetJob")};
     for (size_t i = 0; i < NB_COUNT(paths); i++)
         seed(paths[i], &report);
+
+    Nibble__V1__ControlRequest control = NIBBLE__V1__CONTROL_REQUEST__INIT;
+    static const char *const controls[] = {NB_METHOD("GetStatus"), NB_METHOD("Fetch"),
+                                           NB_METHOD("Pause"), NB_METHOD("Stop")};
+    for (size_t i = 0; i < NB_COUNT(controls); i++)
+        seed(controls[i], &control);
 
     Nibble__V1__GiveUpRequest give_up = NIBBLE__V1__GIVE_UP_REQUEST__INIT;
     give_up.worker_id = stand_ins[1];

@@ -24,7 +24,7 @@ pb, services = grpc.protos_and_services("nibble/v1/nibble.proto")
 Message = Any  # the classes exist only at run time
 Code = grpc.StatusCode
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 GRADIENT_SCALE = 2**36
 LOSS_SCALE = 2**24
 _BLOCK_VALUES = 128
@@ -166,7 +166,7 @@ class Worker:
 
     def header(self, lease: Message) -> Message:
         return pb.ContributionHeader(
-            job_id=self.welcome.job_id,
+            job_id=lease.step.job_id,
             worker_id=self.id,
             lease_id=lease.lease_id,
             step=lease.step.number,

@@ -1,6 +1,7 @@
 #include "rpc/access/credentials.h"
 
 #include <openssl/crypto.h>
+#include <openssl/hmac.h>
 #include <openssl/rand.h>
 #include <openssl/sha.h>
 #include <string.h>
@@ -13,8 +14,10 @@
 
 enum { FORMAT_VERSION = 1, TOKEN_BYTES = 32 };
 
-static const char *const token_keys[NB_ROLE_COUNT] = {"view_token", "worker_token", "admin_token"};
-static const char *const access_files[NB_ROLE_COUNT] = {NB_VIEW_FILE, NB_JOIN_FILE, NB_ADMIN_FILE};
+static const char *const token_keys[NB_STORED_ROLE_COUNT] = {"view_token", "worker_token",
+                                                             "admin_token"};
+static const char *const access_files[NB_STORED_ROLE_COUNT] = {NB_VIEW_FILE, NB_JOIN_FILE,
+                                                               NB_ADMIN_FILE};
 
 static char *credentials_path(const char *folder)
 {
@@ -42,7 +45,7 @@ bool nb_credentials_create(const char *folder, const nb_certificate_files *own, 
                              "server_name", made.server_name);
     NB_ASSERT(file);
     bool ok = true;
-    for (nb_role role = 0; ok && role < NB_ROLE_COUNT; role++)
+    for (nb_role role = 0; ok && role < NB_STORED_ROLE_COUNT; role++)
         ok = add_token(file, role, err);
     char *path = credentials_path(folder);
     ok = ok && nb_make_directories(folder, err) && nb_json_write(path, file, 0600, err);
@@ -75,7 +78,7 @@ static bool copy_members(nb_credentials *credentials, const json_t *file)
               copy_member(&certificate->chain, file, "certificate") &&
               copy_member(&certificate->private_key, file, "private_key") &&
               copy_member(&certificate->trusted, file, "trusted");
-    for (nb_role role = 0; ok && role < NB_ROLE_COUNT; role++)
+    for (nb_role role = 0; ok && role < NB_STORED_ROLE_COUNT; role++)
         ok = copy_member(&credentials->tokens[role], file, token_keys[role]);
     return ok;
 }
@@ -98,27 +101,59 @@ nb_credentials *nb_credentials_read(const char *folder, nb_error *err)
     return NULL;
 }
 
-static bool write_access(const nb_credentials *credentials, const char *folder, const char *address,
-                         nb_role role, nb_error *err)
+static bool write_access(const nb_credentials *credentials, const char *path, const char *address,
+                         char *token, nb_error *err)
 {
     nb_access access = {.address = (char *)address};
     if (credentials) {
         access.certificate = credentials->certificate.trusted;
         access.server_name = credentials->certificate.server_name;
-        access.token = credentials->tokens[role];
+        access.token = token;
     }
-    char *path = nb_format("%s/%s", folder, access_files[role]);
-    bool ok = nb_access_write(path, &access, err);
-    free(path);
-    return ok;
+    return nb_access_write(path, &access, err);
 }
 
 bool nb_credentials_write_access(const nb_credentials *credentials, const char *folder,
                                  const char *address, nb_error *err)
 {
-    return write_access(credentials, folder, address, NB_ROLE_VIEWER, err) &&
-           write_access(credentials, folder, address, NB_ROLE_ADMIN, err) &&
-           write_access(credentials, folder, address, NB_ROLE_WORKER, err);
+    static const nb_role order[] = {NB_ROLE_VIEWER, NB_ROLE_ADMIN, NB_ROLE_WORKER};
+    bool ok = true;
+    for (size_t i = 0; ok && i < NB_COUNT(order); i++) {
+        char *path = nb_format("%s/%s", folder, access_files[order[i]]);
+        ok = write_access(credentials, path, address,
+                          credentials ? credentials->tokens[order[i]] : NULL, err);
+        free(path);
+    }
+    return ok;
+}
+
+/* "NAME~SIGNATURE", which the caller frees. So a server needs no list of its users. */
+static char *user_token(const nb_credentials *credentials, const char *user)
+{
+    const char *key = credentials->tokens[NB_ROLE_ADMIN];
+    uint8_t signature[SHA256_DIGEST_LENGTH];
+    char text[2 * sizeof signature + 1];
+    bool is_signed = HMAC(EVP_sha256(), key, (int)strlen(key), (const uint8_t *)user, strlen(user),
+                          signature, NULL) != NULL;
+    NB_ASSERT(is_signed);
+    nb_hex(text, signature, sizeof signature);
+    return nb_format("%s~%s", user, text);
+}
+
+char *nb_credentials_write_user(const nb_credentials *credentials, const char *folder,
+                                const char *address, const char *user, nb_error *err)
+{
+    if (!nb_check_name(user, "a user", err))
+        return NULL;
+    char *path = strcmp(user, NB_SHARED_USER) == 0 ? nb_format("%s/user.json", folder)
+                                                   : nb_format("%s/user-%s.json", folder, user);
+    char *token = credentials ? user_token(credentials, user) : NULL;
+    if (!write_access(credentials, path, address, token, err)) {
+        free(path);
+        path = NULL;
+    }
+    free(token);
+    return path;
 }
 
 void nb_credentials_free(nb_credentials *credentials)
@@ -126,21 +161,35 @@ void nb_credentials_free(nb_credentials *credentials)
     if (!credentials)
         return;
     nb_certificate_free(&credentials->certificate);
-    for (nb_role role = 0; role < NB_ROLE_COUNT; role++)
+    for (nb_role role = 0; role < NB_STORED_ROLE_COUNT; role++)
         free(credentials->tokens[role]);
     free(credentials);
 }
 
-nb_role nb_credentials_role(const nb_credentials *credentials, const char *token, size_t size_bytes)
+/* Digests have one length, so the comparison does not even reveal the token's. */
+static bool is_token(const char *real, const char *token, size_t size_bytes)
 {
-    /* Digests have one length, so the comparison does not even reveal the token's. */
     uint8_t offered[SHA256_DIGEST_LENGTH], expected[SHA256_DIGEST_LENGTH];
     SHA256((const uint8_t *)token, size_bytes, offered);
-    for (nb_role role = 0; role < NB_ROLE_COUNT; role++) {
-        const char *real = credentials->tokens[role];
-        SHA256((const uint8_t *)real, strlen(real), expected);
-        if (CRYPTO_memcmp(offered, expected, sizeof offered) == 0)
-            return role;
-    }
-    return NB_ROLE_STRANGER;
+    SHA256((const uint8_t *)real, strlen(real), expected);
+    return CRYPTO_memcmp(offered, expected, sizeof offered) == 0;
+}
+
+nb_caller nb_credentials_identify(const nb_credentials *credentials, const char *token,
+                                  size_t size_bytes)
+{
+    const nb_caller stranger = {.role = NB_ROLE_STRANGER};
+    for (nb_role role = 0; role < NB_STORED_ROLE_COUNT; role++)
+        if (is_token(credentials->tokens[role], token, size_bytes))
+            return (nb_caller){.role = role};
+
+    nb_caller caller = {.role = NB_ROLE_USER};
+    const char *mark = memchr(token, '~', NB_MIN(size_bytes, sizeof caller.user));
+    if (!mark || mark == token)
+        return stranger;
+    memcpy(caller.user, token, (size_t)(mark - token));
+    char *real = user_token(credentials, caller.user);
+    bool is_user = is_token(real, token, size_bytes);
+    free(real);
+    return is_user ? caller : stranger;
 }

@@ -4,25 +4,33 @@
 #include <stddef.h>
 
 #include "rpc/access/certificate.h"
+#include "rpc/messages/protocol.h"
 
-/* Each may do all that those before it may. A stranger has no token, or a wrong one. */
+/* A stranger has no token, or a wrong one. */
 typedef enum {
-    NB_ROLE_STRANGER = -1,
     NB_ROLE_VIEWER,
     NB_ROLE_WORKER,
     NB_ROLE_ADMIN,
-    NB_ROLE_COUNT
+    NB_STORED_ROLE_COUNT,
+    NB_ROLE_USER = NB_STORED_ROLE_COUNT, /* each user's token is derived from the admin's */
+    NB_ROLE_STRANGER,
 } nb_role;
+
+typedef struct {
+    nb_role role;
+    char user[NB_MAX_NAME_BYTES + 1]; /* empty for the other roles */
+} nb_caller;
 
 #define NB_CREDENTIALS_FILE "credentials.json"
 #define NB_VIEW_FILE "view.json"
 #define NB_JOIN_FILE "join.json"
 #define NB_ADMIN_FILE "admin.json"
+#define NB_SHARED_USER "user" /* whose user.json is written unasked */
 
 /* Owns its strings. */
 typedef struct {
     nb_certificate certificate;
-    char *tokens[NB_ROLE_COUNT];
+    char *tokens[NB_STORED_ROLE_COUNT];
 } nb_credentials;
 
 /* Writes new credentials into a folder, readable by their owner only. Keeping them is what lets
@@ -34,8 +42,11 @@ nb_credentials *nb_credentials_read(const char *folder, nb_error *err);
  * text. */
 bool nb_credentials_write_access(const nb_credentials *credentials, const char *folder,
                                  const char *address, nb_error *err);
+/* Writes user-NAME.json, or user.json for the shared one. The caller frees its path. */
+char *nb_credentials_write_user(const nb_credentials *credentials, const char *folder,
+                                const char *address, const char *user, nb_error *err);
 void nb_credentials_free(nb_credentials *credentials); /* accepts NULL */
 
-/* The role that a token grants. Its timing says nothing of the real tokens. */
-nb_role nb_credentials_role(const nb_credentials *credentials, const char *token,
-                            size_t size_bytes);
+/* Whose a token is. Its timing says nothing of the real tokens. */
+nb_caller nb_credentials_identify(const nb_credentials *credentials, const char *token,
+                                  size_t size_bytes);

@@ -37,8 +37,7 @@ static bool read_tokens(nb_trained_tokens *tokens, const uint32_t *ids, size_t c
 Nibble__V1__Lora *nb_lora_message(const nb_adapter *adapter, const nb_model_config *config)
 {
     const nb_lora *lora = &adapter->lora;
-    Nibble__V1__Lora *message = nb_alloc(1, sizeof *message);
-    nibble__v1__lora__init(message);
+    Nibble__V1__Lora *message = nb_message_alloc(&nibble__v1__lora__descriptor);
     message->rank = (uint32_t)lora->rank;
     message->alpha = lora->alpha;
     message->use_rslora = lora->use_rslora;
@@ -81,12 +80,15 @@ static bool read_lora(nb_lora *lora, const Nibble__V1__Lora *message, const nb_m
            read_tokens(&lora->head_tokens, message->head_tokens, message->n_head_tokens, config);
 }
 
-nb_adapter *nb_adapter_from_message(nb_model_config *config, ProtobufCBinaryData config_json,
-                                    const Nibble__V1__Lora *lora, nb_error *err)
+bool nb_config_from_message(nb_model_config *config, ProtobufCBinaryData config_json, nb_error *err)
 {
     const char *text = config_json.len ? (const char *)config_json.data : "";
-    if (!nb_model_config_parse(config, text, config_json.len, "the server's config.json", err))
-        return NULL;
+    return nb_model_config_parse(config, text, config_json.len, "the server's config.json", err);
+}
+
+nb_adapter *nb_adapter_from_message(const nb_model_config *config, const Nibble__V1__Lora *lora,
+                                    nb_error *err)
+{
     nb_lora settings;
     if (!read_lora(&settings, lora, config)) {
         fail_as_impossible(err);
@@ -120,59 +122,57 @@ bool nb_shard_from_message(nb_shard *shard, const Nibble__V1__Shard *message)
 
 /* -- The welcome -- */
 
-void nb_welcome_message_make(nb_welcome_message *message, const nb_job_description *job,
-                             const nb_buffer *config_json)
+void nb_welcome_message_make(nb_welcome_message *message, const nb_shard *shards,
+                             int32_t shard_count, const nb_buffer *config_json)
 {
     Nibble__V1__Welcome *welcome = &message->welcome;
     nibble__v1__welcome__init(welcome);
     welcome->model_config = (ProtobufCBinaryData){config_json->size, (uint8_t *)config_json->data};
-    welcome->lora = nb_lora_message(job->adapter, &job->config);
-    welcome->seed = job->seed;
-    welcome->max_micro_batch_tokens = (uint32_t)job->limits.token_count;
-    welcome->max_example_tokens = (uint32_t)job->limits.example_length;
-    welcome->max_forks = (uint32_t)job->limits.fork_count;
-    welcome->n_shards = (size_t)nb_shard_count(&job->config);
+    welcome->n_shards = (size_t)shard_count;
     welcome->shards = message->shard_list;
     for (size_t i = 0; i < welcome->n_shards; i++) {
-        message->shards[i] = nb_shard_message(&job->shards[i]);
+        message->shards[i] = nb_shard_message(&shards[i]);
         message->shard_list[i] = &message->shards[i];
     }
 }
 
-void nb_welcome_message_free(nb_welcome_message *message)
+bool nb_base_from_welcome(nb_model_config *config, nb_shard *shards,
+                          const Nibble__V1__Welcome *welcome, nb_error *err)
 {
-    nb_message_free(message->welcome.lora);
+    if (!nb_config_from_message(config, welcome->model_config, err))
+        return false;
+    bool ok = welcome->n_shards == (size_t)nb_shard_count(config);
+    for (size_t i = 0; ok && i < welcome->n_shards; i++)
+        ok = nb_shard_from_message(&shards[i], welcome->shards[i]);
+    return ok || fail_as_impossible(err);
 }
 
-static bool read_limits(nb_micro_batch_limits *limits, const Nibble__V1__Welcome *welcome)
+/* -- A job -- */
+
+Nibble__V1__Job *nb_job_message(const nb_job_description *job, const nb_model_config *config)
 {
-    uint32_t token_count = welcome->max_micro_batch_tokens, length = welcome->max_example_tokens;
-    if (length < 1 || length > token_count || token_count > NB_MAX_MICRO_BATCH_TOKENS ||
-        welcome->max_forks > NB_MAX_FORKS)
-        return false;
-    *limits =
-        (nb_micro_batch_limits){(int32_t)token_count, (int32_t)length, (int32_t)welcome->max_forks};
-    return true;
+    Nibble__V1__Job *message = nb_message_alloc(&nibble__v1__job__descriptor);
+    message->id = job->id;
+    message->lora = nb_lora_message(job->adapter, config);
+    message->seed = job->seed;
+    message->max_micro_batch_tokens = (uint32_t)job->limits.token_count;
+    message->max_example_tokens = (uint32_t)job->limits.example_length;
+    message->max_forks = (uint32_t)job->limits.fork_count;
+    return message;
 }
 
-static bool read_shards(nb_job_description *job, const Nibble__V1__Welcome *welcome)
+bool nb_job_from_message(nb_job_description *job, const Nibble__V1__Job *message,
+                         const nb_model_config *config, nb_error *err)
 {
-    if (welcome->n_shards != (size_t)nb_shard_count(&job->config))
-        return false;
-    for (size_t i = 0; i < welcome->n_shards; i++)
-        if (!nb_shard_from_message(&job->shards[i], welcome->shards[i]))
-            return false;
-    return true;
-}
-
-bool nb_job_from_welcome(nb_job_description *job, const Nibble__V1__Welcome *welcome, nb_error *err)
-{
-    *job = (nb_job_description){.seed = welcome->seed};
-    job->adapter = nb_adapter_from_message(&job->config, welcome->model_config, welcome->lora, err);
-    if (!job->adapter)
-        return false;
-    if (read_limits(&job->limits, welcome) && read_shards(job, welcome))
-        return true;
-    nb_adapter_free(job->adapter);
-    return fail_as_impossible(err);
+    uint32_t token_count = message->max_micro_batch_tokens, length = message->max_example_tokens;
+    if (!message->id || length < 1 || length > token_count ||
+        token_count > NB_MAX_MICRO_BATCH_TOKENS || message->max_forks > NB_MAX_FORKS)
+        return fail_as_impossible(err);
+    *job = (nb_job_description){
+        .id = message->id,
+        .adapter = nb_adapter_from_message(config, message->lora, err),
+        .seed = message->seed,
+        .limits = {(int32_t)token_count, (int32_t)length, (int32_t)message->max_forks},
+    };
+    return job->adapter != NULL;
 }

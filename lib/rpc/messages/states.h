@@ -15,10 +15,14 @@ typedef enum {
     NB_JOB_FINISHED,
     NB_JOB_STOPPED,
     NB_JOB_FAILED,
+    NB_JOB_QUEUED,
+    NB_JOB_IDLE,
+    NB_JOB_SERVING, /* no job, but a server that takes them */
     NB_JOB_STATE_COUNT
 } nb_job_state;
-#define NB_JOB_STATE_NAMES \
-    "loading|quantizing|waiting|training|evaluating|paused|finished|stopped|failed"
+#define NB_JOB_STATE_NAMES                                                                       \
+    "loading|quantizing|waiting|training|evaluating|paused|finished|stopped|failed|queued|idle|" \
+    "serving"
 
 nb_short_text nb_job_state_name(nb_job_state state);
 /* NB_JOB_STATE_COUNT for one that this version lacks. */

@@ -27,7 +27,7 @@ struct nb_listener {
     grpc_completion_queue *queue; /* announces new calls, and the end of the shutdown */
     int port;
     pthread_t accept_thread;
-    _Atomic int stranger_call_count, viewer_call_count;
+    _Atomic int call_counts[NB_ROLE_STRANGER + 1]; /* of the roles that have a limit */
 
     /* The accept thread's own. */
     served_call *running;
@@ -41,21 +41,26 @@ bool nb_call_is_over(nb_call *call)
     return nb_call_await_background(call, 0);
 }
 
-static nb_role role_of(const nb_call *call, const nb_credentials *credentials)
+const nb_caller *nb_call_caller(const nb_call *call)
+{
+    return &call->caller;
+}
+
+static nb_caller identify(const nb_call *call, const nb_credentials *credentials)
 {
     static const char scheme[] = "Bearer ";
     const size_t scheme_bytes = sizeof scheme - 1;
     if (!credentials)
-        return NB_ROLE_ADMIN;
+        return (nb_caller){.role = NB_ROLE_ADMIN};
     for (size_t i = 0; i < call->peer_metadata.count; i++) {
         const grpc_metadata *entry = &call->peer_metadata.metadata[i];
         const char *value = (const char *)GRPC_SLICE_START_PTR(entry->value);
         size_t size = GRPC_SLICE_LENGTH(entry->value);
         if (grpc_slice_str_cmp(entry->key, "authorization") == 0 && size > scheme_bytes &&
             strncasecmp(value, scheme, scheme_bytes) == 0)
-            return nb_credentials_role(credentials, value + scheme_bytes, size - scheme_bytes);
+            return nb_credentials_identify(credentials, value + scheme_bytes, size - scheme_bytes);
     }
-    return NB_ROLE_STRANGER;
+    return (nb_caller){.role = NB_ROLE_STRANGER};
 }
 
 static const nb_method *find_method(const nb_listener_options *options, grpc_slice path)
@@ -68,7 +73,7 @@ static const nb_method *find_method(const nb_listener_options *options, grpc_sli
 
 static nb_rpc_code authorize(nb_role role, const nb_method *method, nb_error *err)
 {
-    if (method && role >= method->least_role)
+    if (method && method->roles & 1U << role)
         return NB_RPC_OK;
     if (role == NB_ROLE_STRANGER) {
         nb_fail(
@@ -80,10 +85,13 @@ static nb_rpc_code authorize(nb_role role, const nb_method *method, nb_error *er
         nb_fail(err, "the server has no such method; run one version of nibble everywhere");
         return NB_RPC_UNIMPLEMENTED;
     }
-    nb_fail(err, "%s; use %s",
-            role == NB_ROLE_VIEWER ? "this token can only see the status"
-                                   : "a worker's token cannot control the job",
-            method->least_role == NB_ROLE_ADMIN ? NB_ADMIN_FILE : NB_JOIN_FILE);
+    static const char *const limits[] = {
+        [NB_ROLE_VIEWER] = "this token can only see the status",
+        [NB_ROLE_WORKER] = "a worker's token cannot control the job",
+        [NB_ROLE_USER] = "a user's token can only submit jobs and control its own",
+    };
+    nb_fail(err, "%s; use %s", limits[role],
+            method->roles & 1U << NB_ROLE_WORKER ? NB_JOIN_FILE : NB_ADMIN_FILE);
     return NB_RPC_PERMISSION_DENIED;
 }
 
@@ -100,15 +108,15 @@ static nb_rpc_code handle(const served_call *served, const nb_method *method, nb
     return code;
 }
 
-static nb_rpc_code handle_onlooker(const served_call *served, const nb_method *method,
-                                   _Atomic int *call_count, nb_error *err)
+static nb_rpc_code handle_within(const served_call *served, const nb_method *method, int most_calls,
+                                 const char *refusal, nb_error *err)
 {
+    _Atomic int *call_count = &served->listener->call_counts[served->call->caller.role];
     nb_rpc_code code = NB_RPC_RESOURCE_EXHAUSTED;
-    served->call->max_received_bytes = NB_MAX_ONLOOKER_REQUEST_BYTES;
-    if (++*call_count <= NB_MAX_ONLOOKER_CALLS)
+    if (++*call_count <= most_calls)
         code = handle(served, method, err);
     else
-        nb_fail(err, "too many others are watching; try again later");
+        nb_fail(err, "%s; try again later", refusal);
     --*call_count;
     return code;
 }
@@ -116,17 +124,21 @@ static nb_rpc_code handle_onlooker(const served_call *served, const nb_method *m
 static nb_rpc_code dispatch(const served_call *served, nb_error *err)
 {
     nb_listener *listener = served->listener;
-    nb_role role = role_of(served->call, listener->options.credentials);
+    served->call->caller = identify(served->call, listener->options.credentials);
+    nb_role role = served->call->caller.role;
     const nb_method *method = find_method(&listener->options, served->details.method);
     /* Before any parsing, which costs memory that a stranger must not be able to spend. */
     nb_rpc_code code = authorize(role, method, err);
     if (code != NB_RPC_OK)
         return code;
-    if (role == NB_ROLE_STRANGER)
-        return handle_onlooker(served, method, &listener->stranger_call_count, err);
-    if (role == NB_ROLE_VIEWER)
-        return handle_onlooker(served, method, &listener->viewer_call_count, err);
-    return handle(served, method, err);
+    if (role == NB_ROLE_USER)
+        return handle_within(served, method, NB_MAX_USER_CALLS, "users have too many calls open",
+                             err);
+    if (role != NB_ROLE_STRANGER && role != NB_ROLE_VIEWER)
+        return handle(served, method, err);
+    served->call->max_received_bytes = NB_MAX_ONLOOKER_REQUEST_BYTES;
+    return handle_within(served, method, NB_MAX_ONLOOKER_CALLS, "too many others are watching",
+                         err);
 }
 
 static void *serve(void *argument)

@@ -14,6 +14,7 @@ enum {
     NB_MAX_CALLS_A_CONNECTION = 16, /* a well-behaved client holds further calls back */
     /* Strangers get this many, and viewers as many again, so that neither crowds out workers. */
     NB_MAX_ONLOOKER_CALLS = 128,
+    NB_MAX_USER_CALLS = 512, /* of all users together */
     NB_MAX_ONLOOKER_REQUEST_BYTES = 1 << 10,
 };
 
@@ -21,11 +22,20 @@ enum {
  * NB_RPC_OK. One that waits must end soon after nb_call_is_over. */
 typedef nb_rpc_code nb_handler(void *context, nb_call *call, const void *request, nb_error *err);
 
+/* Who may call a method, as a bit for each role. */
+enum {
+    NB_FOR_ADMIN = 1 << NB_ROLE_ADMIN,
+    NB_FOR_WORKERS = NB_FOR_ADMIN | 1 << NB_ROLE_WORKER,
+    NB_FOR_USERS = NB_FOR_ADMIN | 1 << NB_ROLE_USER,
+    NB_FOR_VIEWERS = NB_FOR_WORKERS | NB_FOR_USERS | 1 << NB_ROLE_VIEWER,
+    NB_FOR_ANYONE = NB_FOR_VIEWERS | 1 << NB_ROLE_STRANGER,
+};
+
 typedef struct {
     const char *path; /* "/package.Service/Method" */
     const ProtobufCMessageDescriptor *request_type;
     nb_handler *handler;
-    nb_role least_role;
+    unsigned roles;
 } nb_method;
 
 /* Borrowed until the listener is freed. */
@@ -44,3 +54,5 @@ void nb_listener_free(nb_listener *listener);
 
 /* For a handler: whether the client has cancelled or gone. It does not wait. */
 bool nb_call_is_over(nb_call *call);
+/* For a handler. Without credentials, everyone is the admin. */
+const nb_caller *nb_call_caller(const nb_call *call);

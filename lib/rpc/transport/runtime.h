@@ -7,6 +7,7 @@
 #include <grpc/credentials.h>
 #endif
 
+#include "rpc/access/credentials.h"
 #include "rpc/transport/call.h"
 
 /* Each call has a queue of its own, since a queue allows only six waiters. */
@@ -22,6 +23,7 @@ struct nb_call {
      * client, the end of the call on a server. */
     bool background_done;
     int cancelled;
+    nb_caller caller; /* on a server */
 
     struct nb_client *client; /* whose list of open calls it is on; NULL on a server */
     nb_call *next;

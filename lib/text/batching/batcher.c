@@ -42,17 +42,23 @@ static void shuffle(nb_batcher *batcher, int64_t epoch)
     batcher->order_epoch = epoch;
 }
 
-static nb_path path_of(const nb_batcher *batcher, int64_t id)
+static nb_path path_of_example(nb_example example, int64_t id, nb_sharing sharing)
 {
-    nb_example example = nb_dataset_example(batcher->dataset, id);
-    int32_t longest_short = batcher->sharing.longest_short_example;
+    int32_t longest_short = sharing.longest_short_example;
     return (nb_path){
         .id = id,
         .tokens = example.tokens,
+        .is_target = example.is_target,
+        .target_count = example.target_count,
         .length = example.length,
         .row_count = nb_example_row_count(example.is_target, example.length),
-        .kin = batcher->sharing.is_allowed ? longest_short && example.length > longest_short : id,
+        .kin = sharing.is_allowed ? longest_short && example.length > longest_short : id,
     };
+}
+
+static nb_path path_of(const nb_batcher *batcher, int64_t id)
+{
+    return path_of_example(nb_dataset_example(batcher->dataset, id), id, batcher->sharing);
 }
 
 /* Sorted. The caller frees the paths. */
@@ -268,27 +274,25 @@ static nb_micro_batch *allocate_bins(const nb_packing_item *items, const nb_tree
     return bins;
 }
 
-static void append_tree(nb_batch *batch, nb_micro_batch *bin, const nb_batcher *batcher,
-                        const nb_tree *tree)
+static void append_tree(nb_batch *batch, nb_micro_batch *bin, const nb_tree *tree, bool has_pairs)
 {
     for (int32_t i = 0; i < tree->path_count; i++) {
         const nb_path *path = &tree->paths[i];
-        nb_example example = nb_dataset_example(batcher->dataset, path->id);
-        size_t length = (size_t)example.length;
+        size_t length = (size_t)path->length;
         int32_t shared_count = i > 0 ? path->shared_count : 0;
-        memcpy(bin->tokens + bin->token_count, example.tokens, length * sizeof *example.tokens);
-        memcpy(bin->is_target + bin->token_count, example.is_target, length);
-        bin->token_count += example.length;
-        bin->example_lengths[bin->example_count] = example.length;
+        memcpy(bin->tokens + bin->token_count, path->tokens, length * sizeof *path->tokens);
+        memcpy(bin->is_target + bin->token_count, path->is_target, length);
+        bin->token_count += path->length;
+        bin->example_lengths[bin->example_count] = path->length;
         bin->shared_counts[bin->example_count] = shared_count;
         bin->example_ids[bin->example_count++] = path->id;
 
-        batch->token_count += example.length;
+        batch->token_count += path->length;
         batch->row_count += path->row_count - shared_count;
-        batch->target_count += example.target_count;
-        if (batcher->group_size == 2 && i % 2 == 0) {
+        batch->target_count += path->target_count;
+        if (has_pairs && i % 2 == 0) {
             batch->pair_count++;
-            batch->chosen_target_count += example.target_count;
+            batch->chosen_target_count += path->target_count;
         }
     }
 }
@@ -304,11 +308,10 @@ static int compare_micro_batches(const void *a, const void *b)
            (left->example_ids[0] < right->example_ids[0]);
 }
 
-nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
+/* Frees the paths, which are sorted. */
+static nb_batch pack_paths(nb_paths paths, int32_t capacity)
 {
-    NB_ASSERT(step >= 1);
-    nb_paths paths = choose_examples(batcher, step);
-    int32_t tree_count, capacity = batcher->options.micro_batch_tokens;
+    int32_t tree_count;
     nb_tree *trees = nb_join_paths(paths, capacity, &tree_count);
     nb_packing_item *items = nb_alloc((size_t)tree_count, sizeof *items);
     for (int32_t i = 0; i < tree_count; i++)
@@ -319,7 +322,7 @@ nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
     int32_t *fork_counts = nb_alloc((size_t)batch.micro_batch_count, sizeof *fork_counts);
     for (int32_t i = 0; i < tree_count; i++) {
         const nb_tree *tree = &trees[items[i].id];
-        append_tree(&batch, &batch.micro_batches[items[i].bin], batcher, tree);
+        append_tree(&batch, &batch.micro_batches[items[i].bin], tree, paths.group_size == 2);
         fork_counts[items[i].bin] += tree->fork_count;
         batch.most_forks = NB_MAX(batch.most_forks, fork_counts[items[i].bin]);
     }
@@ -330,6 +333,26 @@ nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
     free(trees);
     free(paths.items);
     return batch;
+}
+
+nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step)
+{
+    NB_ASSERT(step >= 1);
+    return pack_paths(choose_examples(batcher, step), batcher->options.micro_batch_tokens);
+}
+
+nb_batch nb_batch_of_examples(const nb_example *examples, const bool *is_alone, int32_t count,
+                              int32_t micro_batch_tokens, nb_sharing sharing)
+{
+    nb_paths paths = {
+        .items = nb_alloc((size_t)count, sizeof(nb_path)), .count = count, .group_size = 1};
+    for (int32_t i = 0; i < count; i++) {
+        paths.items[i] = path_of_example(examples[i], i, sharing);
+        if (is_alone[i])
+            paths.items[i].kin = -1 - i;
+    }
+    nb_sort_paths(paths);
+    return pack_paths(paths, micro_batch_tokens);
 }
 
 void nb_batch_free(nb_batch *batch)

@@ -59,4 +59,8 @@ double nb_batcher_saved_share(nb_batcher *batcher);
 
 /* Steps count from 1, run on through later epochs, and may be asked for in any order. */
 nb_batch nb_batcher_step(nb_batcher *batcher, int64_t step);
+/* Packs examples[count] as a step's are. Their ids are their places. Those that `is_alone` marks
+ * share nothing. */
+nb_batch nb_batch_of_examples(const nb_example *examples, const bool *is_alone, int32_t count,
+                              int32_t micro_batch_tokens, nb_sharing sharing);
 void nb_batch_free(nb_batch *batch); /* accepts a zeroed struct */

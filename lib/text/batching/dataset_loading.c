@@ -129,17 +129,10 @@ static bool add_row(loader *l, const nb_read_row *row, nb_error *err)
 
 static bool get_tokenizer(loader *l, nb_error *err)
 {
-    l->labeller.tokenizer = l->options->tokenizer(l->options->tokenizer_context, err);
-    if (!l->labeller.tokenizer)
-        return false;
-    nb_tokens *ends = &l->labeller.end_tokens;
-    nb_tokens_push_new(ends, nb_tokenizer_end_token(l->labeller.tokenizer));
-    for (size_t i = 0; i < l->options->end_tokens.count; i++)
-        nb_tokens_push_new(ends, l->options->end_tokens.ids[i]);
-    l->labeller.end_token = ends->count > 0 ? ends->ids[0] : -1;
-    if (l->options->chat)
-        nb_tokens_push_new(ends, nb_chat_end_of_turn(l->options->chat));
-    return true;
+    const nb_tokenizer *tokenizer = l->options->tokenizer(l->options->tokenizer_context, err);
+    if (tokenizer)
+        nb_labeller_take_tokenizer(&l->labeller, tokenizer, &l->options->end_tokens);
+    return tokenizer != NULL;
 }
 
 /* Takes the rows in file order, so the result and the messages are the same on any threads. */

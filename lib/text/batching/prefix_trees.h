@@ -9,6 +9,8 @@ typedef struct {
     int64_t id;
     int64_t kin; /* it shares only with paths that have the same */
     const int32_t *tokens;
+    const uint8_t *is_target;
+    int32_t target_count;
     int32_t length;
     int32_t row_count;    /* the tokens before its last target */
     int32_t shared_count; /* a result: how many of those it has in common with the path before */

@@ -138,6 +138,20 @@ bool nb_label_plain(const nb_labeller *labeller, nb_encoding *out, nb_slice prom
     return true;
 }
 
+void nb_labeller_take_tokenizer(nb_labeller *labeller, const nb_tokenizer *tokenizer,
+                                const nb_tokens *model_ends)
+{
+    nb_tokens *ends = &labeller->end_tokens;
+    labeller->tokenizer = tokenizer;
+    if (tokenizer)
+        nb_tokens_push_new(ends, nb_tokenizer_end_token(tokenizer));
+    for (size_t i = 0; i < model_ends->count; i++)
+        nb_tokens_push_new(ends, model_ends->ids[i]);
+    labeller->end_token = ends->count > 0 ? ends->ids[0] : -1;
+    if (tokenizer && labeller->chat)
+        nb_tokens_push_new(ends, nb_chat_end_of_turn(labeller->chat));
+}
+
 size_t nb_labeller_length_limit(const nb_labeller *labeller)
 {
     return labeller->max_length > 0 ? (size_t)labeller->max_length : SIZE_MAX;

@@ -32,6 +32,10 @@ typedef struct {
     bool job_is_at_fault; /* it failed through no fault of the row, so skipping it is no remedy */
 } nb_labelled;
 
+/* Sets the tokenizer, which may be NULL, and the end tokens, which the caller frees. Any chat must
+ * have been bound to it. */
+void nb_labeller_take_tokenizer(nb_labeller *labeller, const nb_tokenizer *tokenizer,
+                                const nb_tokens *model_ends);
 /* SIZE_MAX for none. */
 size_t nb_labeller_length_limit(const nb_labeller *labeller);
 

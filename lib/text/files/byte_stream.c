@@ -215,6 +215,19 @@ static bool start_inflating(source *s, nb_error *err)
     return unpack_chunk(s, err);
 }
 
+static bool start_reading(nb_byte_stream *stream, nb_error *err)
+{
+    source *s = stream->source;
+    bool was_unpacked = unpack_chunk(s, &s->fault);
+    if (was_unpacked && strncmp(s->undecoded.data, "\x1f\x8b", 2) == 0)
+        was_unpacked = start_inflating(s, &s->fault);
+    if (!start_decoding(s, stream->path, err))
+        return false;
+    add_chunk(stream, was_unpacked);
+    nb_byte_stream_take(stream, 0);
+    return true;
+}
+
 bool nb_byte_stream_open(nb_byte_stream *stream, const char *path, nb_error *err)
 {
     source *s = nb_alloc(1, sizeof *s);
@@ -227,15 +240,16 @@ bool nb_byte_stream_open(nb_byte_stream *stream, const char *path, nb_error *err
     struct stat status;
     if (fstat(fileno(s->file), &status) == 0 && S_ISREG(status.st_mode))
         s->file_bytes = (size_t)status.st_size;
+    return start_reading(stream, err);
+}
 
-    bool was_unpacked = unpack_chunk(s, &s->fault);
-    if (was_unpacked && strncmp(s->undecoded.data, "\x1f\x8b", 2) == 0)
-        was_unpacked = start_inflating(s, &s->fault);
-    if (!start_decoding(s, path, err))
-        return false;
-    add_chunk(stream, was_unpacked);
-    nb_byte_stream_take(stream, 0);
-    return true;
+bool nb_byte_stream_open_text(nb_byte_stream *stream, const char *text, const char *name,
+                              nb_error *err)
+{
+    source *s = nb_alloc(1, sizeof *s);
+    *stream = (nb_byte_stream){.path = name, .text = "", .line = 1, .source = s};
+    s->file = fmemopen((void *)text, strlen(text), "r");
+    return s->file ? start_reading(stream, err) : nb_fail_errno(err, "cannot read %s", name);
 }
 
 void nb_byte_stream_close(nb_byte_stream *stream)

@@ -25,6 +25,9 @@ typedef struct {
 
 /* Borrows the path. The caller closes the stream even on failure. */
 bool nb_byte_stream_open(nb_byte_stream *stream, const char *path, nb_error *err);
+/* The same for a text that is not empty. Borrows it too. */
+bool nb_byte_stream_open_text(nb_byte_stream *stream, const char *text, const char *name,
+                              nb_error *err);
 void nb_byte_stream_close(nb_byte_stream *stream);
 
 /* Reads on until text[at] is there. */

@@ -58,10 +58,10 @@ START_TEST(a_micro_batch_that_could_index_out_of_bounds_is_refused)
     int64_t ids[] = {7, 8};
     float weights[] = {1, -2, 0.5F}, losses[3];
     nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
-    nb_grant grant = {
-        .micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses, NULL, shared},
-        .target_count = 3,
-        .micro_batch_count = 1};
+    nb_grant grant = {.micro_batch = {5, 2, tokens, is_target, lengths, ids, weights, losses,
+                                      .shared_counts = shared},
+                      .target_count = 3,
+                      .micro_batch_count = 1};
     nb_grant_message message;
     nb_grant_message_make(&message, &grant);
     nb_error err;
@@ -94,7 +94,7 @@ START_TEST(pairs_that_could_not_be_weighed_are_refused)
     float references[] = {4, 2.5F}, weights[] = {1, 1, 1};
     nb_micro_batch_limits limits = {.token_count = 5, .example_length = 3};
     nb_grant grant = {
-        .micro_batch = {5, 2, tokens, is_target, lengths, ids, NULL, NULL, references, NULL},
+        .micro_batch = {5, 2, tokens, is_target, lengths, ids, .reference_losses = references},
         .target_count = 3,
         .micro_batch_count = 1,
         .dpo = {{NB_DPO_IPO, 0.25, 0.5}, .pair_count = 1, .chosen_target_count = 2}};

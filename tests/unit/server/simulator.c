@@ -447,7 +447,7 @@ static void advance(sim *s, worker *w)
 static void restart_server(sim *s)
 {
     nb_coordinator_free(s->coordinator);
-    s->coordinator = nb_coordinator_new();
+    s->coordinator = nb_coordinator_new(0);
     s->step -= below(&s->random, NB_MIN(s->step, 2) + 1); /* back to a checkpoint */
     s->result.restart_count++;
     for (int i = 0; i < s->scenario->worker_count; i++)
@@ -527,7 +527,7 @@ sim_result sim_run(const sim_scenario *scenario)
     sim s = {
         .scenario = scenario,
         .random = nb_random_start(scenario->seed, NB_RANDOM_SYNTHETIC, 0),
-        .coordinator = nb_coordinator_new(),
+        .coordinator = nb_coordinator_new(0),
         .workers = nb_alloc((size_t)scenario->worker_count, sizeof(worker)),
     };
     for (int i = 0; i < scenario->worker_count; i++)

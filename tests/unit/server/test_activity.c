@@ -10,7 +10,7 @@ static void *warn(void *text)
 
 START_TEST(a_job_has_the_lines_and_progress_of_its_own_threads_alone)
 {
-    nb_activity *first = nb_activity_new(), *second = nb_activity_new();
+    nb_activity *first = nb_activity_new(NULL), *second = nb_activity_new(NULL);
     pthread_t helper;
     nb_log_set_listener(nb_activity_listener(first));
     ck_assert(nb_thread_start(&helper, warn, "of the first"));
@@ -35,7 +35,7 @@ END_TEST
 
 START_TEST(only_the_latest_events_are_kept_and_a_finished_task_is_not)
 {
-    nb_activity *activity = nb_activity_new();
+    nb_activity *activity = nb_activity_new(NULL);
     nb_log_set_listener(nb_activity_listener(activity));
     for (int i = 0; i < NB_RECENT_EVENT_COUNT + 2; i++)
         nb_log("line %d", i);

@@ -571,7 +571,7 @@ END_TEST
 
 static void set_up(void)
 {
-    coordinator = nb_coordinator_new();
+    coordinator = nb_coordinator_new(0);
 }
 
 static void tear_down(void)

@@ -15,15 +15,15 @@ enum { COUNT = 300001 }; /* several blocks, the last one short */
 static float *train(int thread_count, double *norm)
 {
     nb_error err;
-    nb_optimizer *optimizer =
-        nb_optimizer_new(COUNT, &(nb_optimizer_options){0.1, 1}, thread_count, &err);
+    nb_optimizer *optimizer = nb_optimizer_new(COUNT, thread_count, &err);
     float *values = nb_alloc(COUNT, sizeof *values);
     int64_t *sum = nb_alloc(COUNT, sizeof *sum);
     nb_random random = nb_random_start(1, NB_RANDOM_SYNTHETIC, 0);
     for (int step = 1; step <= 3; step++) {
         for (int i = 0; i < COUNT; i++)
             sum[i] += (int64_t)nb_random_next(&random) >> 30;
-        ck_assert(nb_optimizer_step(optimizer, values, sum, step, 1e-3, norm));
+        ck_assert(nb_optimizer_step(optimizer, values, sum, step,
+                                    &(nb_adam){1e-3, 0.9, 0.999, 1e-8, 0.1, 1}, norm));
         ck_assert(sum[0] == 0 && sum[COUNT - 1] == 0);
     }
     free(sum);
@@ -48,14 +48,15 @@ END_TEST
 START_TEST(a_sum_of_any_size_is_rounded_once)
 {
     nb_error err;
-    nb_optimizer *optimizer = nb_optimizer_new(1, &(nb_optimizer_options){0}, 1, &err);
+    nb_optimizer *optimizer = nb_optimizer_new(1, 1, &err);
     for (int bit = 25; bit < 63; bit++) {
         /* Just above a tie, which two roundings would take for one. */
         int64_t magnitude = (INT64_C(1) << bit) + (INT64_C(1) << (bit - 24)) + 1;
         int64_t sum = bit % 2 ? magnitude : -magnitude;
         float value = 0;
         double norm;
-        ck_assert(nb_optimizer_step(optimizer, &value, &sum, 1, 1e-3, &norm));
+        ck_assert(nb_optimizer_step(optimizer, &value, &sum, 1,
+                                    &(nb_adam){1e-3, 0.9, 0.999, 1e-8, 0, 0}, &norm));
         ck_assert_double_eq(norm, ldexp(1 + 0x1p-23, bit - 36));
     }
     nb_optimizer_free(optimizer);
@@ -65,11 +66,12 @@ END_TEST
 START_TEST(an_update_that_is_not_finite_is_reported)
 {
     nb_error err;
-    nb_optimizer *optimizer = nb_optimizer_new(1, &(nb_optimizer_options){0}, 1, &err);
+    nb_optimizer *optimizer = nb_optimizer_new(1, 1, &err);
     float value = 0;
     int64_t sum = (int64_t)NB_GRADIENT_SCALE;
     double norm;
-    ck_assert(!nb_optimizer_step(optimizer, &value, &sum, 1, 1e39, &norm));
+    ck_assert(!nb_optimizer_step(optimizer, &value, &sum, 1,
+                                 &(nb_adam){1e39, 0.9, 0.999, 1e-8, 0, 0}, &norm));
     nb_optimizer_free(optimizer);
 }
 END_TEST

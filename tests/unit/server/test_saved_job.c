@@ -79,7 +79,8 @@ static nb_found_checkpoint save(const nb_job_settings *settings)
     nb_job *job = open_job(settings);
     job->is_resumed = true; /* so that it has an id without data */
     json_t *fingerprint = nb_fingerprint_of_job(job);
-    char *text = nb_json_line(nb_saved_job_format(job, fingerprint, &(nb_device_history){0}));
+    char *text =
+        nb_json_line(nb_saved_job_format(job, fingerprint, &(nb_device_history){0}, job->drive));
     nb_found_checkpoint saved = {
         .step = 1, .path = nb_strdup("step-1"), .job = json_loads(text, 0, NULL), .version = 2};
     free(text);

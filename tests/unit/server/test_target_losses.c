@@ -14,18 +14,9 @@ struct nb_call {
     void *reply;
 };
 
-static void *copy_message(const ProtobufCMessage *message)
-{
-    uint8_t *bytes = nb_alloc(protobuf_c_message_get_packed_size(message), 1);
-    void *copy =
-        nb_message_parse(message->descriptor, bytes, protobuf_c_message_pack(message, bytes));
-    free(bytes);
-    return copy;
-}
-
 bool nb_call_send(nb_call *call, const ProtobufCMessage *message)
 {
-    call->reply = copy_message(message);
+    call->reply = nb_message_copy(message);
     return true;
 }
 
@@ -33,7 +24,7 @@ void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type)
 {
     ck_assert(type == &nibble__v1__contribution_part__descriptor && call->part_count > 0);
     call->part_count--;
-    return copy_message(&call->parts++->base);
+    return nb_message_copy(&call->parts++->base);
 }
 
 bool nb_call_is_over(nb_call *call)
@@ -47,8 +38,8 @@ void nb_call_cancel(nb_call *call)
 }
 
 static const nb_hash adapter_hash = {{1}};
-static nb_job job;
-static nb_service service = {.live.job = &job};
+static nb_service service;
+static nb_exchange *exchange;
 static nb_micro_batch micro_batches[2];
 static const nb_batch batch = {2, micro_batches, .token_count = 6, .target_count = 4};
 static uint64_t worker_id;
@@ -68,16 +59,20 @@ static void set_up(void)
     micro_batches[0].weights[0] = 2;
     micro_batches[0].weights[1] = -1;
 
-    service.live.exchange = nb_exchange_new(0, (nb_device_history){0});
-    service.traffic = nb_traffic_new(1);
+    service.fleet = nb_fleet_new(NULL, false);
+    service.traffic = nb_traffic_new();
+    exchange = nb_exchange_new(service.fleet, NULL, 0, (nb_device_history){0});
+    Nibble__V1__Job *job = nb_message_alloc(&nibble__v1__job__descriptor);
+    job->id = 7;
+    nb_exchange_open(exchange, (nb_job_offer){.description = job, .value_count = 1});
     nb_identity who = {.name = "w", .device_kind = "cpu", .device_count = 2};
-    ck_assert_int_eq(nb_exchange_join(service.live.exchange, &who, &worker_id, &err), NB_RPC_OK);
+    ck_assert_int_eq(nb_fleet_join(service.fleet, &who, &worker_id, &err), NB_RPC_OK);
     nb_open_step step = {.number = 1,
                          .batch = &batch,
                          .tasks = tasks,
                          .fp32.hash = adapter_hash,
                          .work = NB_WORK_LOSS};
-    nb_exchange_start_step(service.live.exchange, &step);
+    nb_exchange_start_step(exchange, &step);
 
     nb_call call = {0};
     Nibble__V1__LeaseRequest request = NIBBLE__V1__LEASE_REQUEST__INIT;
@@ -85,8 +80,7 @@ static void set_up(void)
     ck_assert_int_eq(nb_handle_lease(&service, &call, &request, &err), NB_RPC_OK);
     lease = call.reply;
     nb_grant second;
-    ck_assert(nb_exchange_lease(service.live.exchange, &call, worker_id, lease->lease_id, false,
-                                &second));
+    ck_assert(nb_fleet_extend_lease(service.fleet, worker_id, lease->lease_id, &second));
     ck_assert_uint_eq(second.index, 1);
     nb_micro_batch_free(&second.micro_batch);
 }
@@ -94,8 +88,9 @@ static void set_up(void)
 static void tear_down(void)
 {
     nb_message_free(lease);
-    nb_exchange_leave(service.live.exchange, worker_id, true);
-    nb_exchange_free(service.live.exchange);
+    nb_fleet_leave(service.fleet, worker_id, true);
+    nb_exchange_free(exchange);
+    nb_fleet_free(service.fleet);
     nb_traffic_free(service.traffic);
     for (size_t i = 0; i < NB_COUNT(micro_batches); i++)
         nb_micro_batch_free(&micro_batches[i]);
@@ -112,6 +107,7 @@ typedef struct {
 static nb_rpc_code contribute(claim c)
 {
     Nibble__V1__ContributionHeader header = NIBBLE__V1__CONTRIBUTION_HEADER__INIT;
+    header.job_id = lease->step->job_id;
     header.worker_id = worker_id;
     header.lease_id = lease->lease_id;
     header.step = 1;

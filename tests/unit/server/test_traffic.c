@@ -33,26 +33,32 @@ bool nb_wait_ms(pthread_cond_t *condition, pthread_mutex_t *held, int64_t durati
     return false;
 }
 
+/* For a sum so large that just two get in. */
+static nb_upload *admit(nb_traffic *traffic, nb_call *call)
+{
+    return nb_traffic_admit(traffic, call, NB_STAGING_BYTES);
+}
+
 static bool is_admitted_by(nb_traffic *traffic, nb_call *call, int64_t deadline_ms)
 {
     while (now_ms < deadline_ms)
-        if (nb_traffic_admit(traffic, call))
+        if (admit(traffic, call))
             return true;
     return false;
 }
 
 START_TEST(uploads_past_the_budget_wait_and_only_a_stalled_one_is_evicted)
 {
-    nb_traffic *traffic = nb_traffic_new(NB_STAGING_BYTES); /* so large that just two get in */
+    nb_traffic *traffic = nb_traffic_new();
     nb_call slow = {0}, stalled = {0}, third = {0};
-    moving = nb_traffic_admit(traffic, &slow);
-    nb_upload *stuck = nb_traffic_admit(traffic, &stalled);
+    moving = admit(traffic, &slow);
+    nb_upload *stuck = admit(traffic, &stalled);
     ck_assert(moving && stuck && !is_admitted_by(traffic, &third, 4000) && !stalled.cancelled);
 
     ck_assert(!is_admitted_by(traffic, &third, 60000) && stalled.cancelled && !slow.cancelled);
     nb_upload_note_end(stuck);
     nb_upload_release(stuck);
-    ck_assert(nb_traffic_admit(traffic, &third));
+    ck_assert(admit(traffic, &third));
     nb_traffic_free(traffic);
 }
 END_TEST
@@ -66,7 +72,7 @@ static int64_t shard_delay_ms(nb_traffic *traffic)
 
 START_TEST(shards_give_way_to_a_moving_step_but_do_not_starve)
 {
-    nb_traffic *traffic = nb_traffic_new(1);
+    nb_traffic *traffic = nb_traffic_new();
     ck_assert_int_eq(shard_delay_ms(traffic), 0);
     nb_traffic_begin_step_transfer(traffic);
     ck_assert_int_eq(shard_delay_ms(traffic), 500);

@@ -23,7 +23,7 @@ static void ignore_progress(void *context, const char *label, double fraction, c
 
 static void listen_to_log(void)
 {
-    static const nb_log_listener listener = {keep_line, ignore_progress, &logged};
+    static const nb_log_listener listener = {keep_line, ignore_progress, &logged, NULL};
     nb_log_set_listener(&listener);
 }
 

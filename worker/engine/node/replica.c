@@ -255,14 +255,18 @@ static bool fetch_losses(nb_replica *r, work *w, nb_error *err)
     return true;
 }
 
-/* A pair's weights follow from its losses, so here the device waits for the host. A trained head's
+/* These weights follow from the losses, so here the device waits for the host. A trained head's
  * own gradient sums over the targets and cannot be weighted afterwards, so only now is it made. */
-static bool weigh_pairs(nb_replica *r, nb_pass *pass, work *w, float gradient_scale, nb_error *err)
+static bool weigh_by_losses(nb_replica *r, nb_pass *pass, work *w, float gradient_scale,
+                            nb_error *err)
 {
     if (!fetch_losses(r, w, err))
         return false;
     float *weights = nb_alloc((size_t)w->rows.target_count, sizeof *weights);
-    nb_dpo_weigh(weights, w->batch, w->losses, &r->step->dpo);
+    if (w->batch->reference_losses)
+        nb_dpo_weigh(weights, w->batch, w->losses, &r->step->dpo);
+    else
+        nb_policy_weigh(weights, w->batch, w->losses, &r->step->policy);
     nb_upload_weights(pass, &w->rows, weights);
     free(weights);
     if (nb_trains_head(pass->workload))
@@ -286,12 +290,12 @@ static void show_tokens(nb_replica *r, nb_pass *pass, const int32_t *tokens, int
 static bool compute(nb_replica *r, work *w, nb_error *err)
 {
     const nb_step *step = r->step;
-    const bool has_pairs = w->batch->reference_losses != NULL;
+    const bool weighs_late = nb_weights_follow_losses(w->batch);
     nb_pass pass = r->pass;
     pass.training = nb_has_gradient(pass.workload, step);
     show_tokens(r, &pass, w->rows.tokens, w->rows.row_count);
     nb_upload_rows(&pass, w->batch, &w->rows);
-    if (pass.training && !has_pairs)
+    if (pass.training && !weighs_late)
         nb_upload_weights(&pass, &w->rows, w->batch->weights);
     if (pass.training && pass.workload->lora.dropout > 0)
         nb_upload_dropout_keys(&pass, w->batch, &w->rows, step->number);
@@ -299,16 +303,16 @@ static bool compute(nb_replica *r, work *w, nb_error *err)
     nb_transformer_forward(&pass);
     r->kernels->record(pass.stream, r->forward_done);
     int64_t divisor = step->dpo.pair_count > 0 ? step->dpo.pair_count : step->target_count;
-    float gradient_scale = (float)(1.0 / (double)divisor);
+    float gradient_scale = step->is_summed ? 1 : (float)(1.0 / (double)divisor);
     nb_pass at_head = pass;
-    at_head.training &= !(has_pairs && nb_trains_head(pass.workload));
+    at_head.training &= !(weighs_late && nb_trains_head(pass.workload));
     nb_head_loss(&at_head, gradient_scale);
     if (pass.training) {
         /* The listener must hear of the forward pass only once the device has done it. The loss is
          * enqueued first, so that the device has work while the listener runs. */
         r->kernels->wait_on_host(pass.stream, r->forward_done);
         r->listener.on_backward(r->listener.context);
-        if (has_pairs && !weigh_pairs(r, &pass, w, gradient_scale, err))
+        if (weighs_late && !weigh_by_losses(r, &pass, w, gradient_scale, err))
             return false;
         nb_transformer_backward(&pass, nb_gradient_limit(step->micro_batch_count));
         download(r, &w->gradient_fault, r->memory.fault, 1);

@@ -1,0 +1,30 @@
+/* A call's data as micro-batches, and their losses as its answer. */
+#pragma once
+
+#include "server/api/learn_call.h"
+#include "server/job/job.h"
+#include "tensor/policy_loss.h"
+
+typedef struct {
+    const nb_learn_call *call; /* borrowed */
+    bool has_policy;
+    nb_policy_loss policy;
+    nb_batch batch;
+} nb_loss_batch;
+
+/* Refuses a datum by its index. The caller frees the batch. */
+bool nb_loss_batch_make(nb_loss_batch *made, const nb_learn_call *call,
+                        const Nibble__V1__Loss *loss, bool has_gradient, const nb_job *job,
+                        nb_error *err);
+
+/* Refuses a list that is empty or longer than `longest`, or has a token that the job lacks. */
+bool nb_check_datum_tokens(const int32_t *tokens, size_t count, const char *name, int32_t longest,
+                           const nb_job *job, nb_error *err);
+
+typedef struct {
+    double sum;
+    int64_t term_count; /* the targets whose weight is not 0 */
+} nb_loss_total;
+
+/* Once it is computed: adds each datum's log-probabilities to the answer. */
+nb_loss_total nb_loss_batch_answer(const nb_loss_batch *computed, nb_buffer *answer);
