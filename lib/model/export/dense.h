@@ -1,29 +1,9 @@
 /* Weights as plain tensors of F32, BF16 or F16, with or without an adapter's update. */
 #pragma once
 
+#include "model/export/rows.h"
 #include "model/export/weight_files.h"
 #include "model/shards/shard_format.h"
-
-/* How much of an update outlasts rounding: kept / wanted. A change of less than half a unit in the
- * last place is lost from a weight that was in the same type already. */
-typedef struct {
-    double wanted; /* the sum of change * change */
-    double kept;   /* the sum of change * (the change after rounding) */
-} nb_survival;
-
-/* What an adapter does to a weight, in this order. It borrows its arrays, and each may be NULL. */
-typedef struct {
-    /* For each row of the slot, which may have more than the weight: the one to take its place, or
-     * NULL. */
-    const float *const *rows;
-    /* scale * B A is added, for A [rank, cols] and B [rows, rank]. A stack has an A for each
-     * expert. */
-    const float *a, *b;
-    int32_t rank;
-    float scale;
-    const float *magnitudes; /* the lengths that the rows then get */
-    nb_survival *survival;   /* is added to */
-} nb_weight_update;
 
 const char *nb_torch_dtype(nb_weight_format format); /* "bfloat16" */
 

@@ -329,7 +329,7 @@ bool nb_exporter_finish(nb_exporter *exporter, nb_weight_format float_format, nb
     complete_config(exporter, float_format);
     if (!nb_card_write(folder, &card, err) ||
         !nb_write_settings_file(folder, "config.json", exporter->config_json, err) ||
-        !nb_staging_commit(exporter->staging, err))
+        !nb_staging_commit(exporter->staging, "config.json", err))
         return false;
     nb_log("wrote the model to %s: %s, in %s%s", exporter->options.output,
            nb_bytes_text((double)nb_weight_files_size_bytes(exporter->files)).text,

@@ -31,11 +31,11 @@ typedef struct {
     bool changes_embedding, changes_head;
     bool unties; /* the head is written even if the base stores none */
     void (*declare)(nb_exporter *exporter, const nb_slot *slot,
-                    const void *context); /* never of a stack */
+                    void *context); /* never of a stack */
     /* `weight` is packed as training would pack it. */
     bool (*write)(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
-                  const void *context, nb_error *err);
-    const void *context;
+                  void *context, nb_error *err);
+    void *context;
 } nb_weight_writer;
 
 /* Reads the config. Whatever the result, the exporter must be closed. */

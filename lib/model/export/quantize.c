@@ -61,7 +61,7 @@ static void list_parts(nf4_parts *parts, const nb_slot *slot, const nb_weight *w
     format_state(parts->state, w, float_format);
 }
 
-static void declare_weight(nb_exporter *exporter, const nb_slot *slot, const void *context)
+static void declare_weight(nb_exporter *exporter, const nb_slot *slot, void *context)
 {
     (void)context;
     nf4_parts parts;
@@ -131,7 +131,7 @@ static bool requantize(nb_exporter *exporter, const nb_slot *slot, const nb_weig
 }
 
 static bool write_weight(nb_exporter *exporter, const nb_slot *slot, const nb_weight *weight,
-                         const void *context, nb_error *err)
+                         void *context, nb_error *err)
 {
     (void)context;
     return weight->format == NB_WEIGHT_NF4 ? write_nf4(exporter, slot, weight, err)

@@ -16,7 +16,6 @@
 #include "base/wording.h"
 
 #define LOCK_FILE ".lock"
-#define LAST_FILE "config.json"
 
 struct nb_staging {
     char *output, *folder;
@@ -79,7 +78,7 @@ static bool take_lock(nb_staging *staging, nb_error *err)
     return ok;
 }
 
-static bool clear_leftovers(const nb_staging *staging, nb_error *err)
+bool nb_staging_clear(const nb_staging *staging, nb_error *err)
 {
     json_t *names = list_names(staging->folder, add_staged_name, err);
     bool ok = names != NULL;
@@ -101,7 +100,7 @@ nb_staging *nb_staging_open(const char *output, nb_error *err)
                             .lock = -1,
                             .made_output = !nb_path_exists(output)};
     if (nb_make_directories(output, err) && check_vacant(output, err) && take_lock(staging, err) &&
-        clear_leftovers(staging, err))
+        nb_staging_clear(staging, err))
         return staging;
     nb_staging_free(staging);
     return NULL;
@@ -154,16 +153,16 @@ static bool move_up(const nb_staging *staging, const char *name, nb_error *err)
     return ok;
 }
 
-bool nb_staging_commit(nb_staging *staging, nb_error *err)
+bool nb_staging_commit(nb_staging *staging, const char *last_file, nb_error *err)
 {
     json_t *names = list_names(staging->folder, add_staged_name, err);
     /* Again, since somebody may have put files there in the meantime. */
     bool ok = names && check_vacant(staging->output, err);
     for (size_t i = 0; ok && i < json_array_size(names); i++) {
         const char *name = json_string_value(json_array_get(names, i));
-        ok = strcmp(name, LAST_FILE) == 0 || move_up(staging, name, err);
+        ok = strcmp(name, last_file) == 0 || move_up(staging, name, err);
     }
     json_decref(names);
-    return ok && nb_sync_folder(staging->output, err) && move_up(staging, LAST_FILE, err) &&
+    return ok && nb_sync_folder(staging->output, err) && move_up(staging, last_file, err) &&
            nb_sync_folder(staging->output, err);
 }

@@ -1,5 +1,5 @@
 /* The folder that an export fills. Files are written to OUTPUT/nibble-unfinished and move up only
- * once all are on disk, config.json last, so nothing takes a part for a model. Staging inside the
+ * once all are on disk, so nothing takes a part for a model. Staging inside the
  * output, and not beside it, lets the output be a mount point. */
 #pragma once
 
@@ -21,4 +21,7 @@ void nb_staging_free(nb_staging *staging);
 const char *nb_staging_folder(const nb_staging *staging);
 /* Fails, with the figures, unless the disk has this much free. */
 bool nb_staging_check_space(const nb_staging *staging, size_t size_bytes, nb_error *err);
-bool nb_staging_commit(nb_staging *staging, nb_error *err);
+/* Removes all that has been written so far. */
+bool nb_staging_clear(const nb_staging *staging, nb_error *err);
+/* `last_file` is the one by which programs recognize a model. */
+bool nb_staging_commit(nb_staging *staging, const char *last_file, nb_error *err);
