@@ -1,8 +1,8 @@
 #include "base/choice.h"
 #include "base/log.h"
 #include "cli/commands/commands.h"
+#include "cli/merged/gguf_text.h"
 #include "cli/merged/text_files.h"
-#include "model/export/export.h"
 
 /* Only the weights that the adapter was trained against reproduce the trained model. */
 static bool check_quant(const nb_job_settings *settings, const nb_training_record *record,
@@ -39,17 +39,25 @@ static bool merge(const nb_model_source *source, nb_merged_text *text, const nb_
                             .allows_other_base = text->settings->allows_other_base,
                             .amend = nb_amend_merged_text,
                             .context = text};
-    return nb_export_merged(&export, &how, err);
+    if (options->format == NB_EXPORT_SAFETENSORS)
+        return nb_export_merged(&export, &how, err);
+    static const nb_rounding roundings[] = {
+        [NB_EXPORT_BF16] = NB_AS_BF16, [NB_EXPORT_F16] = NB_AS_F16, [NB_EXPORT_Q8_0] = NB_AS_Q8_0};
+    nb_gguf_options gguf = {roundings[options->gguf_type], nb_describe_gguf_text};
+    return nb_export_gguf(&export, &how, &gguf, err);
 }
 
 bool nb_run_merge(const nb_options *options, nb_error *err)
 {
+    if (nb_option_is_stated(options, "gguf-type") && options->format != NB_EXPORT_GGUF)
+        return nb_fail(err, "--gguf-type is for a GGUF file; add --format gguf, or leave it out");
     nb_job_settings settings = options->job;
     nb_trained trained;
     nb_model_config config;
     nb_model_source *source =
         nb_trained_open(&trained, &settings, options->adapter, NULL, &config, NULL, err);
-    nb_merged_text text = {options->adapter, &trained.record, &settings};
+    nb_merged_text text = {options->adapter, &trained.record, &settings,
+                           .is_raw = trained.is_raw && !options->job.rows.chat.template_file};
     bool ok = source && check_quant(&settings, &trained.record, &config, err) &&
               merge(source, &text, options, err);
     nb_model_source_free(source);

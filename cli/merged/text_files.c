@@ -11,9 +11,6 @@
 #include "model/export/chat_templates.h"
 #include "model/export/companions.h"
 
-#define GENERATION_FILE "generation_config.json"
-#define END_TOKENS_KEY "eos_token_id"
-
 /* -- Rendering -- */
 
 /* The caller releases them. */
@@ -85,13 +82,13 @@ static void add_likely_end_tokens(json_t *ids, const char *folder)
 /* Says whether any was missing. */
 static bool add_end_tokens(json_t *settings, const json_t *ids)
 {
-    json_t *stated = nb_json_get(settings, END_TOKENS_KEY);
+    json_t *stated = nb_json_get(settings, NB_END_TOKENS_KEY);
     json_t *list = json_is_array(stated) ? json_copy(stated) : json_pack("[O*]", stated);
     bool has_grown = false;
     for (size_t i = 0; i < json_array_size(ids); i++)
         has_grown |= nb_id_list_add(list, json_integer_value(json_array_get(ids, i)));
     if (has_grown)
-        json_object_set(settings, END_TOKENS_KEY, list);
+        json_object_set(settings, NB_END_TOKENS_KEY, list);
     json_decref(list);
     return has_grown;
 }
@@ -100,8 +97,8 @@ static bool add_end_tokens(json_t *settings, const json_t *ids)
 static bool add_to_generation_file(const char *folder, json_t *config_json, const json_t *ids,
                                    nb_error *err)
 {
-    static const char *const inherited[] = {"bos_token_id", END_TOKENS_KEY, "pad_token_id"};
-    json_t *settings = nb_read_settings_file(folder, GENERATION_FILE, err);
+    static const char *const inherited[] = {"bos_token_id", NB_END_TOKENS_KEY, "pad_token_id"};
+    json_t *settings = nb_read_settings_file(folder, NB_GENERATION_FILE, err);
     if (!settings)
         return false;
     bool is_new = json_object_size(settings) == 0;
@@ -112,7 +109,7 @@ static bool add_to_generation_file(const char *folder, json_t *config_json, cons
     if (add_end_tokens(settings, ids)) {
         nb_log("the merged model gets end tokens that its base lacks");
         add_end_tokens(config_json, ids);
-        ok = nb_write_settings_file(folder, GENERATION_FILE, settings, err);
+        ok = nb_write_settings_file(folder, NB_GENERATION_FILE, settings, err);
     }
     json_decref(settings);
     return ok;
