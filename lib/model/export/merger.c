@@ -93,15 +93,18 @@ bool nb_merger_unties(const nb_merger *merger)
     return changes_tables && (nb_lora_adapts_head(lora) || !nb_lora_shares_rows(lora, config));
 }
 
-static bool is_table(const nb_slot *slot)
+bool nb_merger_changes_table(const nb_merger *merger, const nb_slot *slot)
 {
-    return slot->role == NB_ROLE_EMBEDDING || slot->role == NB_ROLE_HEAD;
+    const nb_lora *lora = &merger->adapter->lora;
+    if (slot->role == NB_ROLE_EMBEDDING)
+        return lora->embedding_tokens.count > 0;
+    return slot->role == NB_ROLE_HEAD && nb_lora_changes_head(lora, &merger->exporter.config);
 }
 
 nb_slot nb_merger_slot(const nb_merger *merger, const nb_slot *of_base)
 {
     nb_slot slot = *of_base;
-    if (is_table(&slot)) {
+    if (nb_slot_is_table(&slot)) {
         slot.rows = (uint32_t)nb_lora_vocab_size(&merger->adapter->lora, &merger->exporter.config);
         slot.shape = nb_matrix_shape(slot.rows, slot.cols);
         slot.module = slot.role == NB_ROLE_HEAD ? NB_LM_HEAD : NB_EMBED_TOKENS;
@@ -141,8 +144,7 @@ bool nb_merger_find_update(nb_weight_update *update, nb_merger *merger, const nb
     const nb_lora *lora = &adapter->lora;
     *update = (nb_weight_update){
         .rank = lora->rank, .scale = nb_lora_scale(lora), .survival = &merger->survival};
-    if ((slot->role == NB_ROLE_EMBEDDING && lora->embedding_tokens.count > 0) ||
-        (slot->role == NB_ROLE_HEAD && nb_lora_changes_head(lora, config))) {
+    if (nb_merger_changes_table(merger, slot)) {
         if (!nb_peft_check_copy(merger->options->adapter, lora, config, slot->module, weight, err))
             return false;
         update->rows = list_trained_rows(adapter, config, slot);

@@ -25,6 +25,14 @@ void nb_merger_close(nb_merger *merger);
 const char *nb_merger_describe_base(const nb_merger *merger);
 /* Whether the adapter changes the head and the embedding differently. */
 bool nb_merger_unties(const nb_merger *merger);
+
+static inline bool nb_slot_is_table(const nb_slot *slot)
+{
+    return slot->role == NB_ROLE_EMBEDDING || slot->role == NB_ROLE_HEAD;
+}
+
+/* Whether this is the embedding or the head, and the adapter changes it. */
+bool nb_merger_changes_table(const nb_merger *merger, const nb_slot *slot);
 /* With the rows by which the adapter makes the vocabulary grow. */
 nb_slot nb_merger_slot(const nb_merger *merger, const nb_slot *of_base);
 

@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "base/wording.h"
 #include "model/export/merger.h"
+#include "model/formats/floats.h"
 #include "model/gguf/tensors.h"
 #include "model/shards/pack/packer.h"
 
@@ -86,7 +87,7 @@ static bool end_tensor(writer *w, nb_error *err)
     return padding == 0 || write_bytes(w, zeros, padding, err);
 }
 
-static bool write_tensor(writer *w, const nb_gguf_tensor *tensor, nb_rows rows, nb_error *err)
+static bool write_rows(writer *w, const nb_gguf_tensor *tensor, nb_rows rows, nb_error *err)
 {
     rows.rounding = tensor->rounding;
     rows.row_order = tensor->row_order;
@@ -107,12 +108,37 @@ static bool write_tensor(writer *w, const nb_gguf_tensor *tensor, nb_rows rows, 
         ok = ok && write_bytes(w, band, (size_t)count * row_bytes, err);
     }
     free(band);
+    return ok;
+}
+
+/* The embedding and the head are the largest weights, so they are not held whole without need. */
+static bool copy_table(writer *w, const nb_slot *slot, const nb_weight_plan *plan, nb_error *err)
+{
+    nb_gguf_tensor piece = tensor_of(w, slot, 0);
+    nb_weight weight = {.format = plan->source_format, .cols = slot->cols};
+    const nb_rows rows = {slot, .weight = &weight};
+    const int64_t band_rows = nb_rows_per_band(&rows);
+    const size_t row_bytes = slot->cols * nb_float_size(weight.format);
+    void *stored = nb_try_alloc((size_t)band_rows, row_bytes, "reading a weight", err);
+    weight.values = stored;
+    bool ok = stored != NULL;
+    for (int64_t first = 0; ok && first < slot->rows; first += band_rows) {
+        weight.rows = piece.row_count = NB_MIN(band_rows, slot->rows - first);
+        ok = nb_stored_tensor_read(stored, plan->tensor, (size_t)first * row_bytes,
+                                   (size_t)weight.rows * row_bytes, err) &&
+             write_rows(w, &piece, rows, err);
+    }
+    free(stored);
+    nb_gguf_tensor_free(&piece);
     return ok && end_tensor(w, err);
 }
 
 /* The weight is packed as for training, which also adds the one that some norms are stored less. */
 static bool write_weight(writer *w, const nb_slot *slot, const nb_weight_plan *plan, nb_error *err)
 {
+    if (nb_slot_is_table(slot) && !nb_merger_changes_table(&w->merger, slot) &&
+        !nb_is_quantized(plan->source_format))
+        return copy_table(w, slot, plan, err);
     nb_weight weight;
     nb_weight_update update = {0};
     void *memory = nb_pack_weight(&weight, plan, w->merger.exporter.options.thread_count, err);
@@ -120,7 +146,7 @@ static bool write_weight(writer *w, const nb_slot *slot, const nb_weight_plan *p
     const nb_rows rows = {slot, &weight, .update = update.a || update.rows ? &update : NULL};
     for (int part = 0; ok && part < nb_gguf_tensor_count(slot); part++) {
         nb_gguf_tensor tensor = tensor_of(w, slot, part);
-        ok = write_tensor(w, &tensor, rows, err);
+        ok = write_rows(w, &tensor, rows, err) && end_tensor(w, err);
         nb_gguf_tensor_free(&tensor);
     }
     free((void *)update.rows);
