@@ -264,6 +264,7 @@ TEMPLATES = [(path.stem, {}) for path in sorted(TEXT.glob("templates/*.jinja"))]
 ]
 
 
+@needs_shared
 @pytest.mark.parametrize(("name", "variables"), TEMPLATES, ids=str)
 def test_both_render_a_published_template_as_jinja_does(
     nibble, llama_cpp, ollama, tmp_path, name, variables
@@ -294,6 +295,22 @@ def test_both_render_a_published_template_as_jinja_does(
                 continue
             assert ollama.render("rendering", messages) == expected
             assert server.render(messages) == expected
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3", "qwen3.5", "llama-3.1", "mistral-7b-v0.3"])
+def test_llama_cpp_renders_tools_as_jinja_does(nibble, llama_cpp, tmp_path, name):
+    source = read_template(name)
+    export(nibble, tmp_path, write_model(tmp_path / "model", tiny_config, template=source))
+    parameters = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    function = {"name": "double", "description": "Doubles a.", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+
+    with llama_server(llama_cpp, tmp_path / "gguf") as server:
+        found = server.ask("/apply-template", messages=user("Why?"), tools=tools)["prompt"]
+
+    template = chats.compile_template(source, **TINY_NAMES)
+    assert found == chats.prompt(template, user("Why?"), tools=tools)
 
 
 def test_ollama_refuses_what_its_template_cannot_say(nibble, ollama, tmp_path):
@@ -342,6 +359,17 @@ def assert_same_answer(nibble, llama_cpp, folder, source, question=QUESTION):
     return prompt, steps
 
 
+def assert_same_in_ollama(ollama, folder, prompt, steps):
+    ollama.create("tiny", folder / "gguf")
+    answer = ollama.chat("tiny", user(QUESTION), NEW_TOKENS, logprobs=True)
+    assert answer["prompt_eval_count"] == len(prompt)
+    for theirs, step in zip(answer["logprobs"], steps, strict=True):
+        assert theirs["logprob"] == pytest.approx(step["logprob"], abs=TIE_MARGIN)
+        if theirs["token"] != step["token"]:
+            assert margin(step) < TIE_MARGIN
+            break
+
+
 TOKENIZERS = {
     "llama": ("llama3", "llama-3.1"),
     "mistral": ("mistral-v0.3", "mistral-7b-v0.3"),
@@ -366,14 +394,7 @@ def test_each_family_answers_as_in_nibble(nibble, llama_cpp, ollama, tmp_path, f
 
     prompt, steps = assert_same_answer(nibble, llama_cpp, tmp_path, source)
 
-    ollama.create("family", tmp_path / "gguf")
-    answer = ollama.chat("family", user(QUESTION), NEW_TOKENS, logprobs=True)
-    assert answer["prompt_eval_count"] == len(prompt)
-    for theirs, step in zip(answer["logprobs"], steps, strict=True):
-        assert theirs["logprob"] == pytest.approx(step["logprob"], abs=TIE_MARGIN)
-        if theirs["token"] != step["token"]:
-            assert margin(step) < TIE_MARGIN
-            break
+    assert_same_in_ollama(ollama, tmp_path, prompt, steps)
 
 
 def test_ollama_continues_plain_text(nibble, model, ollama, tmp_path):
@@ -402,6 +423,8 @@ VARIANTS = {
         None,
         {},
     ),
+    "yarn in a norm": (variant("qwen3", rope_scaling=gguf.YARN), None, {}),
+    "yarn on a part of a head": (variant("qwen3_5", rope_scaling=gguf.YARN), None, {}),
     "window": (variant("mistral", sliding_window=256), None, {}),
     "mistral3": (lambda **sizes: multimodal(tiny_config("mistral", **sizes)), None, {}),
     "gemma's window, scale, period and cap": (
@@ -419,12 +442,14 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_each_variant_answers_as_in_nibble(nibble, llama_cpp, tmp_path, name):
+def test_each_variant_answers_as_in_nibble(nibble, llama_cpp, ollama, tmp_path, name):
     make_config, adapter, storage = VARIANTS[name]
     config = write_model(tmp_path / "model", make_config, **storage)
     source = export(nibble, tmp_path, config, adapter)
 
-    assert_same_answer(nibble, llama_cpp, tmp_path, source)
+    prompt, steps = assert_same_answer(nibble, llama_cpp, tmp_path, source)
+    if not name.startswith("gemma"):  # Ollama's own engine assumes the published sizes
+        assert_same_in_ollama(ollama, tmp_path, prompt, steps)
 
 
 def test_new_tokens_are_read_written_and_end_an_answer(nibble, llama_cpp, ollama, tmp_path):

@@ -67,7 +67,8 @@ class File:
     def _decode(self, type_: str, at: int, count: int) -> draws.Floats:
         if type_ == "q8_0":
             blocks = np.frombuffer(self._data, _Q8_0_BLOCK, count // 32, at)
-            return (blocks["codes"] * blocks["scale"][:, None].astype(np.float32)).ravel()
+            values: draws.Floats = blocks["codes"] * blocks["scale"][:, None].astype(np.float32)
+            return values.ravel()
         if type_ == "bf16":
             halves = np.frombuffer(self._data, np.uint16, count, at)
             return (halves.astype(np.uint32) << 16).view(np.float32)

@@ -139,11 +139,21 @@ int32_t nb_gguf_context_length(const nb_gguf_architecture *architecture,
     return window > 0 && window < length ? window : (int32_t)length;
 }
 
-/* llama.cpp has no key for query_pre_attn_scalar. It tells the 27B model by its layers. */
+/* Ollama's own engine, which runs the families that have a norm of the queries, leaves out YaRN's
+ * amplitude. It is right in both programs if that norm carries it. */
+static bool folds_amplitude(const nb_model_config *config)
+{
+    return config->ropes[0].kind == NB_ROPE_YARN &&
+           find_kind(config, NB_MIXER_ATTENTION)->norms[NB_Q_NORM].name;
+}
+
 float nb_gguf_query_scale(const nb_gguf_architecture *architecture, const nb_model_config *config)
 {
+    if (folds_amplitude(config)) /* once for the query, and once for the key */
+        return (float)(config->ropes[0].amplitude * config->ropes[0].amplitude);
     if (!architecture->is_gemma)
         return 1;
+    /* llama.cpp has no key for query_pre_attn_scalar. It tells the 27B model by its layers. */
     const nb_attention_kind *attention = &nb_kind_of(config, 0)->attention;
     int32_t assumed = config->layer_count == GEMMA_27B_LAYERS
                           ? config->hidden_size / attention->head_count
@@ -153,7 +163,7 @@ float nb_gguf_query_scale(const nb_gguf_architecture *architecture, const nb_mod
 
 /* -- The keys -- */
 
-static void describe_rope(nb_gguf_header *header, const nb_rope_config *rope)
+static void describe_rope(nb_gguf_header *header, const nb_rope_config *rope, bool is_folded)
 {
     nb_gguf_add_unsigned(header, ".rope.dimension_count", rope->size);
     nb_gguf_add_real(header, ".rope.freq_base", rope->theta);
@@ -166,7 +176,7 @@ static void describe_rope(nb_gguf_header *header, const nb_rope_config *rope)
                              (int32_t)fmin(rope->original_positions, NB_MAX_POSITIONS));
         /* It multiplies YaRN's usual amplitude. */
         nb_gguf_add_real(header, ".rope.scaling.attn_factor",
-                         rope->amplitude / (1 + 0.1 * log(rope->factor)));
+                         (is_folded ? 1 : rope->amplitude) / (1 + 0.1 * log(rope->factor)));
     }
 }
 
@@ -232,7 +242,7 @@ void nb_gguf_describe_model(nb_gguf_header *header, const nb_gguf_architecture *
     nb_gguf_add_unsigned(header, ".attention.value_length", kind->attention.head_size);
     nb_gguf_add_real(header, ".attention.layer_norm_rms_epsilon", config->norm_eps);
     describe_feed(header, kind);
-    describe_rope(header, main_rope(architecture, config));
+    describe_rope(header, main_rope(architecture, config), folds_amplitude(config));
     if (architecture->is_gemma)
         describe_gemma(header, config);
     if (kind->attention.has_output_gate)

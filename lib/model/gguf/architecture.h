@@ -22,7 +22,8 @@ const nb_gguf_architecture *nb_gguf_find_architecture(const nb_model_config *con
 /* The most positions for which the architecture computes this model. */
 int32_t nb_gguf_context_length(const nb_gguf_architecture *architecture,
                                const nb_model_config *config);
-/* What the queries must be multiplied by, for the scores to get the config's scale. */
+/* What the queries' norm must multiply the values that RoPE turns by, to give the config's scores.
+ */
 float nb_gguf_query_scale(const nb_gguf_architecture *architecture, const nb_model_config *config);
 /* Adds the keys for the model's sizes and arithmetic. */
 void nb_gguf_describe_model(nb_gguf_header *header, const nb_gguf_architecture *architecture,

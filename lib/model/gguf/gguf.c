@@ -102,9 +102,10 @@ static bool write_rows(writer *w, const nb_gguf_tensor *tensor, nb_rows rows, nb
         ok = nb_rows_compute(band, &rows, first, count, w->merger.exporter.options.thread_count,
                              err);
         float *values = band;
-        for (int64_t i = 0; tensor->rounding == NB_AS_F32 && i < count * cols; i++)
-            values[i] =
-                tensor->is_decay ? (float)-exp((double)values[i]) : tensor->scale * values[i];
+        for (int32_t i = 0; i < tensor->scaled_count; i++)
+            values[i] *= tensor->scale;
+        for (int64_t i = 0; tensor->is_decay && i < cols; i++)
+            values[i] = (float)-exp((double)values[i]);
         ok = ok && write_bytes(w, band, (size_t)count * row_bytes, err);
     }
     free(band);

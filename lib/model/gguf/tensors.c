@@ -156,8 +156,7 @@ nb_gguf_tensor nb_gguf_tensor_of(const nb_gguf_architecture *architecture,
                                  const nb_model_config *config, const nb_slot *slot, int part,
                                  nb_rounding rounding)
 {
-    nb_gguf_tensor tensor = {
-        .shape = slot->shape, .row_count = slot->rows, .rounding = NB_AS_F32, .scale = 1};
+    nb_gguf_tensor tensor = {.shape = slot->shape, .row_count = slot->rows, .rounding = NB_AS_F32};
     if (slot->role == NB_ROLE_EMBEDDING || nb_slot_may_be_quantized(slot)) {
         bool fits = rounding != NB_AS_Q8_0 || slot->cols % NB_Q8_0_BLOCK_VALUES == 0;
         tensor.rounding = fits ? rounding : NB_AS_F16;
@@ -170,12 +169,14 @@ nb_gguf_tensor nb_gguf_tensor_of(const nb_gguf_architecture *architecture,
     }
     const nb_layer_kind *kind = nb_kind_of(config, nb_stage_layer(slot->stage));
     tensor.name = name_in_layer(kind, slot, part);
-    if (slot->role == NB_ROLE_CONSTANT)
+    if (slot->role == NB_ROLE_CONSTANT) {
         arrange_constant(&tensor, kind, slot);
-    else if (slot->role != NB_ROLE_NORM)
+    } else if (slot->role != NB_ROLE_NORM) {
         arrange_module(&tensor, architecture, kind, slot, part);
-    else if (slot->norm == NB_Q_NORM)
+    } else if (slot->norm == NB_Q_NORM) {
         tensor.scale = nb_gguf_query_scale(architecture, config);
+        tensor.scaled_count = config->ropes[kind->attention.rope].size;
+    }
     return tensor;
 }
 

@@ -9,8 +9,9 @@ typedef struct {
     nb_shape shape;
     int64_t row_count; /* of the slot's, which it takes */
     nb_rounding rounding;
-    /* Of a tensor in fp32, each value x becomes scale * x, or else -exp(x). */
+    /* Of a vector: its first values are multiplied, or each x becomes -exp(x). */
     float scale;
+    int32_t scaled_count;
     bool is_decay;
     int32_t *row_order, *col_order; /* as in nb_rows; owned */
 } nb_gguf_tensor;
