@@ -21,9 +21,8 @@
 #define QWEN2 CONTRACTIONS LEAD "\\p{L}+|\\p{N}" SYMBOLS BLANKS
 #define QWEN3_5 \
     CONTRACTIONS LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" BLANKS
-#define TEKKEN                                                  \
-    LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*|\\p{N}| " \
-                                                   "?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" BLANKS
+#define CASED_WORDS LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*"
+#define TEKKEN CASED_WORDS "|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" BLANKS
 #define CJK "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 static const nb_gguf_pipeline pipelines[] = {

@@ -1,6 +1,6 @@
 /* The folder that an export fills. Files are written to OUTPUT/nibble-unfinished and move up only
- * once all are on disk, so nothing takes a part for a model. Staging inside the
- * output, and not beside it, lets the output be a mount point. */
+ * once all are on disk, so nothing takes a part for a model. Staging inside the output, and not
+ * beside it, lets the output be a mount point. */
 #pragma once
 
 #include <stddef.h>
