@@ -1,4 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
+if(SKBUILD)
+  # pip may not install Debian's packages as make does, so it names all that are missing at once.
+  execute_process(COMMAND ${CMAKE_CURRENT_LIST_DIR}/scripts/install-packages.sh --check compile
+                  RESULT_VARIABLE is_incomplete)
+  if(is_incomplete)
+    message(FATAL_ERROR "Install the packages above, or a wheel, which needs none of them.")
+  endif()
+endif()
 project(nibble VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "QLoRA finetuning of language models on a fleet of workers")
 
@@ -59,3 +67,6 @@ if(NOT NIBBLE_SANITIZE)
 endif()
 include(cmake/Install.cmake)
 include(cmake/Package.cmake)
+if(SKBUILD)
+  include(cmake/Wheel.cmake)
+endif()

@@ -10,18 +10,18 @@ FROM nvidia/cuda:${CUDA_VERSION}-devel-ubuntu22.04 AS toolkit
 FROM debian:12-slim AS compiler
 WORKDIR /source
 COPY scripts/install-packages.sh scripts/
-RUN scripts/install-packages.sh build package
+RUN scripts/install-packages.sh build package python
 
 FROM compiler AS build-cpu
 COPY . .
-RUN make package
+RUN make arrow package
 
 FROM compiler AS build-cuda
 COPY --from=toolkit /usr/local/cuda/ /usr/local/cuda/
 COPY --from=toolkit /usr/include/nccl.h /usr/local/include/
 COPY . .
 # Without a working nvcc the build would go on, and leave the module out.
-RUN make package && test -f build/libnibble-cuda.so
+RUN make arrow package && test -f build/libnibble-cuda.so
 
 FROM debian:12-slim AS runtime
 # The chart's release-workers.sh needs curl and jq.

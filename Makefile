@@ -6,7 +6,7 @@ CONFIGURE := cmake --preset release --log-level=NOTICE
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble arrow emulated suites package demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
+.PHONY: nibble arrow emulated suites package wheel demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
@@ -31,6 +31,10 @@ package: nibble
 	rm -f build/*.deb
 	cpack --config build/CPackConfig.cmake -B build
 
+wheel: .venv/wheel/installed
+	@$(INSTALL) build
+	scripts/wheel.sh
+
 demo: nibble
 	scripts/demo.sh
 
@@ -39,7 +43,7 @@ test: suites .venv/test/installed
 	ctest --test-dir build --output-on-failure --no-tests=error --parallel $$(nproc)
 	.venv/test/bin/pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
 
-test-long: suites .venv/test/installed
+test-long: suites wheel .venv/test/installed
 	@$(INSTALL) cluster package clean-root deployment measure
 	.venv/test/bin/pytest tests/long
 	ctest --test-dir build --output-on-failure --build-config long --tests-regex cuda_slabs
@@ -129,10 +133,11 @@ clean:
 
 .venv/test/installed: tests/requirements.txt
 .venv/peer/installed: tests/compare/requirements.txt
+.venv/wheel/installed: python/requirements.txt
 .venv/cute/installed: tests/emulator/cute/requirements.txt
 # Only its headers are used.
 .venv/cute/installed: export PIP_NO_DEPS := 1
-.venv/test/installed .venv/peer/installed .venv/cute/installed:
+.venv/test/installed .venv/peer/installed .venv/wheel/installed .venv/cute/installed:
 	@$(INSTALL) python
 	python3 -m venv $(@D)
 	$(@D)/bin/pip install --quiet --requirement $^

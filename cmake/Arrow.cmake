@@ -1,14 +1,11 @@
 # libnibble-arrow.so, which reads Parquet and Arrow files. Arrow's makers ship its C++ libraries and
 # their headers in the wheel of pyarrow. They need no Python, and are installed beside the module.
 file(GLOB packages ${PROJECT_SOURCE_DIR}/.venv/arrow/lib/python3*/site-packages)
-find_path(NIBBLE_PYARROW include/parquet/arrow/reader.h NO_DEFAULT_PATH
-  PATHS ${CMAKE_PREFIX_PATH} ${packages} PATH_SUFFIXES pyarrow
-  DOC "The folder of the Python package pyarrow")
+find_path(NIBBLE_PYARROW include/parquet/arrow/reader.h NO_CACHE NO_DEFAULT_PATH
+  PATHS ${CMAKE_PREFIX_PATH} ${packages} PATH_SUFFIXES pyarrow)
 file(GLOB libraries CONFIGURE_DEPENDS
      ${NIBBLE_PYARROW}/libparquet.so.* ${NIBBLE_PYARROW}/libarrow.so.*)
 if(NOT libraries)
-  # Look again next time.
-  unset(NIBBLE_PYARROW CACHE)
   message(NOTICE "No Arrow module: for Parquet and Arrow files, run `make arrow`")
   return()
 endif()

@@ -1,13 +1,21 @@
 #!/usr/bin/env bash
 # Installs the Debian or Ubuntu packages of the named groups, and leaves apt alone if none is
-# missing.
+# missing. With --check, it only says what is missing.
 set -euo pipefail
 
+only_checks=false
+if [[ ${1:-} == --check ]]; then
+    only_checks=true
+    shift
+fi
+
+compile="build-essential pkg-config
+         libcurl4-openssl-dev libgrpc-dev libjansson-dev libpcre2-dev libprotobuf-c-dev
+         libprotobuf-dev libssl-dev libsystemd-dev libutf8proc-dev libxxhash-dev
+         libyaml-dev protobuf-c-compiler protobuf-compiler zlib1g-dev"
 declare -A groups=(
-    [build]="build-essential ca-certificates cmake ninja-build pkg-config
-             libcurl4-openssl-dev libgrpc-dev libjansson-dev libpcre2-dev libprotobuf-c-dev
-             libprotobuf-dev libssl-dev libsystemd-dev libutf8proc-dev libxxhash-dev
-             libyaml-dev protobuf-c-compiler protobuf-compiler zlib1g-dev"
+    [compile]=$compile # pip brings its own CMake and Ninja
+    [build]="$compile ca-certificates cmake ninja-build"
     [suites]="check"
     # For wrong clocks, partitions, and full or slow disks.
     [cluster]="faketime iproute2 mount strace util-linux"
@@ -39,14 +47,13 @@ if ! command -v apt-get >/dev/null; then
     exit 0
 fi
 
-apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
-if ((EUID != 0)); then
-    if ! command -v sudo >/dev/null; then
-        echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
-        exit 1
-    fi
-    apt=(sudo "${apt[@]}")
+if $only_checks || { ((EUID != 0)) && ! command -v sudo >/dev/null; }; then
+    echo "Packages are missing. As root, run: apt-get install ${missing[*]}" >&2
+    exit 1
 fi
+
+apt=(env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=300)
+((EUID == 0)) || apt=(sudo "${apt[@]}")
 
 echo "Installing ${missing[*]}" >&2
 # One broken source fails the update, though the others may well have all that is needed.
