@@ -30,7 +30,7 @@ struct nb_arrow_file {
     std::string fault;
 };
 
-/* -- Batches -- */
+/* -- Batches and rows -- */
 
 /* Few enough that the longest rows stay near BATCH_BYTES. The sizes are those of encoded pages, in
  * which a repeated value counts once, so the count has a limit of its own. */
@@ -109,6 +109,26 @@ static Status find_row(nb_arrow_file &file)
     return Status::OK();
 }
 
+static Status give_row(nb_arrow_file &file, nb_arrow_sink *sink, void *context)
+{
+    std::string &text = file.json.text;
+    text.clear();
+    for (int i = 0; i < file.batch->num_columns(); i++) {
+        size_t name = text.size();
+        file.json.write_string(file.batch->column_name(i));
+        size_t value = text.size();
+        file.json.write(*file.batch->column(i), file.next_in_batch);
+        if (text.size() > file.json.max_bytes)
+            return Status::Cancelled("the row is over the limit of ", file.json.max_bytes >> 20,
+                                     " MiB; split it");
+        sink(context, &text[name], value - name);
+        sink(context, &text[value], text.size() - value);
+    }
+    file.next_in_batch++;
+    file.rows_read++;
+    return Status::OK();
+}
+
 /* -- The interface -- */
 
 /* Arrow reports most faults as a status, but its Parquet reader also throws. */
@@ -120,7 +140,9 @@ template <typename Action> static bool attempt(nb_arrow_file &file, Action actio
     } catch (const std::exception &exception) {
         status = Status::Invalid(exception.what());
     }
-    if (!status.ok())
+    if (status.IsCancelled()) /* by us, and not for a fault of the file's format */
+        file.fault = status.message();
+    else if (!status.ok())
         file.fault = "Arrow cannot read it (" +
                      status.message().substr(0, std::min(status.message().find('\n'), 400UL)) +
                      "); copy or write the file again";
@@ -142,26 +164,8 @@ static void close_file(nb_arrow_file *file)
 
 static bool read_row(nb_arrow_file *file, nb_arrow_sink *sink, void *context)
 {
-    if (!attempt(*file, [&] { return find_row(*file); }) || !file->batch)
-        return false;
-    std::string &text = file->json.text;
-    text.clear();
-    for (int i = 0; i < file->batch->num_columns(); i++) {
-        size_t name = text.size();
-        file->json.write_string(file->batch->column_name(i));
-        size_t value = text.size();
-        file->json.write(*file->batch->column(i), file->next_in_batch);
-        if (text.size() > file->json.max_bytes) {
-            file->fault = "the row is over the limit of " +
-                          std::to_string(file->json.max_bytes >> 20) + " MiB; split it";
-            return false;
-        }
-        sink(context, &text[name], value - name);
-        sink(context, &text[value], text.size() - value);
-    }
-    file->next_in_batch++;
-    file->rows_read++;
-    return true;
+    return attempt(*file, [&] { return find_row(*file); }) && file->batch &&
+           attempt(*file, [&] { return give_row(*file, sink, context); });
 }
 
 static const char *fault_of(const nb_arrow_file *file)
