@@ -1,6 +1,8 @@
 # The Debian packages nibble and, where the module was built, nibble-cuda.
 set(CPACK_GENERATOR DEB)
 set(CPACK_DEB_COMPONENT_INSTALL ON)
+# Left to itself, CPack ignores the settings of a component that is the only one.
+get_cmake_property(CPACK_COMPONENTS_ALL COMPONENTS)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_PACKAGE_CONTACT "The nibble maintainers")
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
