@@ -217,17 +217,17 @@ static void serve_waiting_workers(nb_coordinator *c)
     }
 }
 
-static void copy_for_stragglers(nb_coordinator *c)
+static void copy_for_stragglers(nb_coordinator *c, bool only_stalled)
 {
     for (size_t i = 0; i < c->worker_count; i++) {
         const nb_worker_state *holder = &c->workers[i];
-        if (!holder->lease)
+        if (!holder->lease || (only_stalled && !nb_pace_is_stalled(c, holder)))
             continue;
         /* When all of a set's holders have stalled, their number doubles: idle workers may be cut
          * off too, and trying them one by one would take long. */
         double remaining_ms = set_remaining_ms(c, holder);
-        int copies =
-            isinf(remaining_ms) ? c->tasks[holder->first].set.holder_count : c->queued_count == 0;
+        int copies = isinf(remaining_ms) ? c->tasks[holder->first].set.holder_count
+                                         : !only_stalled && c->queued_count == 0;
         while (copies > 0 && copy_if_sooner(c, holder, remaining_ms))
             copies--;
     }
@@ -457,9 +457,10 @@ nb_actions nb_coordinator_handle(nb_coordinator *coordinator, const nb_fleet_eve
         handlers[event->kind](coordinator, event);
     if (event->kind != NB_EVENT_PROGRESS && event->kind != NB_EVENT_BUSY_ELSEWHERE)
         serve_waiting_workers(coordinator);
-    /* This compares every holder with every idle worker, so it is not done for each event. */
-    if (event->kind == NB_EVENT_TICK)
-        copy_for_stragglers(coordinator);
+    /* Comparing every holder with every idle worker is left to the ticks. A stalled set cannot wait
+     * for one: where other jobs have work, no worker is idle by then. */
+    if (event->kind == NB_EVENT_TICK || event->kind == NB_EVENT_LEASE_WANTED)
+        copy_for_stragglers(coordinator, event->kind != NB_EVENT_TICK);
     return (nb_actions){.items = (const nb_action *)coordinator->actions.data,
                         .count = coordinator->actions.size / sizeof(nb_action)};
 }

@@ -26,10 +26,9 @@ typedef enum {
     NB_EVENT_WORKER_JOINED,     /* it will want work once it has loaded the base */
     NB_EVENT_LEASE_WANTED,      /* request: it gives up any lease; a later event may grant one */
     NB_EVENT_REQUEST_WITHDRAWN, /* it stops waiting, and gives up a lease that was just granted */
-    NB_EVENT_BUSY_ELSEWHERE,   /* request: it lives, but stops waiting, as it has another job's work
-                                */
-    NB_EVENT_EXTENSION_WANTED, /* extension: for a device that is free or starting backward */
-    NB_EVENT_PROGRESS,         /* progress */
+    NB_EVENT_BUSY_ELSEWHERE,    /* request: it stops waiting, as it has another job's work */
+    NB_EVENT_EXTENSION_WANTED,  /* extension: for a device that is free or starting backward */
+    NB_EVENT_PROGRESS,          /* progress */
     NB_EVENT_CONTRIBUTION_ARRIVED, /* contribution: a sum has arrived whole */
     NB_EVENT_MICRO_BATCH_FAILED,   /* failure */
     NB_EVENT_WORKER_LEFT,          /* departure */
@@ -89,8 +88,7 @@ typedef enum {
     /* Of `worker` and `micro_batch`. */
     NB_ACTION_NOTE_RETRY,     /* it failed, and will be tried once more */
     NB_ACTION_NOTE_TRIAL,     /* so many have died on it that it now waits for proven workers */
-    NB_ACTION_NOTE_UNAUDITED, /* it was counted unchecked, for lack of a second worker of its kind
-                               */
+    NB_ACTION_NOTE_UNAUDITED, /* it was counted unchecked: no other worker is of its kind */
     NB_ACTION_DROP_WORKER,    /* two others agree against its sum; it has been forgotten */
     /* After these the step is to be abandoned. */
     NB_ACTION_STOP_FAILING,  /* it failed a second time */

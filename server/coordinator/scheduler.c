@@ -10,6 +10,9 @@ enum {
     /* A worker has fetched the adapter of the job that was foretold, so that one goes first unless
      * another is this far behind. */
     HEAD_START_MS = 5000,
+    /* A job keeps this much of its claim between steps. With less than the head start, jobs of
+     * short steps would always lose to one whose work is never out. */
+    KEPT_CLAIM_MS = 2 * HEAD_START_MS,
 };
 
 typedef struct {
@@ -33,8 +36,8 @@ struct nb_scheduler {
     uint64_t next_serial;
     worker *workers;
     size_t worker_count;
-    /* What the job that has come furthest had been served as it got its latest lease. A new step
-     * starts from no less, so a job saves up no claim while it is idle. */
+    /* It trails the job that has been served most. A new step starts from no less, so a job that
+     * was long idle cannot shut the others out. */
     int64_t floor_ms;
 };
 
@@ -100,16 +103,17 @@ static int64_t device_count_of(const worker *w)
 
 /* -- Turns -- */
 
+/* At a sign of life. A job pays nothing for a stall, or else a hung worker would keep it from ever
+ * getting another. */
 static void charge(nb_scheduler *s, worker *w)
 {
     job *j = find_job(s, w->current);
     if (j)
-        j->served_ms += (s->now_ms - w->charged_ms) * device_count_of(w);
+        j->served_ms += NB_MIN(s->now_ms - w->charged_ms, NB_STALL_MS) * device_count_of(w);
     w->charged_ms = s->now_ms;
-    if (j && !lease_in(j, w))
-        w->current = 0;
 }
 
+/* A coordinator decides nothing at this event. */
 static void tell_of_absence(const nb_scheduler *s, const job *j, const worker *w)
 {
     nb_fleet_event event = w->request;
@@ -129,8 +133,8 @@ static int count_awaiting(const nb_scheduler *s, const job *j)
 /* It holds no work back for the worker, so a wrong guess costs only a download. */
 static void foretell(nb_scheduler *s, worker *w)
 {
-    const job *best = find_job(s, w->next);
-    if (!w->current || s->job_count < 2 ||
+    const job *current = find_job(s, w->current), *best = find_job(s, w->next);
+    if (!current || !lease_in(current, w) ||
         (best && nb_coordinator_queued_count(best->coordinator) > 0))
         return;
     best = NULL;
@@ -152,7 +156,7 @@ static void begin_turn(nb_scheduler *s, worker *w, const job *j)
     w->current = j->id;
     w->next = 0;
     w->charged_ms = s->now_ms;
-    s->floor_ms = NB_MAX(s->floor_ms, j->served_ms);
+    s->floor_ms = NB_MAX(s->floor_ms, j->served_ms - KEPT_CLAIM_MS * device_count_of(w));
     for (int i = 0; i < s->job_count; i++)
         tell_of_absence(s, &s->jobs[i], w);
     foretell(s, w);
@@ -166,7 +170,8 @@ static void forward(nb_scheduler *s, job *j, const nb_fleet_event *event)
         nb_action action = decided.items[i];
         action.job = j->id;
         nb_buffer_append(&s->actions, &action, sizeof action);
-        bool extends = event->kind == NB_EVENT_EXTENSION_WANTED && event->worker == action.worker;
+        bool extends =
+            event->kind == NB_EVENT_EXTENSION_WANTED && event->extension.lease == action.lease;
         if (action.kind == NB_ACTION_GRANT && !extends)
             begin_turn(s, find_worker(s, action.worker), j);
     }
@@ -220,7 +225,7 @@ static void on_joined(nb_scheduler *s, const nb_fleet_event *event)
     s->workers = nb_realloc(s->workers, s->worker_count + 1, sizeof *s->workers);
     s->workers[s->worker_count++] = (worker){.request = *event};
     for (int i = 0; i < s->job_count; i++)
-        nb_coordinator_handle(s->jobs[i].coordinator, event, s->now_ms);
+        forward(s, &s->jobs[i], event);
 }
 
 static void on_asking(nb_scheduler *s, worker *w, const nb_fleet_event *event)
@@ -255,6 +260,14 @@ static void on_left(nb_scheduler *s, worker *w, const nb_fleet_event *event)
 
 /* -- Events of one job -- */
 
+/* The other jobs must not take it for stalled. */
+static void note_progress(nb_scheduler *s, worker *w)
+{
+    charge(s, w);
+    for (int i = 0; i < s->job_count; i++)
+        tell_of_absence(s, &s->jobs[i], w);
+}
+
 static void begin_step(nb_scheduler *s, job *j)
 {
     j->served_ms = NB_MAX(j->served_ms, s->floor_ms);
@@ -278,14 +291,9 @@ static void on_job_event(nb_scheduler *s, job *j, const nb_fleet_event *event)
     worker *sender = find_worker(s, event->worker);
     offer_to(s, j, sender);
     if (sender && event->kind == NB_EVENT_PROGRESS && sender->current == j->id)
-        for (int i = 0; i < s->job_count; i++)
-            tell_of_absence(s, &s->jobs[i], sender);
-    if (event->worker)
-        return;
-    for (worker *w = s->workers; w < s->workers + s->worker_count; w++) {
-        charge(s, w);
-        foretell(s, w);
-    }
+        note_progress(s, sender);
+    for (size_t i = 0; !sender && i < s->worker_count; i++)
+        foretell(s, &s->workers[i]);
 }
 
 static job *job_of(nb_scheduler *s, const nb_fleet_event *event)
@@ -332,7 +340,9 @@ void nb_scheduler_add_job(nb_scheduler *scheduler, uint64_t job_id, int64_t now_
     NB_ASSERT(s->job_count < NB_MAX_RUNNING_JOBS);
     s->now_ms = now_ms;
     job *j = &s->jobs[s->job_count++];
-    *j = (job){.id = job_id, .serial = s->next_serial++ % (UINT64_C(1) << (64 - LEASE_BITS))};
+    *j = (job){.id = job_id,
+               .serial = s->next_serial++ % (UINT64_C(1) << (64 - LEASE_BITS)),
+               .served_ms = s->floor_ms};
     j->coordinator = nb_coordinator_new(j->serial << LEASE_BITS);
     for (worker *w = s->workers; w < s->workers + s->worker_count; w++) {
         nb_fleet_event joined = {.kind = NB_EVENT_WORKER_JOINED, .worker = w->request.worker};

@@ -20,8 +20,7 @@ void nb_scheduler_add_job(nb_scheduler *scheduler, uint64_t job, int64_t now_ms)
 /* Any step of its must first have been abandoned, so that workers drop their leases. */
 void nb_scheduler_remove_job(nb_scheduler *scheduler, uint64_t job);
 
-/* A worker that leaves a job that the event names is leased no more of it, and stays for the rest.
- */
+/* If a departure names a job, the worker leaves only that one. */
 nb_actions nb_scheduler_handle(nb_scheduler *scheduler, const nb_fleet_event *event,
                                int64_t now_ms);
 

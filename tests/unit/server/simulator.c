@@ -5,8 +5,9 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "server/coordinator/coordinator.h"
+#include "server/coordinator/scheduler.h"
 
+enum { JOB_ID = 1 };
 enum { FULL_TOKENS = 2048, TICK_MS = 100, REPORT_MS = 250, KEEPALIVE_MS = 30000, REJOIN_MS = 1000 };
 #define NEVER INT64_MAX
 #define GIVE_UP_MS (INT64_C(48) * 3600 * 1000)
@@ -45,7 +46,7 @@ typedef struct {
     int64_t now_ms, updated_ms;
     uint64_t last_id;
 
-    nb_coordinator *coordinator;
+    nb_scheduler *scheduler;
     int step;        /* finished so far */
     int64_t version; /* differs for each step that is started, also after a restart */
     bool step_complete;
@@ -234,7 +235,8 @@ static bool send(sim *s, nb_fleet_event event)
     if (s->result.stopped)
         return false;
     bool counted = false, unaudited = false;
-    nb_actions actions = nb_coordinator_handle(s->coordinator, &event, s->now_ms);
+    event.job = event.worker ? 0 : JOB_ID;
+    nb_actions actions = nb_scheduler_handle(s->scheduler, &event, s->now_ms);
     for (size_t i = 0; i < actions.count; i++) {
         const nb_action *action = &actions.items[i];
         worker *w = find(s, action->worker);
@@ -444,10 +446,16 @@ static void advance(sim *s, worker *w)
 
 /* -- Faults -- */
 
+static void start_server(sim *s)
+{
+    nb_scheduler_free(s->scheduler);
+    s->scheduler = nb_scheduler_new();
+    nb_scheduler_add_job(s->scheduler, JOB_ID, s->now_ms);
+}
+
 static void restart_server(sim *s)
 {
-    nb_coordinator_free(s->coordinator);
-    s->coordinator = nb_coordinator_new(0);
+    start_server(s);
     s->step -= below(&s->random, NB_MIN(s->step, 2) + 1); /* back to a checkpoint */
     s->result.restart_count++;
     for (int i = 0; i < s->scenario->worker_count; i++)
@@ -527,14 +535,14 @@ sim_result sim_run(const sim_scenario *scenario)
     sim s = {
         .scenario = scenario,
         .random = nb_random_start(scenario->seed, NB_RANDOM_SYNTHETIC, 0),
-        .coordinator = nb_coordinator_new(0),
         .workers = nb_alloc((size_t)scenario->worker_count, sizeof(worker)),
     };
     for (int i = 0; i < scenario->worker_count; i++)
         vanish(&s.workers[i], 0);
+    start_server(&s);
     run_job(&s);
     s.result.elapsed_ms = s.now_ms;
-    nb_coordinator_free(s.coordinator);
+    nb_scheduler_free(s.scheduler);
     free(s.workers);
     return s.result;
 }

@@ -1,5 +1,6 @@
-/* Drives the real coordinator with a simulated fleet, link and clock, all from one seed. It keeps
- * its own ledger of what was counted, and knows nothing of the coordinator's insides. */
+/* Drives the real scheduler and one job's coordinator with a simulated fleet, link and clock, all
+ * from one seed. It keeps its own ledger of what was counted, and knows nothing of their insides.
+ */
 #pragma once
 
 #include <stdbool.h>

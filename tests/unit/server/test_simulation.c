@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
+#include "sharing_simulator.h"
 #include "simulator.h"
 #include "support/suite.h"
 
@@ -111,6 +112,87 @@ START_TEST(a_worker_ten_times_slower_costs_at_most_five_percent)
 }
 END_TEST
 
+/* -- Several jobs -- */
+
+static sharing_result share_or_abort(const sharing_scenario *scenario)
+{
+    sharing_result result = sharing_run(scenario);
+    if (result.violation)
+        ck_abort_msg("%s; replay with SIMULATION_FIRST_SEED=%" PRIu64 " SIMULATION_SEEDS=1",
+                     result.violation, scenario->seed);
+    return result;
+}
+
+START_TEST(of_several_jobs_each_micro_batch_counts_once_and_none_starves)
+{
+    uint64_t first = setting("SIMULATION_FIRST_SEED", 0);
+    uint64_t count = NB_CEIL_DIV(setting("SIMULATION_SEEDS", 5000), 5);
+    sharing_result seen = {0};
+    for (uint64_t seed = first; seed < first + count; seed++) {
+        sharing_scenario scenario = sharing_random_scenario(seed);
+        sharing_result result = share_or_abort(&scenario);
+        seen.cancel_count += result.cancel_count;
+        seen.decline_count += result.decline_count;
+        seen.hang_count += result.hang_count;
+        seen.stop_count += result.stop_count;
+    }
+    printf("%" PRIu64 " shared fleets: %d cancelled leases, %d declined jobs, %d hung workers, %d "
+           "stopped jobs\n",
+           count, seen.cancel_count, seen.decline_count, seen.hang_count, seen.stop_count);
+    if (count >= 1000)
+        ck_assert(seen.cancel_count && seen.decline_count && seen.hang_count && seen.stop_count);
+}
+END_TEST
+
+/* Each job has an even share of the arithmetic, and the devices do next to nothing else. */
+static void assert_fair_and_busy(sharing_scenario scenario)
+{
+    scenario.duration_ms = 20 * 60 * 1000;
+    sharing_result result = share_or_abort(&scenario);
+    double even_ms = (double)result.elapsed_ms * scenario.worker_count / scenario.job_count;
+    double busy = 0;
+    for (int i = 0; i < scenario.job_count; i++) {
+        double share = (double)result.device_ms[i] / even_ms;
+        ck_assert_msg(share > 0.9 && share < 1.1, "of %d workers, job %d had %.2f of its share",
+                      scenario.worker_count, i, share);
+        busy += share / scenario.job_count;
+    }
+    ck_assert_double_ge(busy, 0.95);
+}
+
+START_TEST(jobs_of_any_cost_get_even_shares_of_a_busy_fleet)
+{
+    for (int workers = 1; workers <= SHARING_MAX_WORKERS; workers++) {
+        sharing_scenario scenario = {.job_count = 4, .worker_count = workers};
+        static const int costs_ms[] = {100, 400, 1000, 5000};
+        for (int i = 0; i < scenario.job_count; i++)
+            scenario.jobs[i] =
+                (sharing_job){200, costs_ms[i], .update_ms = 200, .transfer_ms = 300};
+        assert_fair_and_busy(scenario);
+    }
+}
+END_TEST
+
+START_TEST(jobs_of_short_steps_hold_their_own_beside_one_of_long_steps)
+{
+    sharing_scenario scenario = {
+        .job_count = 4, .worker_count = 1, .jobs = {{200, .micro_batch_ms = 1000}}};
+    for (int i = 1; i < scenario.job_count; i++)
+        scenario.jobs[i] = (sharing_job){1, 200, .update_ms = 40, .transfer_ms = 20};
+    assert_fair_and_busy(scenario);
+}
+END_TEST
+
+START_TEST(a_late_job_has_no_claim_to_the_time_before_it)
+{
+    enum { HALF_MS = 10 * 60 * 1000 };
+    sharing_scenario scenario = {.job_count = 2, .worker_count = 2, .duration_ms = 2 * HALF_MS};
+    scenario.jobs[0] = scenario.jobs[1] = (sharing_job){200, .micro_batch_ms = 500};
+    scenario.jobs[1].submitted_ms = HALF_MS;
+    ck_assert_double_eq_tol((double)share_or_abort(&scenario).device_ms[1] / HALF_MS, 1, 0.05);
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     if (nb_getenv("SIMULATION_SEEDS"))
@@ -119,4 +201,8 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, a_long_row_stops_a_job_only_if_no_worker_can_compute_it);
     tcase_add_test(tests, a_seed_replays_exactly);
     tcase_add_test(tests, a_worker_ten_times_slower_costs_at_most_five_percent);
+    tcase_add_test(tests, of_several_jobs_each_micro_batch_counts_once_and_none_starves);
+    tcase_add_test(tests, jobs_of_any_cost_get_even_shares_of_a_busy_fleet);
+    tcase_add_test(tests, jobs_of_short_steps_hold_their_own_beside_one_of_long_steps);
+    tcase_add_test(tests, a_late_job_has_no_claim_to_the_time_before_it);
 }
