@@ -17,6 +17,8 @@ struct nb_adapter_download {
     nb_rpc_code code;
     nb_error error;
     _Atomic bool is_abandoned;
+    /* Until then it is only fetched ahead, and must not make a hung device look alive. */
+    _Atomic bool is_awaited;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -40,6 +42,8 @@ static bool store(void *context, size_t offset, ProtobufCBinaryData bytes, nb_er
                 nb_bf16_to_float((uint16_t)(bytes.data[2 * i] | bytes.data[2 * i + 1] << 8));
     else if (count > 0)
         memcpy(d->values + first, bytes.data, bytes.len);
+    if (d->is_awaited)
+        nb_session_note_transfer(d->session);
 
     pthread_mutex_lock(&d->lock);
     d->arrived_count = NB_MIN((int64_t)(first + count), d->value_count - 1);
@@ -53,8 +57,8 @@ static void *receive(void *argument)
     nb_adapter_download *d = argument;
     Nibble__V1__AdapterRequest request = NIBBLE__V1__ADAPTER_REQUEST__INIT;
     request.hash = nb_hash_field(&d->hash);
-    nb_call *call = nb_client_start(nb_session_client(d->session), NB_METHOD("GetAdapter"),
-                                    &request.base, NB_NO_TIMEOUT);
+    nb_call *call = nb_client_start_in(nb_session_client(d->session), NB_LANE_DOWN,
+                                       NB_METHOD("GetAdapter"), &request.base, NB_NO_TIMEOUT);
     d->code = nb_receive_chunks(d->session, call, (size_t)d->value_count * d->value_bytes, d->hash,
                                 store, d, &d->error);
     pthread_mutex_lock(&d->lock);
@@ -86,6 +90,7 @@ nb_adapter_download *nb_adapter_download_start(nb_session *session, float *value
 bool nb_adapter_download_await(nb_adapter_download *download, int64_t count)
 {
     double since_seconds = nb_now_seconds();
+    download->is_awaited = true;
     pthread_mutex_lock(&download->lock);
     while (download->arrived_count < count && !download->is_over)
         pthread_cond_wait(&download->changed, &download->lock);

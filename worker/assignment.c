@@ -37,8 +37,12 @@ nb_outcome nb_assignment_prepare(nb_assignment *assignment, const Nibble__V1__We
         .takes_jobs = !welcome->job,
         .session = session,
         .backend = backend,
-        .held = {session, &a->base, backend->kernels->activation_dtype == NB_BF16},
+        .held = {.session = session,
+                 .base = &a->base,
+                 .takes_bf16 = backend->kernels->activation_dtype == NB_BF16},
     };
+    if (a->takes_jobs)
+        nb_client_separate_lanes(nb_session_client(session));
     if (!nb_base_from_welcome(&a->base.config, a->shards, welcome, err))
         return NB_GIVE_UP;
     a->base.base_bytes = nb_base_bytes(&a->base.config, a->shards);

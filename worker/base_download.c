@@ -8,14 +8,15 @@
 
 typedef struct {
     nb_atomic_file *file;
-    nb_meter *meter;
+    nb_session *session;
     double done_bytes, total_bytes; /* of what the cache lacks */
     size_t cached_bytes;
 } shard_download;
 
 static void note_download(const shard_download *download)
 {
-    nb_meter_note_download(download->meter, download->cached_bytes + (size_t)download->done_bytes,
+    nb_meter_note_download(nb_session_meter(download->session),
+                           download->cached_bytes + (size_t)download->done_bytes,
                            download->cached_bytes + (size_t)fmin(download->total_bytes, 0x1p62));
 }
 
@@ -25,6 +26,7 @@ static bool write_to_cache(void *context, size_t offset, ProtobufCBinaryData byt
     shard_download *download = context;
     download->done_bytes += (double)bytes.len;
     note_download(download);
+    nb_session_note_transfer(download->session);
     nb_progress("fetching the base", download->done_bytes / download->total_bytes, "%s of %s",
                 nb_bytes_text(download->done_bytes).text,
                 nb_bytes_text(download->total_bytes).text);
@@ -65,7 +67,7 @@ static nb_outcome download_shard(nb_session *session, nb_shard *shard, const nb_
 nb_outcome nb_fetch_shards(nb_session *session, nb_shard *shards, int32_t count,
                            const nb_shard_cache *cache, nb_error *err)
 {
-    shard_download download = {.meter = nb_session_meter(session)};
+    shard_download download = {.session = session};
     for (int32_t i = 0; i < count; i++) {
         if (nb_shard_cache_find(cache, &shards[i]))
             download.cached_bytes += shards[i].size_bytes;
@@ -94,8 +96,7 @@ bool nb_prefetch_shard(nb_session *session, const nb_shard *shard, const nb_shar
 {
     nb_error ignored;
     nb_shard mapped = {.size_bytes = shard->size_bytes, .hash = shard->hash};
-    shard_download download = {.meter = nb_session_meter(session),
-                               .total_bytes = (double)shard->size_bytes};
+    shard_download download = {.session = session, .total_bytes = (double)shard->size_bytes};
     bool fetched =
         !nb_shard_cache_find(cache, &mapped) &&
         nb_shard_cache_reserve(cache, NB_MIN(shard->size_bytes, (size_t)1 << 62), &ignored) &&

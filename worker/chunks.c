@@ -28,7 +28,6 @@ nb_rpc_code nb_receive_chunks(nb_session *session, nb_call *call, size_t size_by
         nb_hasher_add(hasher, chunk->data.data, chunk->data.len);
         received_bytes += chunk->data.len;
         nb_message_free(chunk);
-        nb_session_note_transfer(session);
     }
     bool intact = received_bytes == size_bytes && nb_hash_equal(nb_hasher_result(hasher), hash);
     nb_hasher_free(hasher);

@@ -60,7 +60,7 @@ nb_outcome nb_held_jobs_find(nb_held_jobs *held, nb_held_job **job, uint64_t id,
     *job = description ? nb_held_jobs_add(held, description, spared, err) : NULL;
     nb_message_free(description);
     if (code == NB_RPC_OK && !*job)
-        return NB_GIVE_UP;
+        return nb_session_decline(held->session, id, err, false);
     return code == NB_RPC_NOT_FOUND ? NB_GO_ON : nb_outcome_of(code);
 }
 

@@ -35,7 +35,8 @@ void nb_held_jobs_release(nb_held_jobs *held);
 /* Trusts nothing in the description. */
 nb_held_job *nb_held_jobs_add(nb_held_jobs *held, const Nibble__V1__Job *description,
                               uint64_t spared, nb_error *err);
-/* Asks the server for one that is not held. With NB_GO_ON, *job is NULL if it has ended. */
+/* Asks the server for one that is not held. With NB_GO_ON, *job is NULL if it has ended, or if this
+ * worker cannot hold it and has told the server so. */
 nb_outcome nb_held_jobs_find(nb_held_jobs *held, nb_held_job **job, uint64_t id, uint64_t spared,
                              nb_error *err);
 

@@ -309,10 +309,8 @@ static nb_outcome report_failure(lease *l, const nb_run_result *result)
 /* Too large a call to sample fails by itself. Of any other work it is the job that does not fit. */
 static nb_outcome decline(lease *l)
 {
-    if (l->step.work != NB_WORK_SAMPLE) {
-        nb_warn("leaving a job to other workers: %s", l->err->message);
-        return nb_session_give_up(l->session, l->job->id, l->err, true) ? NB_GO_ON : NB_JOIN_AGAIN;
-    }
+    if (l->step.work != NB_WORK_SAMPLE)
+        return nb_session_decline(l->session, l->job->id, l->err, true);
     Nibble__V1__FailureReport report = NIBBLE__V1__FAILURE_REPORT__INIT;
     report.micro_batch = l->indices[0];
     report.reason = nb_printable_copy(l->err->message);

@@ -241,7 +241,8 @@ void nb_session_interrupt(nb_session *session)
     nb_client_cancel_others(session->client, session->call);
 }
 
-bool nb_session_give_up(nb_session *session, uint64_t job, const nb_error *cause, bool at_planning)
+static bool tell_of_giving_up(nb_session *session, uint64_t job, const nb_error *cause,
+                              bool at_planning)
 {
     Nibble__V1__GiveUpRequest request = NIBBLE__V1__GIVE_UP_REQUEST__INIT;
     request.worker_id = session->welcome->welcome->worker_id;
@@ -251,6 +252,18 @@ bool nb_session_give_up(nb_session *session, uint64_t job, const nb_error *cause
     bool is_told = tell(session, NB_METHOD("GiveUp"), &request.base);
     free(request.reason);
     return is_told;
+}
+
+void nb_session_give_up(nb_session *session, const nb_error *cause, bool at_planning)
+{
+    tell_of_giving_up(session, 0, cause, at_planning);
+}
+
+nb_outcome nb_session_decline(nb_session *session, uint64_t job, const nb_error *cause,
+                              bool at_planning)
+{
+    nb_warn("leaving a job to other workers: %s", cause->message);
+    return tell_of_giving_up(session, job, cause, at_planning) ? NB_GO_ON : NB_JOIN_AGAIN;
 }
 
 nb_worker_vitals nb_session_read_vitals(nb_session *session)

@@ -36,10 +36,12 @@ const Nibble__V1__Welcome *nb_session_join(nb_session *session,
  * too long, or the server is out of reach, the work is dropped. From any thread; it does not wait.
  */
 void nb_session_leave(nb_session *session);
-/* Tells the server why this worker is about to go or, unless `job` is 0, takes no more of that job.
- * `at_planning`: its devices have no room for the job's largest micro-batch. False if the server
- * has not heard. */
-bool nb_session_give_up(nb_session *session, uint64_t job, const nb_error *cause, bool at_planning);
+/* Tells the server why this worker is about to go. `at_planning`: its devices have no room for the
+ * job's largest micro-batch. */
+void nb_session_give_up(nb_session *session, const nb_error *cause, bool at_planning);
+/* The same for one job of several, while it stays for the others. */
+nb_outcome nb_session_decline(nb_session *session, uint64_t job, const nb_error *cause,
+                              bool at_planning);
 /* From any thread: cancels every call but Join, open or yet to come. */
 void nb_session_interrupt(nb_session *session);
 /* From any thread. */

@@ -171,8 +171,8 @@ static nb_rpc_code send_once(nb_sum_upload *u, nb_error *err)
     piece *next;
     if (!await_piece(u, &u->first, &next))
         return NB_RPC_OK;
-    nb_call *call = nb_client_start(nb_session_client(u->session), NB_METHOD("Contribute"), NULL,
-                                    NB_NO_TIMEOUT);
+    nb_call *call = nb_client_start_in(nb_session_client(u->session), NB_LANE_UP,
+                                       NB_METHOD("Contribute"), NULL, NB_NO_TIMEOUT);
     set_call(u, call);
     Nibble__V1__ContributionPart part = NIBBLE__V1__CONTRIBUTION_PART__INIT;
     part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_HEADER;

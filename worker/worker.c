@@ -111,7 +111,7 @@ static nb_outcome load_and_work(const nb_backend *backend, const nb_shard_cache 
     while (outcome == NB_GO_ON)
         outcome = nb_work_one_lease(assignment, err);
     if (outcome == NB_GIVE_UP) /* first, as freeing a device that has failed may hang */
-        nb_session_give_up(session, 0, err, assignment->lacks_room);
+        nb_session_give_up(session, err, assignment->lacks_room);
     nb_assignment_release(assignment);
     free(assignment);
     return outcome;
@@ -123,7 +123,7 @@ static nb_outcome work(const nb_worker_options *options, const char *address, nb
 {
     nb_backend backend = *options->backend;
     if (!nb_backend_set_precision(&backend, (nb_precision)welcome->precision, err)) {
-        nb_session_give_up(session, 0, err, false);
+        nb_session_give_up(session, err, false);
         return NB_GIVE_UP;
     }
     char *devices = nb_backend_describe(&backend);

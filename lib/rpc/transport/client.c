@@ -12,7 +12,8 @@
 #include "rpc/transport/unavailable.h"
 
 struct nb_client {
-    grpc_channel *channel;
+    grpc_channel *channels[NB_LANE_COUNT]; /* each connects on first use */
+    _Atomic bool has_separate_lanes;
     char *authorization; /* or NULL */
     char *certificate;   /* the one to trust, or NULL */
     bool has_proxy;
@@ -55,6 +56,8 @@ nb_client *nb_client_new(const nb_access *access, const char *proxy, nb_error *e
         nb_grpc_integer("grpc.service_config_disable_resolution", 1),
         /* Our own code repeats calls; gRPC's would keep a copy of what is sent. */
         nb_grpc_integer("grpc.enable_retries", 0),
+        /* Otherwise the channels would share one connection. */
+        nb_grpc_integer("grpc.use_local_subchannel_pool", 1),
         nb_grpc_string("grpc.ssl_target_name_override",
                        access->server_name ? access->server_name : NB_CERTIFICATE_NAME),
     };
@@ -68,7 +71,8 @@ nb_client *nb_client_new(const nb_access *access, const char *proxy, nb_error *e
     char *target = nb_format("dns:///%s", access->address);
     nb_client *client = nb_alloc(1, sizeof *client);
     pthread_mutex_init(&client->lock, NULL);
-    client->channel = grpc_channel_create(target, security, &arguments);
+    for (nb_lane lane = 0; lane < NB_LANE_COUNT; lane++)
+        client->channels[lane] = grpc_channel_create(target, security, &arguments);
     client->authorization = access->token ? nb_format("Bearer %s", access->token) : NULL;
     client->certificate = access->certificate ? nb_strdup(access->certificate) : NULL;
     client->has_proxy = proxy != NULL;
@@ -81,7 +85,8 @@ void nb_client_free(nb_client *client)
 {
     if (!client)
         return;
-    grpc_channel_destroy(client->channel);
+    for (nb_lane lane = 0; lane < NB_LANE_COUNT; lane++)
+        grpc_channel_destroy(client->channels[lane]);
     free(client->authorization);
     free(client->certificate);
     free(client);
@@ -124,13 +129,25 @@ static void end_messages(nb_call *call)
     nb_call_run(call, &(grpc_op){.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT}, 1);
 }
 
+void nb_client_separate_lanes(nb_client *client)
+{
+    client->has_separate_lanes = true;
+}
+
 nb_call *nb_client_start(nb_client *client, const char *method, const ProtobufCMessage *request,
                          int64_t timeout_ms)
 {
+    return nb_client_start_in(client, NB_LANE_MAIN, method, request, timeout_ms);
+}
+
+nb_call *nb_client_start_in(nb_client *client, nb_lane lane, const char *method,
+                            const ProtobufCMessage *request, int64_t timeout_ms)
+{
+    grpc_channel *channel = client->channels[client->has_separate_lanes ? lane : NB_LANE_MAIN];
     nb_call *call = nb_call_new();
     call->method_name = strrchr(method, '/') + 1;
     call->start_seconds = nb_now_seconds();
-    call->handle = grpc_channel_create_call(client->channel, NULL, 0, call->queue,
+    call->handle = grpc_channel_create_call(channel, NULL, 0, call->queue,
                                             grpc_slice_from_static_string(method), NULL,
                                             nb_grpc_deadline(timeout_ms), NULL);
     grpc_op receive = {.op = GRPC_OP_RECV_INITIAL_METADATA};

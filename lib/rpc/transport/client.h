@@ -25,6 +25,15 @@ void nb_client_cancel_others(nb_client *client, const nb_call *spared);
 nb_call *nb_client_start(nb_client *client, const char *method, const ProtobufCMessage *request,
                          int64_t timeout_ms);
 
+/* On one connection, a message waits behind all that was sent before it, which on a slow link may
+ * take seconds. So a client that makes other calls during bulk transfers separates the lanes, and
+ * then each has a connection. Other calls are in the main one. */
+typedef enum { NB_LANE_MAIN, NB_LANE_DOWN, NB_LANE_UP, NB_LANE_COUNT } nb_lane;
+
+void nb_client_separate_lanes(nb_client *client);
+nb_call *nb_client_start_in(nb_client *client, nb_lane lane, const char *method,
+                            const ProtobufCMessage *request, int64_t timeout_ms);
+
 /* Ends the messages of a call that was started without a request, and waits for its one reply.
  * Otherwise like nb_call_finish. *reply is set only with NB_RPC_OK. */
 nb_rpc_code nb_call_finish_with_reply(nb_call *call, void **reply,

@@ -9,8 +9,8 @@ typedef struct nb_listener nb_listener;
 /* Past any of these a client is refused at once. */
 enum {
     NB_MAX_REQUEST_BYTES = 1 << 20,
-    NB_MAX_CONNECTIONS = 1024,
-    NB_MAX_CALLS = 2048,
+    NB_MAX_CONNECTIONS = 2048, /* a worker has up to three */
+    NB_MAX_CALLS = 4096,
     NB_MAX_CALLS_A_CONNECTION = 16, /* a well-behaved client holds further calls back */
     /* Strangers get this many, and viewers as many again, so that neither crowds out workers. */
     NB_MAX_ONLOOKER_CALLS = 128,
