@@ -68,6 +68,23 @@ static void fail_step(nb_exchange *x, const nb_action *action, const char *worke
     nb_exchange_mark_failure(x, error.message);
 }
 
+static void drop_worker(nb_exchange *x, nb_member *member, const nb_action *action)
+{
+    nb_fleet *f = x->fleet;
+    nb_exchange_warn(x,
+                     "%s: dropping worker %s, whose sum two others contradict; its hardware is "
+                     "faulty, and the %u micro-batches that it gave before may be wrong too",
+                     place_of(x, action, NULL).text, member->identity.name, member->counted_count);
+    for (const nb_exchange *other = f->exchanges; other; other = other->next)
+        if (other != x && other->round_count > 0)
+            nb_exchange_warn(other,
+                             "another job's audit has found the hardware of worker %s faulty, so "
+                             "what it gave this job may be wrong too",
+                             member->identity.name);
+    nb_roll_drop(&f->roll, member);
+    pthread_cond_broadcast(&f->for_streams);
+}
+
 static void carry_out(nb_exchange *x, const nb_action *action, const nb_fleet_event *event,
                       const Nibble__V1__FailureReport *report)
 {
@@ -112,13 +129,7 @@ static void carry_out(nb_exchange *x, const nb_action *action, const nb_fleet_ev
         x->warned_of_unaudited = true;
         break;
     case NB_ACTION_DROP_WORKER:
-        nb_exchange_warn(
-            x,
-            "%s: dropping worker %s, whose sum two others contradict; its hardware is faulty, "
-            "and the %u micro-batches that it gave before may be wrong too",
-            place_of(x, action, NULL).text, member->identity.name, member->counted_count);
-        nb_roll_drop(&f->roll, member);
-        pthread_cond_broadcast(&f->for_streams);
+        drop_worker(x, member, action);
         break;
     case NB_ACTION_STOP_FAILING:
     case NB_ACTION_STOP_LETHAL:

@@ -1,6 +1,4 @@
-/* Where one job's thread meets the fleet: it opens a step, and takes the contributions.
- * Thread-safe.
- */
+/* Where a job's thread meets the fleet, to open a step and take the contributions. Thread-safe. */
 #pragma once
 
 #include "base/log.h"
@@ -28,8 +26,7 @@ bool nb_exchange_is_paused(nb_exchange *exchange);
 void nb_exchange_set_obstacle(nb_exchange *exchange, const char *text);
 nb_fleet_status nb_exchange_status(nb_exchange *exchange);
 
-/* -- For the job's thread. Those that take `err` wait, and fail if the job is ended meanwhile. --
- */
+/* -- For the job's thread. Those that take `err` wait, and fail once the job is ended. -- */
 
 typedef struct {
     Nibble__V1__Job *description;

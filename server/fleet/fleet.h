@@ -36,7 +36,7 @@ void nb_fleet_leave(nb_fleet *fleet, uint64_t worker_id, bool informed);
  * until another has become ready. */
 void nb_fleet_note_giving_up(nb_fleet *fleet, const Nibble__V1__GiveUpRequest *request);
 
-/* Something to tell a member. The last two are a last word. */
+/* Something to tell a member. A dismissal or an end is the last that it hears. */
 typedef struct {
     enum {
         NB_NOTICE_SHARD,

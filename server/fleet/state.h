@@ -1,6 +1,4 @@
-/* Private to the fleet and its exchanges: their state, and what their files call with the lock
- * held.
- */
+/* Private to the fleet and its exchanges: their state, and what is called with the lock held. */
 #pragma once
 
 #include <pthread.h>

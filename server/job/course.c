@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "job/skips.h"
 #include "server/job/fingerprint.h"
+#include "server/job/uploads.h"
 
 #define SKIPS "skipped_lines"
 #define EARLIER_LENGTHS "extended_from"
@@ -14,6 +15,8 @@ static bool skip_lines(nb_job *job, nb_error *err)
     const json_t *recorded = json_object_get(job->course, SKIPS);
     json_t *skips = json_is_array(recorded) ? json_deep_copy(recorded) : json_array();
     bool ok = nb_skips_apply(skips, job->settings.skip_lines, job->steps_done + 1, sources, err);
+    for (size_t i = 0; i < json_array_size(skips); i++)
+        nb_hide_upload_paths_in(job->uploads, json_array_get(skips, i));
     if (json_array_size(skips) > json_array_size(recorded) && job->steps_done < job->total_steps)
         json_object_set(job->course, SKIPS, skips);
     json_decref(skips);

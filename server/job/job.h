@@ -35,7 +35,8 @@ typedef struct {
 
 typedef struct {
     nb_job_settings settings;
-    bool is_driven; /* by a client's calls, so it has no data and no length */
+    bool is_driven;      /* by a client's calls, so it has no data and no length */
+    const char *uploads; /* borrowed; see uploads.h */
     nb_model_source *source;
     nb_model_config config;
     nb_buffer config_json;

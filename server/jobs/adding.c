@@ -1,42 +1,13 @@
-/* Jobs join the list, and old ones are forgotten. */
+/* Jobs join the list. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/memory.h"
 #include "rpc/messages/message.h"
 #include "rpc/transport/listener.h"
 #include "server/jobs/state.h"
-
-static bool has_output(const nb_job_list *list, const char *name)
-{
-    char *output = nb_queue_folder_output(list->hosting.queue, name);
-    bool exists = nb_path_exists(output);
-    free(output);
-    return exists;
-}
-
-/* Removing an ended job's folder is how people delete it. Returns how many jobs are left. */
-static int forget_removed(nb_job_list *list, const char *only_name)
-{
-    int count = 0;
-    for (nb_listed_job **link = &list->entries, *e; (e = *link);) {
-        bool is_gone =
-            !nb_is_listed(e) || ((!only_name || strcmp(e->name, only_name) == 0) &&
-                                 e->record.state != NB_JOB_QUEUED && !has_output(list, e->name));
-        if (!is_gone || e->is_taken || e->waiter_count > 0 || e->loan_count > 0) {
-            link = &e->next;
-            count++;
-            continue;
-        }
-        nb_queue_folder_tidy(list->hosting.queue, e->name, NULL);
-        *link = e->next;
-        nb_listed_job_free(e);
-    }
-    return count;
-}
 
 static nb_rpc_code refuse_as_taken(const char *name, const char *remedy, nb_error *err)
 {
@@ -51,7 +22,8 @@ static nb_rpc_code check_name_is_free(const nb_job_list *list, const char *name,
     nb_listed_job *e = nb_job_list_find(list, name);
     if (!e || !nb_is_listed(e)) {
         bool may_resume = !is_learner && nb_call_caller(call)->role == NB_ROLE_ADMIN;
-        return may_resume || !has_output(list, name)
+        nb_queue_folder_clear_claim(list->hosting.queue, name);
+        return may_resume || !nb_queue_folder_has_output(list->hosting.queue, name)
                    ? NB_RPC_OK
                    : refuse_as_taken(
                          name, "the server has a folder of that name, so choose another", err);
@@ -77,9 +49,10 @@ static nb_listed_job *append_entry(nb_job_list *list, const char *name)
     return *end;
 }
 
-static bool is_passing(const nb_listed_job *e)
+/* Whether its name is free will be known in a moment. */
+static bool is_in_flux(const nb_listed_job *e)
 {
-    return e && e->is_taken && (!e->is_running || e->record.state != NB_JOB_QUEUED);
+    return e && ((e->is_taken && !e->is_running) || nb_is_ending(e));
 }
 
 static nb_rpc_code reserve(nb_job_list *list, nb_job_record *record, const char *name,
@@ -87,12 +60,12 @@ static nb_rpc_code reserve(nb_job_list *list, nb_job_record *record, const char 
 {
     nb_rpc_code code = NB_RPC_OK;
     while (code == NB_RPC_OK &&
-           (!list->is_started || list->is_closed || is_passing(nb_job_list_find(list, name))))
+           (!list->is_started || list->is_closed || is_in_flux(nb_job_list_find(list, name))))
         code = nb_job_list_wait(list, call, err);
     if (code != NB_RPC_OK)
         return code;
-    bool is_full = forget_removed(list, name) >= NB_MAX_LISTED_JOBS &&
-                   forget_removed(list, NULL) >= NB_MAX_LISTED_JOBS;
+    bool is_full = nb_job_list_forget_removed(list, name) >= NB_MAX_LISTED_JOBS &&
+                   nb_job_list_forget_removed(list, NULL) >= NB_MAX_LISTED_JOBS;
     nb_listed_job *e = nb_job_list_find(list, name);
     *is_repeated = e && record->nonce && e->record.nonce == record->nonce;
     code = *is_repeated ? NB_RPC_OK : check_name_is_free(list, name, record->nonce != 0, call, err);
@@ -136,6 +109,8 @@ static nb_listed_job *find_reserved(nb_job_list *list, const char *name)
 void nb_job_list_release(nb_job_list *list, const char *name)
 {
     nb_listed_job *e = find_reserved(list, name);
+    if (!nb_is_listed(e))
+        nb_queue_folder_clear_claim(list->hosting.queue, name);
     nb_queue_folder_tidy(list->hosting.queue, name, nb_is_listed(e) ? &e->record : NULL);
     pthread_mutex_lock(&list->lock);
     nb_job_list_let_go(list, e);

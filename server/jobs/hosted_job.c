@@ -47,6 +47,7 @@ bool nb_hosted_job_open(nb_hosted_job *hosted, bool is_learner, nb_error *err)
         .settings = hosted->request.settings,
         .commit = nb_model_source_commit(hosting->base->source),
         .is_driven = is_learner,
+        .uploads = hosted->inputs,
         .output = hosted->output,
         .saving = hosted->request.upkeep.saving,
         .audit_fraction = hosted->request.upkeep.audit_fraction,
@@ -77,7 +78,7 @@ bool nb_hosted_job_load(nb_hosted_job *hosted, nb_error *err)
 }
 
 /* Its journal has all that a checkpoint would, so one that cannot be written loses nothing. */
-static void serve_calls(nb_hosted_job *hosted, nb_parking_check *should_park, void *context)
+void nb_hosted_job_serve_calls(nb_hosted_job *hosted, nb_parking_check *should_park, void *context)
 {
     enum { CHECK_MS = 100 };
     const nb_live_job *live = hosted->live;
@@ -95,34 +96,13 @@ static void serve_calls(nb_hosted_job *hosted, nb_parking_check *should_park, vo
         nb_warn("%s", err.message);
 }
 
-void nb_hosted_job_run(nb_hosted_job *hosted, nb_parking_check *should_park, void *context)
-{
-    if (hosted->driver)
-        serve_calls(hosted, should_park, context);
-    else
-        nb_job_run(hosted->live, &hosted->hosting->host, &(nb_error){0});
-}
-
-void nb_hosted_job_hide_paths(const nb_hosted_job *hosted, char *text)
-{
-    static const char *const folders[] = {"/data/", "/template/", "/"};
-    for (char *found; (found = strstr(text, hosted->inputs)); text = found) {
-        const char *rest = found + strlen(hosted->inputs);
-        size_t i = 0;
-        while (i < NB_COUNT(folders) && strncmp(rest, folders[i], strlen(folders[i])) != 0)
-            i++;
-        rest += i < NB_COUNT(folders) ? strlen(folders[i]) : 0;
-        memmove(found, rest, strlen(rest) + 1);
-    }
-}
-
 Nibble__V1__Status *nb_hosted_job_status(const nb_hosted_job *hosted)
 {
     Nibble__V1__Status *status = nb_status_take(hosted->live);
-    nb_hosted_job_hide_paths(hosted, status->error);
-    nb_hosted_job_hide_paths(hosted, status->limit_text);
-    nb_hosted_job_hide_paths(hosted, status->activity);
+    nb_hide_upload_paths(hosted->inputs, status->error);
+    nb_hide_upload_paths(hosted->inputs, status->limit_text);
+    nb_hide_upload_paths(hosted->inputs, status->activity);
     for (size_t i = 0; i < status->n_events; i++)
-        nb_hosted_job_hide_paths(hosted, status->events[i]->text);
+        nb_hide_upload_paths(hosted->inputs, status->events[i]->text);
     return status;
 }

@@ -37,10 +37,8 @@ bool nb_hosted_job_load(nb_hosted_job *hosted, nb_error *err);
 
 /* Asked of a learner now and then. True means that no call can reach it any more. */
 typedef bool nb_parking_check(void *context, int64_t idle_ms);
-/* Returns once it has ended, or is a learner that was parked. */
-void nb_hosted_job_run(nb_hosted_job *hosted, nb_parking_check *should_park, void *context);
+/* For a learner. Returns once it has ended or is parked. */
+void nb_hosted_job_serve_calls(nb_hosted_job *hosted, nb_parking_check *should_park, void *context);
 
 /* For nb_message_free. */
 Nibble__V1__Status *nb_hosted_job_status(const nb_hosted_job *hosted);
-/* Makes a text name each uploaded file as its client does. */
-void nb_hosted_job_hide_paths(const nb_hosted_job *hosted, char *text);

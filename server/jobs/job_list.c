@@ -67,6 +67,28 @@ nb_job_state nb_listed_job_state(const nb_listed_job *e)
     return e->is_running ? NB_JOB_LOADING : NB_JOB_QUEUED;
 }
 
+int nb_job_list_forget_removed(nb_job_list *list, const char *only_name)
+{
+    const nb_queue_folder *queue = list->hosting.queue;
+    int count = 0;
+    for (nb_listed_job **link = &list->entries, *e; (e = *link);) {
+        bool is_in_use = e->is_taken || e->waiter_count > 0 || e->loan_count > 0;
+        bool is_gone = !is_in_use && !nb_is_listed(e);
+        if (!is_in_use && !is_gone && (!only_name || strcmp(e->name, only_name) == 0))
+            is_gone =
+                e->record.state != NB_JOB_QUEUED && !nb_queue_folder_has_output(queue, e->name);
+        if (is_gone) {
+            nb_queue_folder_tidy(queue, e->name, NULL);
+            *link = e->next;
+            nb_listed_job_free(e);
+        } else {
+            link = &e->next;
+            count++;
+        }
+    }
+    return count;
+}
+
 /* -- Opening -- */
 
 static void insert_by_number(nb_job_list *list, nb_listed_job *e)
@@ -171,23 +193,35 @@ void nb_job_list_close(nb_job_list *list)
     pthread_mutex_unlock(&list->lock);
 }
 
-bool nb_job_list_close_if_idle(nb_job_list *list, nb_error *err)
+/* A learner is work only while a call of its client is open. */
+static const nb_listed_job *find_work(const nb_job_list *list)
 {
+    for (const nb_listed_job *e = list->entries; e; e = e->next) {
+        bool is_wanted = !e->record.nonce || e->loan_count + e->waiter_count > 0;
+        if (nb_is_ending(e) || (nb_is_listed(e) && e->record.state == NB_JOB_QUEUED && is_wanted))
+            return e;
+    }
+    return NULL;
+}
+
+nb_rpc_code nb_job_list_close_if_idle(nb_job_list *list, nb_call *call, nb_error *err)
+{
+    nb_rpc_code code = NB_RPC_OK;
     pthread_mutex_lock(&list->lock);
-    const nb_listed_job *e = list->entries;
-    while (e && !(nb_is_listed(e) && e->record.state == NB_JOB_QUEUED &&
-                  (!e->record.nonce || e->loan_count + e->waiter_count > 0)))
-        e = e->next;
-    if (e)
-        nb_fail(
-            err,
-            "without --job this stops the whole server, which still has work, such as %s; name a "
-            "job, or send the server SIGTERM, which saves them all",
-            e->name);
-    else
+    const nb_listed_job *e;
+    while (code == NB_RPC_OK && (e = find_work(list)) && nb_is_ending(e))
+        code = nb_job_list_wait(list, call, err);
+    if (code == NB_RPC_OK && e) {
+        nb_fail(err,
+                "without --job this stops the whole server, which still has work, such as %s; "
+                "name a job, or send the server SIGTERM, which saves them all",
+                e->name);
+        code = NB_RPC_FAILED_PRECONDITION;
+    }
+    if (code == NB_RPC_OK)
         close_locked(list);
     pthread_mutex_unlock(&list->lock);
-    return !e;
+    return code;
 }
 
 void nb_job_list_free(nb_job_list *list)

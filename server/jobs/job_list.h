@@ -19,7 +19,7 @@ void nb_job_list_suspend(nb_job_list *list);
 /* Ends the running jobs, which stay in the queue, and lets in no other. */
 void nb_job_list_close(nb_job_list *list);
 /* The same, unless a job with data is running or queued. */
-bool nb_job_list_close_if_idle(nb_job_list *list, nb_error *err);
+nb_rpc_code nb_job_list_close_if_idle(nb_job_list *list, nb_call *call, nb_error *err);
 void nb_job_list_free(nb_job_list *list); /* accepts NULL; no call may be open */
 
 /* -- Looking -- */
@@ -53,8 +53,7 @@ typedef struct {
 nb_rpc_code nb_job_list_borrow(nb_job_list *list, nb_job_loan *loan, const char *name,
                                nb_call *call, nb_reach reach, nb_error *err);
 void nb_job_list_give_back(nb_job_list *list, nb_job_loan *loan);
-/* A copy of its settings, which the caller releases, if it is a learner that the caller may reach.
- */
+/* For a learner that the call may reach: a copy of its settings, which the caller releases. */
 nb_rpc_code nb_job_list_learner_settings(nb_job_list *list, json_t **settings, const char *name,
                                          const nb_call *call, nb_error *err);
 

@@ -38,15 +38,6 @@ json_t *nb_settings_from_message(Nibble__V1__Setting *const *settings, size_t co
     return NULL;
 }
 
-const char *nb_input_folder_of(const char *setting)
-{
-    if (strcmp(setting, "data") == 0 || strcmp(setting, "eval-data") == 0)
-        return "data";
-    if (strcmp(setting, "chat-template") == 0)
-        return "template";
-    return strcmp(setting, "init-adapter") == 0 ? "adapter" : NULL;
-}
-
 typedef struct {
     nb_job_request *request;
     const char *inputs;
@@ -109,10 +100,10 @@ static bool read_setting(parser *p, const char *name, const char *text, bool is_
     if (is_learner && !nb_is_learner_setting(name))
         return nb_fail(err,
                        "it is for a job with data, and a learner has no use for it; leave it out");
-    if (nb_input_folder_of(name) || row->type == NB_VALUE_PATHS)
+    if (nb_upload_folder_of(name) || row->type == NB_VALUE_PATHS)
         return nb_fail(err, "it names files, which must be uploaded");
     if (strcmp(name, "skip-lines") == 0)
-        return add_path(p, row, nb_input_folder_of("data"), text, err);
+        return add_path(p, row, nb_upload_folder_of("data"), text, err);
     return add_value(p, row, text, err);
 }
 
@@ -126,7 +117,7 @@ static bool read_record(parser *p, const nb_job_record *record, nb_error *err)
                               err))
                 return nb_fail_at(err, "--%.64s", name);
     json_object_foreach (record->files, name, values) {
-        const char *folder = nb_input_folder_of(name);
+        const char *folder = nb_upload_folder_of(name);
         if (!folder)
             return nb_fail(err, "--%.64s takes no files", name);
         bool is_folder = strcmp(name, "init-adapter") == 0;

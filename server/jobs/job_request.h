@@ -3,6 +3,7 @@
 #pragma once
 
 #include "server/job/base.h"
+#include "server/job/uploads.h"
 #include "server/jobs/queue_folder.h"
 #include "server/storage/checkpoint_saver.h"
 
@@ -20,9 +21,6 @@ typedef struct {
 
 /* {NAME: [VALUE]}, which the caller releases. */
 json_t *nb_settings_from_message(Nibble__V1__Setting *const *settings, size_t count, nb_error *err);
-
-/* The folder within a job's inputs for the files of this setting, or NULL if it names no files. */
-const char *nb_input_folder_of(const char *setting);
 
 /* `inputs` is the folder of the record's files. Whatever the result, the caller frees the request.
  * It borrows the base. */

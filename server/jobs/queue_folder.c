@@ -16,7 +16,7 @@
 #include "job/output_layout.h"
 #include "rpc/messages/message.h"
 
-#define SERVER_FILE "server.json"
+#define BASE_FILE ".base.json"
 #define RECORD_FILE "job.json"
 #define STATUS_FILE "status.pb"
 
@@ -25,7 +25,7 @@ enum { FORMAT_VERSION = 1, MAX_STATUS_BYTES = 1 << 20 };
 struct nb_queue_folder {
     char *root, *path;
     int lock;
-    json_t *base; /* server.json, or NULL */
+    json_t *base; /* what BASE_FILE holds, or NULL */
 };
 
 static json_t *read_versioned(const char *path, nb_error *err)
@@ -42,7 +42,7 @@ static json_t *read_versioned(const char *path, nb_error *err)
 
 static bool take_lock(nb_queue_folder *q, nb_error *err)
 {
-    char *path = nb_format("%s/lock", q->path);
+    char *path = nb_format("%s/.lock", q->path);
     q->lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     bool ok = q->lock >= 0 || nb_fail_errno(err, "cannot open %s", path);
     if (ok && flock(q->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
@@ -68,7 +68,7 @@ nb_queue_folder *nb_queue_folder_open(const char *root, nb_error *err)
     q->root = nb_format("%.*s", (int)length, root);
     q->path = nb_format("%s/" NB_QUEUE_FOLDER, q->root);
     q->lock = -1;
-    char *server = nb_queue_folder_path(q, SERVER_FILE, NULL);
+    char *server = nb_queue_folder_path(q, BASE_FILE, NULL);
     char *ignore = nb_queue_folder_path(q, ".gitignore", NULL);
     bool ok = nb_make_directories(q->path, err) && take_lock(q, err) &&
               nb_write_file(ignore, "*\n", 2, 0666, err) && nb_sync_folder(q->root, err);
@@ -111,6 +111,34 @@ const char *nb_queue_folder_root(const nb_queue_folder *queue)
     return queue->root;
 }
 
+bool nb_queue_folder_has_output(const nb_queue_folder *queue, const char *job)
+{
+    char *output = nb_queue_folder_output(queue, job);
+    bool is_absent = access(output, F_OK) != 0 && errno == ENOENT;
+    free(output);
+    return !is_absent || !nb_is_directory(queue->path);
+}
+
+static void note_if_result(void *context, const char *name)
+{
+    bool *has_results = context;
+    *has_results |= strcmp(name, NB_METRICS_FILE) != 0 && strcmp(name, NB_TENSORBOARD_FILE) != 0;
+}
+
+void nb_queue_folder_clear_claim(const nb_queue_folder *queue, const char *job)
+{
+    char *output = nb_queue_folder_output(queue, job);
+    char *metrics = nb_format("%s/" NB_METRICS_FILE, output);
+    struct stat status;
+    nb_error ignored;
+    bool has_results = false;
+    if (stat(metrics, &status) == 0 && status.st_size == 0 && !nb_output_is_held(output) &&
+        nb_list_folder(output, note_if_result, &has_results, &ignored) && !has_results)
+        nb_remove_tree(output, &ignored);
+    free(metrics);
+    free(output);
+}
+
 /* -- The base -- */
 
 const char *nb_queue_folder_commit(const nb_queue_folder *queue, const char *model)
@@ -131,7 +159,7 @@ bool nb_queue_folder_set_base(nb_queue_folder *queue, const char *model, const c
                        "--quant that they began with, or choose another --output",
                        queue->root, name ? name : "another model");
     char *printable = nb_printable_copy(model),
-         *path = nb_queue_folder_path(queue, SERVER_FILE, NULL);
+         *path = nb_queue_folder_path(queue, BASE_FILE, NULL);
     json_t *file = json_pack("{si ss ss* ss}", "version", FORMAT_VERSION, "model", printable,
                              "commit", commit, "weights", hash.text);
     bool ok = json_equal(file, queue->base) || nb_json_write(path, file, 0600, err);
@@ -162,10 +190,12 @@ static void add_if_recorded(void *context, const char *name)
     char *record = nb_queue_folder_path(l->queue, name, RECORD_FILE);
     if (nb_check_name(name, "a job", &(nb_error){0}) && nb_is_directory(folder)) {
         /* In doubt it has one, so that nothing is removed. */
-        if (access(record, F_OK) == 0 || errno != ENOENT)
+        if (access(record, F_OK) == 0 || errno != ENOENT) {
             nb_list_add(l->names, name, strlen(name));
-        else
+        } else {
+            nb_queue_folder_clear_claim(l->queue, name);
             nb_queue_folder_tidy(l->queue, name, NULL);
+        }
     }
     free(record);
     free(folder);

@@ -1,7 +1,7 @@
 /* .queue/ in the folder of a server that takes jobs: all that it must know of them after a kill. It
  * is apart from their outputs, which people publish.
  *
- *     server.json          the base that the jobs are on
+ *     .base.json, .lock    the server's, under names that no job can have
  *     NAME/job.json        a job's record
  *     NAME/status.pb       its Status when it last stopped running
  *     NAME/inputs-XXXX/    the files that were uploaded with it
@@ -48,14 +48,18 @@ char *nb_queue_folder_path(const nb_queue_folder *queue, const char *job, const 
 char *nb_queue_folder_output(const nb_queue_folder *queue, const char *job);
 const char *nb_queue_folder_root(const nb_queue_folder *queue);
 
+/* In doubt it has one. */
+bool nb_queue_folder_has_output(const nb_queue_folder *queue, const char *job);
+/* Removes a job's output if it was only claimed, as a kill leaves it while the job is checked. */
+void nb_queue_folder_clear_claim(const nb_queue_folder *queue, const char *job);
+
 /* Adds the name of each job that has a record, and removes what is left of those that have none. */
 bool nb_queue_folder_list(const nb_queue_folder *queue, nb_list *names, nb_error *err);
 bool nb_queue_folder_read(const nb_queue_folder *queue, nb_job_record *record, const char *job,
                           nb_error *err);
 bool nb_queue_folder_write(const nb_queue_folder *queue, const nb_job_record *record,
                            nb_error *err);
-/* Removes the uploads that the record has no use for. With no record, all that is kept of the job.
- */
+/* Removes the uploads that the record has no use for or, without one, all that is kept here. */
 void nb_queue_folder_tidy(const nb_queue_folder *queue, const char *job,
                           const nb_job_record *record);
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "rpc/messages/job_summary.h"
 #include "rpc/messages/message.h"
@@ -75,7 +76,12 @@ static char *describe_settings(const nb_job_record *record)
 
 void nb_job_list_summarize(nb_job_list *list, Nibble__V1__Status *status)
 {
+    enum { SWEEP_INTERVAL_MS = 1000 };
     pthread_mutex_lock(&list->lock);
+    if (nb_now_ms() - list->swept_ms >= SWEEP_INTERVAL_MS) {
+        nb_job_list_forget_removed(list, NULL);
+        list->swept_ms = nb_now_ms();
+    }
     for (nb_listed_job *e = list->entries; e; e = e->next) {
         if (!nb_is_listed(e))
             continue;
@@ -95,7 +101,7 @@ void nb_job_list_summarize(nb_job_list *list, Nibble__V1__Status *status)
 void nb_job_list_count(nb_job_list *list, int *running_count, int *queued_count)
 {
     pthread_mutex_lock(&list->lock);
-    *running_count = list->running_count;
+    *running_count = list->running_count - list->stranded_count;
     *queued_count = 0;
     for (const nb_listed_job *e = list->entries; e; e = e->next)
         *queued_count += nb_is_waiting(e);
@@ -247,8 +253,17 @@ static nb_rpc_code set_queued(nb_job_list *list, nb_listed_job *e, nb_call *call
                               nb_error *err)
 {
     nb_rpc_code code = NB_RPC_OK;
+    bool was_stranded = false;
     e->waiter_count++;
     while (code == NB_RPC_OK && e->is_taken) {
+        if (e->is_stranded && is_queued) {
+            nb_fail(err, "the job could not be saved, and is only in the server's memory; take its "
+                         "adapter with nibble fetch, and then give it up with nibble stop");
+            code = NB_RPC_FAILED_PRECONDITION;
+            break;
+        }
+        was_stranded |= e->is_stranded;
+        e->is_given_up = e->is_stranded;
         bool is_under_way =
             e->hosted && nb_exchange_ending(e->hosted->live->exchange) == NB_RUNNING;
         if (is_under_way && is_queued)
@@ -258,7 +273,7 @@ static nb_rpc_code set_queued(nb_job_list *list, nb_listed_job *e, nb_call *call
         code = nb_job_list_wait(list, call, err);
     }
     e->waiter_count--;
-    if (code != NB_RPC_OK || e->is_taken)
+    if (code != NB_RPC_OK || e->is_taken || was_stranded)
         return code;
     nb_job_state state = e->record.state;
     if (state == NB_JOB_FINISHED || (state == NB_JOB_FAILED && !is_queued)) {

@@ -23,9 +23,10 @@ static double needed_bytes(int64_t value_count)
 /* The first one always has room, so the queue never stands still. */
 static bool has_room(const nb_job_list *list, int64_t value_count)
 {
+    int count = list->running_count - list->stranded_count;
     return list->is_started && !list->is_closed &&
-           (list->running_count == 0 || (list->running_count < list->most_running &&
-                                         needed_bytes(value_count) <= list->free_bytes));
+           (count == 0 ||
+            (count < list->most_running && needed_bytes(value_count) <= list->free_bytes));
 }
 
 static nb_listed_job *first_waiting(const nb_job_list *list)
@@ -57,6 +58,29 @@ static bool should_park(void *context, int64_t idle_ms)
     return is_parked;
 }
 
+/* While its output cannot be written. */
+static bool rest(void *context, int64_t duration_ms)
+{
+    nb_listed_job *e = context;
+    nb_job_list *list = e->list;
+    pthread_mutex_lock(&list->lock);
+    if (!e->is_stranded && nb_exchange_ending(e->hosted->live->exchange) == NB_FAILED) {
+        e->is_stranded = true;
+        list->stranded_count++;
+        nb_job_list_start_waiting(list);
+    }
+    bool is_given_up = e->is_given_up;
+    pthread_mutex_unlock(&list->lock);
+    return !is_given_up && list->hosting.host.rest(list->hosting.host.context, duration_ms);
+}
+
+static char *name_access(void *context, const nb_live_job *live)
+{
+    const nb_listed_job *e = context;
+    const nb_job_host *server = &e->list->hosting.host;
+    return server->name_access(server->context, live);
+}
+
 static void publish(nb_listed_job *e, nb_hosted_job *hosted)
 {
     pthread_mutex_lock(&e->list->lock);
@@ -72,14 +96,16 @@ static Nibble__V1__Status *run(nb_listed_job *e, nb_hosted_job *hosted, nb_error
 {
     bool is_loaded = hosted->live != NULL;
     if (!is_loaded && !nb_hosted_job_open(hosted, e->record.nonce != 0, err)) {
-        nb_hosted_job_hide_paths(hosted, err->message);
+        nb_hide_upload_paths(hosted->inputs, err->message);
         return NULL;
     }
     publish(e, hosted);
-    if (is_loaded || nb_hosted_job_load(hosted, err))
-        nb_hosted_job_run(hosted, should_park, e);
-    else
+    if (!is_loaded && !nb_hosted_job_load(hosted, err))
         nb_exchange_end(hosted->live->exchange, NB_FAILED, err->message);
+    else if (hosted->driver)
+        nb_hosted_job_serve_calls(hosted, should_park, e);
+    else
+        nb_job_run(hosted->live, &(nb_job_host){rest, name_access, e}, err);
     Nibble__V1__Status *status = nb_hosted_job_status(hosted);
     if (nb_job_state_of(status->state) == NB_JOB_FAILED)
         nb_log_error("%s", status->error);
@@ -146,8 +172,9 @@ static void *run_to_its_end(void *argument)
             nb_warn("%s; a restarted server would run %s again", err.message, e->name);
     }
     pthread_mutex_lock(&list->lock);
-    e->is_running = false;
     list->running_count--;
+    list->stranded_count -= e->is_stranded;
+    e->is_running = e->is_stranded = e->is_given_up = false;
     list->free_bytes += needed_bytes(e->record.value_count);
     nb_job_list_let_go(list, e);
     pthread_mutex_unlock(&list->lock);

@@ -16,7 +16,10 @@ typedef struct nb_listed_job {
 
     /* One thread at a time has taken the job, and alone may open it or write its record. */
     bool is_taken;
-    bool is_running;       /* that thread is its own */
+    bool is_running; /* that thread is its own */
+    /* It has failed, and its thread only keeps for a fetch the adapter that cannot be saved. It
+     * takes no other job's place meanwhile. A stop gives the adapter up. */
+    bool is_stranded, is_given_up;
     nb_hosted_job *hosted; /* NULL unless it may be borrowed */
     nb_hosted_job *loaded; /* handed to its thread, which then need not load it */
     int loan_count;
@@ -33,8 +36,9 @@ struct nb_job_list {
     nb_listed_job *entries; /* in the order of their first coming */
     int64_t last_number;
     bool is_started, is_closed;
-    int running_count;
-    double free_bytes; /* of the memory that the server had for jobs */
+    int running_count, stranded_count; /* the first includes the second */
+    int64_t swept_ms;                  /* when it last looked for jobs that people have removed */
+    double free_bytes;                 /* of the memory that the server had for jobs */
 };
 
 static inline bool nb_is_listed(const nb_listed_job *e)
@@ -45,6 +49,14 @@ static inline bool nb_is_listed(const nb_listed_job *e)
 static inline bool nb_is_waiting(const nb_listed_job *e)
 {
     return nb_is_listed(e) && e->record.state == NB_JOB_QUEUED && !e->is_parked && !e->is_running;
+}
+
+/* Clients may have heard that it is over, but its thread has yet to record that. */
+static inline bool nb_is_ending(const nb_listed_job *e)
+{
+    return e->is_running && !e->is_stranded &&
+           (e->record.state != NB_JOB_QUEUED ||
+            (e->hosted && nb_exchange_ending(e->hosted->live->exchange) != NB_RUNNING));
 }
 
 nb_listed_job *nb_job_list_find(const nb_job_list *list, const char *name); /* or NULL */
@@ -58,6 +70,10 @@ void nb_job_list_let_go(nb_job_list *list, nb_listed_job *e);
 /* What it is while it cannot be borrowed. */
 nb_job_state nb_listed_job_state(const nb_listed_job *e);
 void nb_listed_job_free(nb_listed_job *e);
+
+/* Removing an ended job's folder is how people delete it. Looks for that of one name or, given
+ * NULL, of all. Returns how many entries are left. */
+int nb_job_list_forget_removed(nb_job_list *list, const char *only_name);
 
 /* -- running.c -- */
 

@@ -10,7 +10,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/wording.h"
-#include "server/jobs/job_request.h"
+#include "server/job/uploads.h"
 
 enum { MAX_FILE_NAME_BYTES = 200 };
 
@@ -62,7 +62,7 @@ static bool is_file_name(const char *name)
 
 static bool begin_file(nb_job_upload *u, const Nibble__V1__SubmittedFile *file, nb_error *err)
 {
-    const char *inner = nb_input_folder_of(file->setting);
+    const char *inner = nb_upload_folder_of(file->setting);
     if (!inner)
         return nb_fail(err, "--%.64s takes no files", file->setting);
     if (!is_file_name(file->name))

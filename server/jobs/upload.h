@@ -3,7 +3,7 @@
 
 #include "server/jobs/queue_folder.h"
 
-enum { NB_MAX_UPLOADED_FILES = 4096, NB_MAX_UPLOADS = 4 };
+enum { NB_MAX_UPLOADED_FILES = 4096 };
 
 typedef struct nb_job_upload nb_job_upload;
 

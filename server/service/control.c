@@ -89,12 +89,13 @@ static nb_rpc_code control(const nb_service *service, nb_call *call,
     if (code != NB_RPC_OK)
         return code;
     outcome done = {.step = job.loan.step};
-    bool rests = !job.live || (service->jobs && what == RESUME &&
-                               nb_exchange_ending(job.live->exchange) != NB_RUNNING);
+    bool moves_in_queue = service->jobs && (what == STOP || what == RESUME);
+    bool rests =
+        !job.live || (moves_in_queue && nb_exchange_ending(job.live->exchange) != NB_RUNNING);
     code = rests ? control_resting(job.loan.state, what, err)
                  : control_running(job.live, what, &done, err);
     nb_give_back_job(service, &job);
-    if (code == NB_RPC_OK && service->jobs && (what == STOP || (what == RESUME && rests)))
+    if (code == NB_RPC_OK && moves_in_queue && (what == STOP || rests))
         code = nb_job_list_set_queued(service->jobs, request->job, call, what == RESUME, &done.step,
                                       err);
     return confirm(call, code, done, err);
@@ -121,8 +122,9 @@ nb_rpc_code nb_handle_stop(void *context, nb_call *call, const void *message, nb
     const Nibble__V1__ControlRequest *request = message;
     if (!service->jobs || *request->job || nb_call_caller(call)->role != NB_ROLE_ADMIN)
         return control(service, call, request, STOP, err);
-    if (!nb_job_list_close_if_idle(service->jobs, err))
-        return NB_RPC_FAILED_PRECONDITION;
+    nb_rpc_code code = nb_job_list_close_if_idle(service->jobs, call, err);
+    if (code != NB_RPC_OK)
+        return code;
     nb_fleet_stop(service->fleet);
     return confirm(call, NB_RPC_OK, (outcome){0}, err);
 }

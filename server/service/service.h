@@ -20,7 +20,7 @@ typedef struct {
     nb_hosting hosting;
     size_t max_upload_bytes;
 
-    _Atomic int fetch_count, submit_count;
+    _Atomic int fetch_count, check_count;
     _Atomic size_t call_bytes; /* that the open calls of the training API hold */
 } nb_service;
 

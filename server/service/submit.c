@@ -6,11 +6,25 @@
 #include "server/jobs/upload.h"
 #include "server/service/handlers.h"
 
+/* Each check holds a job's data and adapter in memory, so further ones wait. An upload takes no
+ * place, as its client may be slow. */
+enum { MAX_CHECKS = 4 };
+
+static bool await_place(nb_service *service, nb_call *call)
+{
+    while (++service->check_count > MAX_CHECKS) {
+        service->check_count--;
+        if (!nb_await_next_look(call))
+            return false;
+    }
+    return true;
+}
+
 static void send_events(nb_call *call, const nb_hosted_job *hosted)
 {
     nb_activity_view said = nb_activity_read(hosted->activity);
     for (size_t i = 0; i < said.event_count; i++) {
-        nb_hosted_job_hide_paths(hosted, said.events[i].text);
+        nb_hide_upload_paths(hosted->inputs, said.events[i].text);
         Nibble__V1__Event event = NIBBLE__V1__EVENT__INIT;
         event.unix_seconds = said.events[i].unix_seconds;
         event.text = said.events[i].text;
@@ -24,28 +38,43 @@ static nb_rpc_code code_of(nb_error *err)
     return err->is_transient ? NB_RPC_INTERNAL : NB_RPC_INVALID_ARGUMENT;
 }
 
-/* For a name that is reserved, which it then no longer is. `listener` gets the events, unless it is
- * NULL. */
-static nb_rpc_code check_and_add(nb_service *service, nb_job_record *record, nb_call *listener,
-                                 nb_error *err)
+/* The client of a job with data hears what is logged meanwhile. */
+static nb_hosted_job *load(const nb_service *service, nb_call *call, const nb_job_record *record,
+                           nb_error *err)
 {
     nb_hosted_job *hosted = nb_hosted_job_new(&service->hosting, record, err);
-    bool ok = hosted != NULL;
-    if (hosted) {
-        const nb_log_listener *own = nb_log_listener_of_thread();
-        nb_log_set_listener(nb_activity_listener(hosted->activity));
-        ok = nb_hosted_job_open(hosted, record->nonce != 0, err) && nb_hosted_job_load(hosted, err);
-        nb_log_set_listener(own);
-        if (!ok)
-            nb_hosted_job_hide_paths(hosted, err->message);
-        if (listener)
-            send_events(listener, hosted);
-    }
+    if (!hosted)
+        return NULL;
+    bool is_learner = record->nonce != 0;
+    const nb_log_listener *own = nb_log_listener_of_thread();
+    nb_log_set_listener(nb_activity_listener(hosted->activity));
+    bool ok = nb_hosted_job_open(hosted, is_learner, err) && nb_hosted_job_load(hosted, err);
+    nb_log_set_listener(own);
+    if (!is_learner)
+        send_events(call, hosted);
     if (ok)
-        return nb_job_list_add(service->jobs, record, hosted, err) ? NB_RPC_OK : NB_RPC_INTERNAL;
+        return hosted;
+    nb_hide_upload_paths(hosted->inputs, err->message);
     nb_hosted_job_free(hosted);
-    nb_job_list_release(service->jobs, record->name);
-    return code_of(err);
+    return NULL;
+}
+
+/* For a name that is reserved, which it then no longer is. */
+static nb_rpc_code check_and_add(nb_service *service, nb_call *call, nb_job_record *record,
+                                 nb_error *err)
+{
+    if (!await_place(service, call)) {
+        nb_job_list_release(service->jobs, record->name);
+        return nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
+    }
+    nb_hosted_job *hosted = load(service, call, record, err);
+    nb_rpc_code code = hosted ? NB_RPC_OK : code_of(err);
+    if (!hosted)
+        nb_job_list_release(service->jobs, record->name);
+    else if (!nb_job_list_add(service->jobs, record, hosted, err))
+        code = NB_RPC_INTERNAL;
+    service->check_count--;
+    return code;
 }
 
 /* -- Submit -- */
@@ -93,20 +122,9 @@ static nb_rpc_code submit(nb_service *service, nb_call *call,
     if (code != NB_RPC_OK)
         return code;
     if (check_settings(service, record, err) && receive_files(service, call, record, err))
-        return check_and_add(service, record, call, err);
+        return check_and_add(service, call, record, err);
     nb_job_list_release(service->jobs, record->name);
     return code_of(err);
-}
-
-/* Each holds a job's data and adapter while it is checked, so the rest wait. */
-static bool await_place(nb_service *service, nb_call *call)
-{
-    while (++service->submit_count > NB_MAX_UPLOADS) {
-        service->submit_count--;
-        if (!nb_await_next_look(call))
-            return false;
-    }
-    return true;
 }
 
 nb_rpc_code nb_handle_submit(void *context, nb_call *call, const void *message, nb_error *err)
@@ -118,12 +136,9 @@ nb_rpc_code nb_handle_submit(void *context, nb_call *call, const void *message, 
         return code;
     if (first->part_case != NIBBLE__V1__SUBMIT_PART__PART_HEADER)
         return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "a job starts with its header");
-    if (!await_place(service, call))
-        return nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
     nb_job_record record = {.files = json_object()};
     code = submit(service, call, first->header, &record, err);
     nb_job_record_free(&record);
-    service->submit_count--;
     return code;
 }
 
@@ -158,7 +173,7 @@ static nb_rpc_code make_learner(nb_service *service, nb_call *call,
     if (code == NB_RPC_OK)
         code = nb_job_list_reserve(service->jobs, &record, request->name, call, &is_repeated, err);
     if (code == NB_RPC_OK && !is_repeated)
-        code = check_and_add(service, &record, NULL, err);
+        code = check_and_add(service, call, &record, err);
     nb_job_record_free(&record);
     return code;
 }
@@ -186,12 +201,8 @@ nb_rpc_code nb_handle_open_learner(void *context, nb_call *call, const void *mes
     nb_service *service = context;
     const Nibble__V1__OpenLearnerRequest *request = message;
     nb_rpc_code code = nb_check_takes_jobs(service, err);
-    if (code == NB_RPC_OK && request->nonce) {
-        if (!await_place(service, call))
-            return nb_refuse(err, NB_RPC_CANCELLED, "cancelled");
+    if (code == NB_RPC_OK && request->nonce)
         code = make_learner(service, call, request, err);
-        service->submit_count--;
-    }
     nb_named_job job;
     if (code == NB_RPC_OK)
         code = nb_borrow_learner(service, &job, request->name, call, err);

@@ -11,6 +11,7 @@
 #include "job/template_tokens.h"
 #include "job/trained.h"
 #include "model/export/chat_templates.h"
+#include "server/job/uploads.h"
 #include "text/chat/sources.h"
 
 /* -- What holds for every step -- */
@@ -96,6 +97,7 @@ static json_t *list_settings(const nb_job *job)
                              value) if (job->is_driven &&
                                         !nb_is_learner_setting(option + strlen("--")))
         json_object_del(settings, option);
+    nb_hide_upload_paths_in(job->uploads, settings);
     return settings;
 }
 

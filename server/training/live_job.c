@@ -31,6 +31,7 @@ static bool open_job(nb_live_job *live, nb_error *err)
     if (!job)
         return false;
     job->is_driven = options->is_driven;
+    job->uploads = options->uploads;
     if (resumed->step > 0)
         nb_saved_job_resume(job, resumed);
     live->fingerprint = nb_fingerprint_of_job(job);

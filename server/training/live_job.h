@@ -11,6 +11,7 @@ typedef struct {
     nb_job_settings settings;
     const char *commit; /* that a hub model must be at; or NULL for that of the checkpoint */
     bool is_driven;
+    const char *uploads; /* or NULL */
     const char *output;
     nb_save_options saving;
     double audit_fraction;
