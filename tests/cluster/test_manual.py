@@ -51,7 +51,7 @@ def test_the_man_page_and_the_completions_have_each_flag_of_the_help(nibble, man
         assert flags <= set(re.findall(r"--[\w-]+", man_page))
 
 
-@pytest.mark.parametrize("size", ["1b", "8b", "70b"])
+@pytest.mark.parametrize("size", ["1b", "8b", "70b", "pool"])
 def test_an_example_job_lacks_only_its_model(nibble, size, tmp_path):
     job = {"config": ROOT / f"deploy/jobs/{size}.yaml", "output": tmp_path / "out"}
 

@@ -161,7 +161,7 @@ def test_the_network_policies_select_the_pods_that_they_mean(cluster):
     ("mistake", "named"),
     [
         ({"credentials": {}}, "existingSecret"),
-        ({"job": {"model": "m"}}, "data"),
+        ({"job": {"data": "d"}}, "model"),
         ({"job": {**REQUIRED["job"], "output": "/tmp"}}, "output"),
         ({"workers": {"replcas": 2}}, "replcas"),
         ({"workers": {"gpus": -1}}, "gpus"),
@@ -308,6 +308,31 @@ def test_a_stopped_job_gives_its_workers_back_and_can_be_upgraded(cluster, node,
 
     node.await_pods("worker", 0)
     assert status(server)["state"] == "stopped"
+
+
+def test_a_release_without_data_takes_jobs_and_keeps_them_through_an_eviction(
+    cluster, node, values, long_job, long_job_undisturbed, tmp_path
+):
+    helm(cluster, "install", {**values, "job": {"model": values["job"]["model"]}}, *CPU)
+    server = await_server(node)
+    scale(node, 0)
+    access = [f"--join={tmp_path}/keys/admin.json", "--server=127.0.0.1:7070"]
+    settings = {name: value for name, value in long_job.items() if name != "model"}
+    (tmp_path / "job.yaml").write_text(json.dumps(settings, default=str))
+    cluster.run(program_path(), "submit", *access, "--name=first", tmp_path / "job.yaml")
+
+    delete(node, *node.await_pods("server", 1))
+    server = await_server(node)
+    scale(node, 1)
+    server.process.wait_until(
+        lambda: [job["state"] for job in status(server)["jobs"]] == ["finished"]
+    )
+
+    cluster.run(program_path(), "fetch", *access, "--job=first", f"--output={tmp_path}/fetched")
+    assert Trained.read(Output(tmp_path / "fetched")) == long_job_undisturbed
+    assert cluster.get(WORKERS)["spec"]["replicas"] == 1
+    server.exec("nibble", "stop")
+    node.await_pods("worker", 0)
 
 
 def test_a_frozen_server_fails_its_liveness_probe(cluster, node, values):

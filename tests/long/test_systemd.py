@@ -100,6 +100,28 @@ def test_a_killed_worker_and_a_killed_server_come_back_and_finish(
         assert machine.run(f"find /var/cache/nibble-{role}/ -type f")
 
 
+def test_a_killed_server_that_takes_jobs_comes_back_with_its_queue(
+    machine, job, long_job_undisturbed
+):
+    server = Service(machine, "pool", {"model": job["model"]})
+    first = Output(server.output.folder / "first")
+    admin = f"--join {CREDENTIALS}/admin.json"
+    (machine.root / "srv/first.yaml").write_text(json.dumps(job))
+    machine.run(f"systemctl start {server.unit}; nibble submit {admin} --name first /srv/first.yaml")
+    line = "serving, 1 job running, 0 queued, 0 workers"
+    machine.wait_until(lambda: machine.show(server.unit, "StatusText") == line)
+
+    machine.run(f"systemctl kill --signal=KILL {server.unit}")
+    await_restart(machine, server.unit)
+    machine.run(f"systemctl start {WORKER}; nibble status {admin} --watch --job first")
+
+    assert Trained.read(first) == long_job_undisturbed
+    machine.run(f"nibble stop {admin}")
+    for unit in (WORKER, server.unit):
+        await_state(machine, unit, "dead")
+        assert machine.show(unit, "Result") == "success"
+
+
 def test_a_started_server_answers_and_a_stopped_one_has_saved(machine, job):
     server = Service(machine, "stopped", {**job, "save_steps": 0})
     machine.run(f"systemctl start {server.unit}; nibble status --join {CREDENTIALS}/admin.json")

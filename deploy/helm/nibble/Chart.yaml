@@ -1,6 +1,6 @@
 apiVersion: v2
 name: nibble
-description: One QLoRA finetuning job, as a parameter server and workers that come and go
+description: A parameter server for QLoRA finetuning, and workers that come and go
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -1,6 +1,7 @@
-# A release is one job. docs/guides/kubernetes.md shows the steps.
+# A release is one server with its workers. docs/guides/kubernetes.md shows the steps.
 
-# The server's options, as in a --config file. model and data are required.
+# The server's options, as in a --config file. model is required. With data the server runs that
+# one job, and without it takes the jobs that you submit.
 job: {}
 #  model: Qwen/Qwen3-8B
 #  data: train.jsonl  # in the data volume
@@ -37,8 +38,8 @@ serviceAccount:
   annotations: {}
 
 server:
-  # For the result, the checkpoints, the downloaded model and the packed base. It outlives the
-  # release.
+  # For the results, the checkpoints, submitted data, the downloaded model and the packed base. It
+  # outlives the release.
   storage:
     size: 100Gi
     # By default the cluster's.
@@ -73,7 +74,8 @@ workers:
   gpus: 1
   # As in a --config file, such as placement or cache-limit.
   options: {}
-  # Scale the workers to zero when the job has ended. It takes a Role for just that.
+  # Scale the workers to zero when the one job has ended, or after `nibble stop` on a server that
+  # takes jobs. It takes a Role for just that.
   releaseAtEnd: true
   # Any source of a volume, for the packed base. A worker that loses it fetches the base again.
   cacheVolume: {}
