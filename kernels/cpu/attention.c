@@ -16,7 +16,7 @@
 #include "kernels/cpu/operations.h"
 #include "kernels/cpu/product.h"
 
-enum { COLUMNS = NB_QUERY_COLUMNS, TILE_KEYS = NB_KEY_PERIOD };
+enum { COLUMNS = NB_QUERY_COLUMNS, FEW_COLUMNS = 8, TILE_KEYS = NB_KEY_PERIOD };
 
 typedef struct {
     const nb_stream *stream;
@@ -168,27 +168,23 @@ static void load_queries(const attention_job *job, nb_tensor rows, nb_tensor col
     prefetch_queries(job, t, block);
     if (rows.cols < rows.stride)
         clear(rows);
-    if (block->count < COLUMNS)
-        clear(columns);
+    const int64_t used_cols = NB_ROUND_UP(block->count, NB_MAX_LANES);
+    for (int64_t i = 0; block->count < used_cols && i < columns.rows; i++)
+        memset(nb_row(columns, i) + used_cols - NB_MAX_LANES, 0, NB_MAX_LANES * sizeof(float));
     for (int64_t c = 0; c < block->count; c++)
         nb_load_row(job->routines, nb_row(rows, c), query_in(job, t, block, c), 0);
     job->routines->transpose(columns.data, columns.stride, rows.data, rows.stride, block->count,
                              rows.cols);
 }
 
-/* The block's queries in t = w->sums_t^T, each times its scale if there are any. Spoils w->q. */
-static void store_queries(const attention_job *job, nb_tensor t, const workspace *w,
-                          const float *scales, const query_block *block)
+/* Turns the sums of w->sums_t into rows of w->q, on their way to t. */
+static void transpose_sums(const attention_job *job, nb_tensor t, const workspace *w,
+                           const query_block *block)
 {
     for (int64_t c = 0; c < block->count; c++)
         job->routines->prefetch_output(query_in(job, t, block, c));
     job->routines->transpose(w->q.data, w->q.stride, w->sums_t.data, COLUMNS, w->q.cols,
                              block->count);
-    for (int64_t c = 0; c < block->count; c++) {
-        if (scales)
-            job->routines->scale(nb_row(w->q, c), nb_row(w->q, c), scales[c], w->q.cols);
-        nb_store_row(job->routines, query_in(job, t, block, c), 0, nb_row(w->q, c));
-    }
 }
 
 /* -- Keys -- */
@@ -309,6 +305,8 @@ static void add_weighted_keys(const attention_job *job, const workspace *w, nb_t
 
 typedef struct {
     query_block block;
+    /* So few queries, as of one token, would leave most of each vector idle as columns. */
+    bool sums_in_rows;
     float maxima[COLUMNS], sums[COLUMNS];
 } online_softmax;
 
@@ -325,6 +323,23 @@ static nb_tensor keys_on_path(const sequence *seq, const workspace *w, nb_tensor
                keys_in(seq, t, nb_row_at(forest, limb, first + i), 1).data,
                (size_t)w->joined_keys.cols * nb_dtype_size(t.dtype));
     return nb_tensor_rows(w->joined_keys, 0, count);
+}
+
+/* Takes the scores into the softmax, and adds the values that they weigh to the rows of w->q. The
+ * factors of add_weighted_keys only change places, so the bits stay. */
+static void add_to_few_rows(const attention_job *job, const workspace *w, online_softmax *softmax,
+                            const nb_scores *scores, nb_tensor p, nb_tensor values)
+{
+    const nb_routines *routines = job->routines;
+    nb_tensor sums = nb_tensor_rows(w->q, 0, softmax->block.count);
+    float shrinks[COLUMNS];
+    for (int c = 0; c < NB_MAX_LANES; c++)
+        shrinks[c] = 1;
+    routines->softmax_step(scores, softmax->maxima, softmax->sums, shrinks, 1);
+    for (int64_t c = 0; c < sums.rows; c++)
+        routines->scale(nb_row(sums, c), nb_row(sums, c), shrinks[c], sums.cols);
+    multiply(job, sums, ADD, nb_left_transposed(nb_words_of(routines, p, p)),
+             nb_words_of(routines, w->key_words, values), values.rows);
 }
 
 /* The queries in the limb's rows and on to end_row take the tile that starts at that position. */
@@ -351,7 +366,8 @@ static void take_tile(const sequence *seq, const workspace *w, online_softmax *s
      */
     first -= first % (int32_t)job->routines->blocking.step_depth;
     first_col -= first_col % NB_MAX_LANES;
-    const int64_t cols = NB_ROUND_UP(end_col - first_col, NB_MAX_LANES);
+    const int64_t cols =
+        softmax->sums_in_rows ? FEW_COLUMNS : NB_ROUND_UP(end_col - first_col, NB_MAX_LANES);
     const int32_t count = last + 1 - first;
 
     nb_tensor p = nb_tensor_cols(nb_tensor_rows(w->p, 0, count), 0, cols);
@@ -366,11 +382,20 @@ static void take_tile(const sequence *seq, const workspace *w, online_softmax *s
                         .all_seen = true};
     for (int64_t c = 0; c < scores.column_count; c++)
         scores.all_seen &= scores.oldest[c] <= first && scores.newest[c] >= last;
-    multiply(job, p, OVERWRITE, nb_left_of(keys_on_path(seq, w, job->k, limb, first, count)),
-             nb_tensor_cols(w->q_t, first_col, cols), d);
+    nb_tensor keys = keys_on_path(seq, w, job->k, limb, first, count);
+    if (job->ranges) { /* a cache is read once, and from memory */
+        nb_prefetch(keys);
+        nb_prefetch(keys_on_path(seq, w, job->v, limb, first, count));
+    }
+    multiply(job, p, OVERWRITE, nb_left_of(keys), nb_tensor_cols(w->q_t, first_col, cols), d);
+    nb_tensor values = keys_on_path(seq, w, job->v, limb, first, count);
+    if (softmax->sums_in_rows) {
+        add_to_few_rows(job, w, softmax, &scores, p, values);
+        return;
+    }
     job->routines->softmax_step(&scores, softmax->maxima + first_col, softmax->sums + first_col,
                                 sums_t.data, d);
-    add_weighted_keys(job, w, sums_t, keys_on_path(seq, w, job->v, limb, first, count), p, p);
+    add_weighted_keys(job, w, sums_t, values, p, p);
 }
 
 static void take_limb(const sequence *seq, const workspace *w, online_softmax *softmax,
@@ -401,7 +426,9 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
     float *maxima = softmax.maxima, *sums = softmax.sums;
     load_queries(job, w->q, w->q_t, job->q, block);
     nb_words_of(job->routines, w->q_t, w->q_t);
-    clear(w->sums_t);
+    /* Values are then read where they lie, in whole vectors. */
+    softmax.sums_in_rows = block->count <= FEW_COLUMNS && w->q.cols == w->q.stride;
+    clear(softmax.sums_in_rows ? nb_tensor_rows(w->q, 0, block->count) : w->sums_t);
     for (int c = 0; c < COLUMNS; c++)
         maxima[c] = -FLT_MAX; /* finite, so that a tile of which a query sees nothing adds zero */
     for (int64_t c = 0; job->attention->sinks.format && c < block->count; c++) {
@@ -414,12 +441,14 @@ static void forward_block(const sequence *seq, const workspace *w, int64_t first
          limb = next_limb(job->forest, block, limb))
         take_limb(seq, w, &softmax, nb_limb_at(job->forest, limb));
 
+    if (!softmax.sums_in_rows)
+        transpose_sums(job, job->o, w, block);
     for (int64_t c = 0; c < block->count; c++) {
         if (job->log_sums.data)
             nb_row(job->log_sums, block->rows[c])[block->heads[c]] = maxima[c] + logf(sums[c]);
-        sums[c] = 1 / sums[c];
+        job->routines->scale(nb_row(w->q, c), nb_row(w->q, c), 1 / sums[c], w->q.cols);
+        nb_store_row(job->routines, query_in(job, job->o, block, c), 0, nb_row(w->q, c));
     }
-    store_queries(job, job->o, w, sums, block);
 }
 
 /* -- Backward --
@@ -480,7 +509,10 @@ static void backward_block(const sequence *seq, const workspace *w, const query_
                  nb_left_of(nb_narrow_in_place(routines, p)), d_o, block->count);
         walk_to(&walk, key + count);
     }
-    store_queries(job, walk.key == walk.end ? job->dq : job->dq_sums, w, NULL, block);
+    const nb_tensor dq = walk.key == walk.end ? job->dq : job->dq_sums;
+    transpose_sums(job, dq, w, block);
+    for (int64_t c = 0; c < block->count; c++)
+        nb_store_row(routines, query_in(job, dq, block, c), 0, nb_row(w->q, c));
     *turn = walk.key;
 }
 

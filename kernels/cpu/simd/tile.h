@@ -13,8 +13,8 @@ enum {
     PANEL_COLS = TILE_VECTORS * LANES,
     /* With only 16 registers, a whole tile leaves none for taking words apart. */
     BF16_TILE_ROWS = TILE_VECTORS == 2 ? 4 : TILE_ROWS,
-    ROW_PANELS = 8 / TILE_VECTORS, /* that a lone row takes at once */
-    ACROSS_COLS = ROW_PANELS * PANEL_COLS,
+    /* Independent sums that keep the multipliers busy, although each waits for its last step. */
+    BUSY_CHAINS = 8,
     PANEL_LEAD_BYTES = 16 * PANEL_COLS * FLOAT_BYTES,
 };
 _Static_assert(TILE_ROWS == 6 && TILE_VECTORS <= 4, "multiply() lists the tile shapes");
@@ -203,42 +203,48 @@ INLINE void multiply_tile(const nb_block *block, int64_t row, int64_t col, nb_dt
     finish_tile(sums, block, row, col, dtype, rows, vectors);
 }
 
-INLINE void add_step_across(tile sums, step at, int64_t panel_stride, nb_dtype dtype)
+/* How many panels so few rows take at once, each in rows of the tile. */
+INLINE int panels_for(int rows)
 {
-    UNROLLED
-    for (int p = 0; p < ROW_PANELS; p++, at.b += panel_stride)
-        add_step(sums + p, at, dtype, 1, TILE_VECTORS);
+    return BUSY_CHAINS / (rows * TILE_VECTORS);
 }
 
-/* One row of several panels, each in a row of the tile. A single panel's few sums would each wait
- * for its own last multiplication. */
-INLINE void multiply_across(const nb_block *block, int64_t row, int64_t col, nb_dtype dtype)
+INLINE void add_step_across(tile sums, step at, int64_t panel_stride, nb_dtype dtype, int rows)
+{
+    UNROLLED
+    for (int64_t p = 0; p < panels_for(rows); p++, at.b += panel_stride)
+        add_step(sums + p * rows, at, dtype, rows, TILE_VECTORS);
+}
+
+INLINE void multiply_across(const nb_block *block, int64_t row, int64_t col, nb_dtype dtype,
+                            int rows)
 {
     tile sums;
     UNROLLED
-    for (int64_t p = 0; p < ROW_PANELS; p++)
-        start_tile(sums + p, block, row, col + p * PANEL_COLS, dtype, 1, TILE_VECTORS);
+    for (int64_t p = 0; p < panels_for(rows); p++)
+        start_tile(sums + p * rows, block, row, col + p * PANEL_COLS, dtype, rows, TILE_VECTORS);
     for (const nb_factors *term = block->terms; term < block->terms + block->term_count; term++) {
         step at = first_step(term, row, col);
         for (int64_t left = term->depth >> (dtype == NB_BF16); left > 0; left--) {
-            add_step_across(sums, at, term->panel_stride, dtype);
+            add_step_across(sums, at, term->panel_stride, dtype, rows);
             at.a += term->a.word_bytes, at.b += term->b_stride;
         }
         if (dtype == NB_BF16 && term->depth % 2) {
             at.size = sizeof(uint16_t);
-            add_step_across(sums, at, term->panel_stride, dtype);
+            add_step_across(sums, at, term->panel_stride, dtype, rows);
         }
     }
     UNROLLED
-    for (int64_t p = 0; p < ROW_PANELS; p++)
-        finish_tile(sums + p, block, row, col + p * PANEL_COLS, dtype, 1, TILE_VECTORS);
+    for (int64_t p = 0; p < panels_for(rows); p++)
+        finish_tile(sums + p * rows, block, row, col + p * PANEL_COLS, dtype, rows, TILE_VECTORS);
 }
 
 INLINE void multiply_strip(const nb_block *block, int64_t row, nb_dtype dtype, int rows)
 {
+    const int64_t across_cols = (int64_t)panels_for(rows) * PANEL_COLS;
     int64_t col = 0;
-    for (; rows == 1 && col + ACROSS_COLS <= block->c.cols; col += ACROSS_COLS)
-        multiply_across(block, row, col, dtype);
+    for (; panels_for(rows) > 1 && col + across_cols <= block->c.cols; col += across_cols)
+        multiply_across(block, row, col, dtype, rows);
     for (; col < block->c.cols; col += PANEL_COLS) {
         int64_t vectors = NB_CEIL_DIV(block->c.cols - col, LANES);
         if (vectors >= TILE_VECTORS)
@@ -254,9 +260,16 @@ INLINE void multiply_strip(const nb_block *block, int64_t row, nb_dtype dtype, i
 
 INLINE void multiply(const nb_block *block, nb_dtype dtype)
 {
+    const bool takes_six = dtype == NB_F32 || BF16_TILE_ROWS == 6;
     int64_t row = 0;
-    for (; (dtype == NB_F32 || BF16_TILE_ROWS == 6) && block->c.rows - row >= 6; row += 6)
+    /* Eight last rows go as four and four, as a strip of two takes nearly as long as one of four.
+     */
+    for (; takes_six && block->c.rows - row >= 6 && block->c.rows - row != 8; row += 6)
         multiply_strip(block, row, dtype, 6);
+    if (takes_six && block->c.rows - row == 5) {
+        multiply_strip(block, row, dtype, 5);
+        return;
+    }
     for (; block->c.rows - row >= 4; row += 4)
         multiply_strip(block, row, dtype, 4);
     if ((block->c.rows - row) & 2) {
