@@ -23,6 +23,12 @@ enum {
     /* The blocks that search one weight for its largest value, in FP8. */
     NB_CUDA_MAXIMA_OF_A_WEIGHT = 256,
 
+    /* When sampling, up to this many rows are multiplied by the weights as they are packed. */
+    NB_CUDA_FEW_ROWS = 64,
+    /* The outputs of one launch of that kernel, each counted once for each part of its sum. They
+     * make two blocks for each multiprocessor of an H100. */
+    NB_CUDA_FEW_ROWS_OUTPUTS = 32768,
+
     /* The columns of dy that one block of the kernel for du and dB reads. */
     NB_CUDA_DU_AND_DB_COLS = 256,
     /* Enough of those blocks to keep a card's memory busy. More would only make more parts of dB.

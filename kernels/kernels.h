@@ -9,7 +9,8 @@
  * the stream's latest `synchronize` or `wait`.
  *
  * Bits. A result depends on the arguments and the kind of device alone, never on the thread count,
- * the limits or timing.
+ * the limits or timing. But a stream for sampling, whose text_count is not 0, may multiply a few
+ * rows in a way of its own.
  *
  * Types. A tensor with no stated type has the table's activation_dtype. Sums are made in fp32.
  *

@@ -153,6 +153,9 @@ static size_t linear_bytes(const nb_kernel_limits *limits, bool multiplies_in_fp
     nb_cuda_arena arena = counter;
     if (limits->rank > 0)
         take_most_for_lora(&arena, limits);
+    if (limits->text_count > 0)
+        nb_cuda_take(&arena, NB_F32, NB_MIN(limits->token_count, NB_CUDA_FEW_ROWS),
+                     NB_CUDA_FEW_ROWS_OUTPUTS);
     if (multiplies_in_fp8) {
         /* An MLP holds the inputs of both its linears. */
         nb_cuda_take_fp8_rows(&arena, limits->token_count, limits->feature_count);

@@ -29,6 +29,14 @@ static const nb_case cases[] = {
     {"glu over several blocks", nb_case_glu, .tokens = 2, .width = 2056, .amplitude = 6},
     {"dropout over several chunks", nb_case_linear, .tokens = 2051, .width = 8,
      .format = NB_WEIGHT_NF4, .outputs = {8, 8}, .rank = 2, .dropout = 0.25F},
+    {"few rows, over several launches and steps", nb_case_linear, .tokens = 2, .width = 192,
+     .format = NB_WEIGHT_NF4, .scales = {true, true}, .outputs = {16520, 16392},
+     .is_sampling = true, .skips_backward = true},
+    {"few rows of bf16 parts, short of a piece", nb_case_linear, .tokens = 57, .width = 24,
+     .format = NB_WEIGHT_BF16, .outputs = {136, 8}, .rank = 40, .source = NB_FROM_GLU,
+     .is_sampling = true, .skips_backward = true},
+    {"one row too many for that", nb_case_linear, .tokens = 65, .width = 64,
+     .format = NB_WEIGHT_NF4, .outputs = {8}, .is_sampling = true, .skips_backward = true},
     {"parts that share a warp's columns", nb_case_linear, .tokens = 33, .width = 136,
      .format = NB_WEIGHT_NF4, .outputs = {136, 8, 24}, .rank = 33, .unadapted_parts = 2,
      .has_bias = true},
@@ -180,6 +188,7 @@ START_TEST(limits_and_earlier_work_change_no_bit)
 {
     const nb_kernel_limits roomy = {.token_count = 2100,
                                     .key_count = 100,
+                                    .text_count = _i ? 70 : 0,
                                     .feature_count = 40000,
                                     .hidden_size = 200,
                                     .vocab_size = 20000,
@@ -187,7 +196,8 @@ START_TEST(limits_and_earlier_work_change_no_bit)
                                     .rank = 50};
     nb_rig used = nb_rig_open(emulated_target(), &roomy);
     for (size_t i = 0; i < NB_COUNT(cases); i++) {
-        if (cases[i].run != nb_case_linear && cases[i].run != nb_case_head_loss)
+        if ((cases[i].run != nb_case_linear && cases[i].run != nb_case_head_loss) ||
+            cases[i].is_sampling != _i)
             continue;
         nb_rig_restart(&used);
         nb_case_run_on(&used, &cases[i]);
@@ -448,7 +458,7 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, a_geforce_card_has_room_for_every_kernel);
     tcase_add_loop_test(tests, keeping_weights_decoded_changes_no_bit, 0, 2);
     tcase_add_test(tests, fp8_rounds_each_token_on_its_own_scale_and_hides_no_infinity);
-    tcase_add_test(tests, limits_and_earlier_work_change_no_bit);
+    tcase_add_loop_test(tests, limits_and_earlier_work_change_no_bit, 0, 2);
     tcase_add_test(tests, a_folded_linear_needs_no_pass_for_addends);
     tcase_add_loop_test(tests, a_candidate_is_a_kind_of_its_own_just_if_it_changes_bits, 0,
                         NB_COUNT(candidates));

@@ -28,6 +28,7 @@ START_TEST(footprint_is_the_modules)
     ck_assert_int_eq(footprint->activation_dtype, module->activation_dtype);
     ck_assert_int_eq(footprint->loss_chunk_rows, module->loss_chunk_rows);
     ck_assert_int_eq(footprint->spare_cols, module->spare_cols);
+    ck_assert_int_eq(footprint->delta_state_period, module->delta_state_period);
     ck_assert_int_eq(footprint->skew_bytes, module->skew_bytes);
 }
 END_TEST

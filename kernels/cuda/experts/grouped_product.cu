@@ -11,7 +11,7 @@
  * Two warps share a panel, and take the tile's bands of 16 rows in turn. Bands without rows are
  * left out. No sum depends on where its row lies. */
 #include "kernels/cuda/experts/grouped_finish.cuh"
-#include "kernels/cuda/experts/pieces.cuh"
+#include "kernels/cuda/products/pieces.cuh"
 
 namespace nb::grouped
 {

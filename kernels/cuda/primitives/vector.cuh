@@ -62,15 +62,20 @@ __device__ __forceinline__ float8 load(const bf16 *from)
     return widen(load_bits(from));
 }
 
-__device__ __forceinline__ float8 load(const __half *from)
+/* From eight fp16 values. */
+__device__ __forceinline__ float8 widen_halves(uint4 bits)
 {
-    uint4 bits = load_bits(from);
     const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
     float8 x;
 #pragma unroll
     for (int i = 0; i < VECTOR_VALUES; i++)
         x[i] = __half2float(__half_raw{static_cast<uint16_t>(pairs[i / 2] >> 16 * (i % 2))});
     return x;
+}
+
+__device__ __forceinline__ float8 load(const __half *from)
+{
+    return widen_halves(load_bits(from));
 }
 
 __device__ __forceinline__ float8 load(const float *from)

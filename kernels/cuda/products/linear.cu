@@ -5,6 +5,7 @@
  *
  * Otherwise a pass of its own makes the addends: LoRA, bias and residual. In FP8 that pass also
  * applies the scales, as not every card's cuBLAS can scale a product row by row. */
+#include "kernels/cuda/products/few_rows.cuh"
 #include "kernels/cuda/products/fp8_weights.cuh"
 #include "kernels/cuda/products/lora.cuh"
 #include "kernels/cuda/products/operations.cuh"
@@ -152,6 +153,16 @@ void forward_apart(nb_stream *s, nb_tensor y, const linear_input &input, nb_tens
     }
 }
 
+void forward_few_rows(nb_stream *s, arena scratch, nb_tensor y, const linear_input &input,
+                      nb_tensor residual, const prepared_linear &l)
+{
+    const bool has_addends = residual.data || l.adapted_count > 0 || has_bias(l.given);
+    multiply_few_rows(s, scratch, y, input.x, l.weights,
+                      has_addends && y.dtype == NB_BF16 ? 1 / OFF_GRID_FACTOR : 1);
+    if (has_addends)
+        part_addends(l, residual, input.packed_u).write(s, y, output::add, l.given);
+}
+
 linear_input take_input(nb_stream *s, arena &scratch, nb_tensor u, nb_tensor x, const origin &from,
                         bool folds, const prepared_linear &l, const nb_dropout &dropout)
 {
@@ -182,10 +193,13 @@ void forward(nb_stream *s, arena scratch, nb_tensor y, nb_tensor u, nb_tensor x,
         return;
     const prepared_linear l(s, linear);
     NB_ASSERT(!(is_logits && l.weight_scale));
-    bool folds = l.can_fold && !is_logits && !(residual.data && has_bias(linear));
+    const bool has_few_rows = suits_few_rows(s, x, l.weights);
+    bool folds = l.can_fold && !is_logits && !has_few_rows && !(residual.data && has_bias(linear));
     const linear_input input = take_input(s, scratch, u, x, from, folds, l, dropout);
     if (l.weight_scale)
         multiply_in_fp8(s, y, input, residual, l).write(s, y, output::add, linear);
+    else if (has_few_rows)
+        forward_few_rows(s, scratch, y, input, residual, l);
     else if (folds)
         forward_folded(s, y, x, residual, l);
     else

@@ -119,6 +119,7 @@ nb_case *nb_add_linear_case(nb_job_cases *cases, const char *name, int32_t layer
     nb_case *c = add_product_case(cases, name, nb_case_linear);
     c->dropout = workload->purpose == NB_TRAIN ? (float)workload->lora.dropout : 0;
     c->keeps_decoded = true;
+    c->is_sampling = workload->purpose == NB_GENERATE;
     c->spare_cols = cases->kernels->spare_cols;
     for (int i = 0, part = 0; i < kind->module_count; i++) {
         if (kind->modules[i].linear != linear)

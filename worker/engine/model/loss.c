@@ -119,9 +119,13 @@ void nb_head_add_cases(nb_job_cases *cases)
                                  .logit_cap = m->logit_cap});
     if (nb_trains_head(cases->workload))
         nb_trained_head_add_cases(cases);
-    if (cases->workload->purpose == NB_GENERATE)
+    if (cases->workload->purpose == NB_GENERATE) {
         nb_add_case(cases, (nb_case){"the job's draws", nb_case_sample, .tokens = 2,
-                                     .vocab_size = m->vocab_size, .logit_cap = m->logit_cap});
+                                     .vocab_size = m->vocab_size});
+        nb_add_case(cases, (nb_case){"the job's loss of its draws", nb_case_cross_entropy,
+                                     .tokens = 2, .vocab_size = m->vocab_size, .amplitude = 9,
+                                     .logit_cap = m->logit_cap, .skips_dx = true});
+    }
     nb_add_case(cases, (nb_case){"the job's scaling", nb_case_scaling, .tokens = NB_FEW_TOKENS,
                                  .width = m->hidden_size});
 }

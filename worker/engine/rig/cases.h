@@ -41,6 +41,7 @@ struct nb_case {
     bool skips_dx;
     bool skips_backward;
     bool keeps_decoded;
+    bool is_sampling; /* the stream is one for that */
     int64_t spare_cols;
     nb_case_source source;
 

@@ -129,16 +129,24 @@ void nb_case_head_loss(nb_rig *rig, const nb_case *c)
     nb_case_record_rows(rig, c, "dx", dx, NB_ROUNDED_INSIDE);
 }
 
-/* The logits are of a few values, the larger the rarer. So many are equal, and a draw that falls
- * within rounding of the border between two words is unlikely even in a large vocabulary. */
+/* Only about this many words of a row are likely at all. Among more, a draw would too often fall
+ * within rounding of the border between two. */
+enum { LIKELY_WORDS = 64 };
+
+/* In quarters, so that some are equal. */
+static float random_logit(nb_random *random, int32_t vocab_size)
+{
+    bool is_likely = nb_random_below(random, (uint64_t)vocab_size) < LIKELY_WORDS;
+    return is_likely ? roundf(40 * nb_random_unit(random)) / 4 - 3 : -1000;
+}
+
 void nb_case_sample(nb_rig *rig, const nb_case *c)
 {
     const int64_t cols = NB_ROUND_UP((int64_t)c->vocab_size, 8);
     float *values = nb_alloc((size_t)(c->tokens * cols), sizeof *values);
     for (int64_t i = 0; i < c->tokens * cols; i++)
-        values[i] = i % cols < c->vocab_size
-                        ? roundf(-12 * logf(1 - nb_random_unit(&rig->random))) / 4 - 9
-                        : NAN;
+        values[i] =
+            i % cols < c->vocab_size ? random_logit(&rig->random, (int32_t)c->vocab_size) : NAN;
     nb_tensor logits = nb_rig_upload(rig, "logits", NB_F32, c->tokens, cols, values);
     for (int64_t t = 0; t < c->tokens; t++)
         values[t] = nb_random_unit(&rig->random);

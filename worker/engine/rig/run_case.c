@@ -14,7 +14,7 @@ nb_kernel_limits nb_case_limits(const nb_case *c)
         .fork_count = forest.fork_count,
         .text_count = c->run == nb_case_attend_to_caches ? (int32_t)forest.limbs.rows
                       : c->run == nb_case_sample         ? (int32_t)c->tokens
-                                                         : 0,
+                                                         : c->is_sampling,
         .feature_count = NB_MAX(nb_case_row_width(c), nb_case_output_count(c)),
         .hidden_size = c->width,
         .vocab_size = c->vocab_size,

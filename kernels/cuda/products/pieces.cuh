@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/products/decoders.cuh"
 
-namespace nb::grouped
+namespace nb
 {
 
 constexpr int PIECE_VALUES = 32, PIECE_VECTORS = PIECE_VALUES / VECTOR_VALUES;
@@ -97,4 +97,4 @@ struct piece {
     }
 };
 
-} // namespace nb::grouped
+} // namespace nb
