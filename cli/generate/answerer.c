@@ -163,7 +163,7 @@ static bool grow_replies(nb_answerer *a, nb_reply *replies, int32_t count,
         choose_devices(&a->backend, count);
     const int32_t share = NB_CEIL_DIV(count, a->backend.device_count);
     const int32_t max_new_tokens = a->sampling.max_new_tokens;
-    int32_t longest = 0;
+    int32_t longest = a->least_text_length - max_new_tokens;
     for (int32_t i = 0; i < count; i++)
         longest = NB_MAX(longest, (int32_t)replies[i].question.prompt.count);
     nb_sampling_limits limits =

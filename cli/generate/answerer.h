@@ -12,7 +12,8 @@ typedef struct {
     const nb_packed_model *base;
     const nb_adapter *adapter; /* or NULL */
     nb_reply_rules rules;
-    nb_sampling sampling; /* without end tokens, which the rules have */
+    nb_sampling sampling;      /* without end tokens, which the rules have */
+    int32_t least_text_length; /* to plan for, as a new plan loses the caches; may be 0 */
 
     nb_node *node;
     nb_sampling_limits limits; /* that were last asked of it */

@@ -9,6 +9,8 @@
 
 #define INVITATION "> "
 
+enum { USUAL_CHAT_TOKENS = 2048 };
+
 /* For the thread that handles signals. NULL outside the chat. */
 static nb_answerer *_Atomic present_answerer;
 static _Atomic bool is_answering;
@@ -56,6 +58,7 @@ bool nb_dialogue_run(nb_answerer *answerer, const nb_chat *chat, const json_t *s
     char *line = NULL;
     size_t capacity = 0;
     bool ok = !system || nb_conversation_add_system(&history, system, err);
+    answerer->least_text_length = USUAL_CHAT_TOKENS;
     present_answerer = answerer;
     nb_log("Ctrl-C ends an answer, and Ctrl-D the chat");
     for (int64_t turn = 0; ok;) {

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/wording.h"
+#include "job/data_files.h"
 #include "text/data/bad_rows.h"
 
 /* -- The temporary file: for each question a header, and then its four arrays -- */
@@ -149,8 +150,8 @@ bool nb_exam_read(nb_exam *exam, nb_list names, const nb_data_settings *settings
 {
     reading r = {exam, answerer, .asking = asking};
     nb_list paths = {0};
-    nb_list_add_all(&paths, names); // FILES
     bool ok = nb_columns_parse(&r.columns, settings->columns, err) &&
+              nb_find_data_files(&paths, names, true, NULL, err) &&
               ((exam->file = tmpfile()) || fail_to_keep(err));
     json_t *ignored_keys = nb_columns_ignored_keys(&r.columns);
     r.asking.ignored_keys = ignored_keys;
