@@ -383,10 +383,6 @@ static void take_tile(const sequence *seq, const workspace *w, online_softmax *s
     for (int64_t c = 0; c < scores.column_count; c++)
         scores.all_seen &= scores.oldest[c] <= first && scores.newest[c] >= last;
     nb_tensor keys = keys_on_path(seq, w, job->k, limb, first, count);
-    if (job->ranges) { /* a cache is read once, and from memory */
-        nb_prefetch(keys);
-        nb_prefetch(keys_on_path(seq, w, job->v, limb, first, count));
-    }
     multiply(job, p, OVERWRITE, nb_left_of(keys), nb_tensor_cols(w->q_t, first_col, cols), d);
     nb_tensor values = keys_on_path(seq, w, job->v, limb, first, count);
     if (softmax->sums_in_rows) {
