@@ -19,7 +19,7 @@ from support.data import read_rows, write_rows
 from support.program import ROOT
 
 HERE = Path(__file__).parent
-PROGRAMS = ("nibble", "compare-runs")
+PROGRAMS = ("nibble", "compare-runs", "time-sampling")
 SIZE_LIMIT_BYTES = 50_000_000
 # The host's driver and NCCL are loaded into the same process, and were chosen to suit its own.
 HOST_LIBRARIES = re.compile(r"(libc|libm|libresolv|libgcc_s|libstdc\+\+)\.so")
@@ -39,9 +39,9 @@ def output_of(*command: str | Path) -> str:
 def copy_binaries(bundle: Path, build: Path, module: Path) -> None:
     (bundle / "bin").mkdir()
     (bundle / "lib/nibble").mkdir(parents=True)
-    output_of("strip", "--strip-debug", module, "-o", bundle / "lib/nibble/libnibble-cuda.so")
+    output_of("strip", "--strip-unneeded", module, "-o", bundle / "lib/nibble/libnibble-cuda.so")
     for name in PROGRAMS:
-        output_of("strip", "--strip-debug", build / name, "-o", bundle / "bin" / name)
+        output_of("strip", "--strip-unneeded", build / name, "-o", bundle / "bin" / name)
         for library, path in re.findall(r"(\S+) => (/\S+)", output_of("ldd", build / name)):
             if not HOST_LIBRARIES.match(library):
                 shutil.copyfile(path, bundle / "lib" / library)
@@ -82,11 +82,22 @@ def write_text_job(folder: Path) -> None:
         write_rows(folder / name, [{"text": text} for text in texts])
 
 
+def link_equal_files(folder: Path) -> None:
+    """Several cases have the same model, and tar stores a file with many names once."""
+    first_paths: dict[bytes, Path] = {}
+    for path in sorted(folder.rglob("*.safetensors")):
+        first = first_paths.setdefault(path.read_bytes(), path)
+        if first != path:
+            path.unlink()
+            path.hardlink_to(first)
+
+
 def write_contents(folder: Path, build: Path, module: Path) -> None:
     copy_binaries(folder, build, module)
     for case in CUDA_CASES:
         write_case(folder / "cases" / case.name, case)
     write_text_job(folder / "text")
+    link_equal_files(folder)
     for name, config in SHAPES.items():
         (folder / "shapes" / name).mkdir(parents=True)
         (folder / "shapes" / name / "config.json").write_text(json.dumps(config, indent=2))

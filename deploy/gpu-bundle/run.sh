@@ -3,7 +3,7 @@
 #
 #   run.sh [--tiny] [--only checks|speed] [REPORT]
 #
-# Each of the two parts takes under 9 minutes. --tiny times a two-layer model in place of each real
+# Each of the two parts takes under 10 minutes. --tiny times a two-layer model in place of each real
 # shape. REPORT is by default nibble-gpu-report.txt. PYTHON names the interpreter that has PyTorch
 # or NVIDIA's wheels, if python3 does not.
 set -uo pipefail
@@ -171,6 +171,12 @@ stage_fp8_bench() {
     stage_bench "$1" --precision fp8
 }
 
+stage_sampling() {
+    local sizes=(128 32 64) # the tokens of a prompt, the new ones, and the most texts
+    [[ -z $tiny ]] || sizes=(8 2 8)
+    bundled "$bundle/bin/time-sampling" "$bundle/shapes/${tiny:-$1}" "${sizes[@]}"
+}
+
 # speed NAME [OPTION...], whose options may overrule the batch size, prints tokens/s on a few layers
 # of the shape, which start sooner than all.
 speed() {
@@ -294,6 +300,7 @@ if [[ ${parts[*]} == *speed* ]]; then
     run "bench qwen3.5-9b" 55
     run "bench gemma-4-12b" 70
     run "bench qwen3-30b-a3b" 120
+    run "sampling qwen3-8b" 45
     run "peft_bench qwen3-8b" 55 optional
     run "peft_bench qwen3.5-9b" 55 optional
     run candidates 45 optional

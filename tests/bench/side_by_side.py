@@ -1,4 +1,4 @@
-"""`make bench`: trains each job with nibble and the Python stack in turn, and compares them."""
+"""`make bench`: runs each job with nibble and the Python stack in turn, and compares them."""
 
 import argparse
 import contextlib
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from bench import answers
 from bench.cases import CASES, RANK, THREADS, Case, Options
 from support.data import Row
 from support.processes import Process
@@ -27,6 +28,8 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <<
 # takes the least memory and is only for pairs. Then: without that, keeping freed memory, and under
 # torch.compile.
 PEERS = ("recomputing", "plain", "tuned", "compiled")
+
+ANSWERS_CASE = "generate"
 
 TIME_LIMIT_S = 3600
 SAMPLE_S = 0.05
@@ -52,7 +55,9 @@ def start_nibble(case: Case, nibble: Nibble, options: Options) -> Process:
     return nibble.start("train", **own, **case.own_options, **options)
 
 
-def start_peer(case: Case, peer: str, keep: Path, scratch: Path, options: Options) -> Process:
+def start_python(
+    keep: Path, scratch: Path, peer: str, module: str, words: list[str], log: Path
+) -> Process:
     # Nothing else is inherited: variables such as OPENBLAS_CORETYPE would slow it down.
     environment = {
         "PATH": os.environ["PATH"],
@@ -64,9 +69,13 @@ def start_peer(case: Case, peer: str, keep: Path, scratch: Path, options: Option
         "TORCHINDUCTOR_CACHE_DIR": str(keep / "compiled"),
         **(KEEP_FREED_MEMORY if peer in ("tuned", "compiled") else {}),
     }
+    return Process([sys.executable, "-m", module, *words], environment, scratch, log)
+
+
+def start_peer(case: Case, peer: str, keep: Path, scratch: Path, options: Options) -> Process:
     words = flags({**options, "compile": peer == "compiled", "recompute": peer == "recomputing"})
     module = "bench.preferences_peer" if case.data.has_pairs else "bench.peer"
-    return Process([sys.executable, "-m", module, *words], environment, scratch, options["output"])
+    return start_python(keep, scratch, peer, module, words, options["output"])
 
 
 def read_peak_bytes(pids: list[int]) -> dict[int, int]:
@@ -198,6 +207,13 @@ def run_case(case: Case, peers: list[str], keep: Path, with_kernels: bool) -> bo
     return meets_targets
 
 
+def run_answers(peers: list[str], keep: Path, rounds: int) -> bool:
+    with tempfile.TemporaryDirectory() as folder, Nibble(Path(folder), TIME_LIMIT_S) as nibble:
+        print(f"On {processor_name()}:")
+        start = partial(start_python, keep, Path(folder))
+        return answers.run_case(nibble, start, peers, Path(folder), rounds)
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
@@ -213,7 +229,9 @@ def parse_arguments() -> argparse.Namespace:
         for name, case in CASES.items()
         if case.data.is_at_hand and (case.precision != "bf16" or has_fast_bf16())
     ]
-    add("--cases", nargs="+", choices=CASES, default=usual, help=f"default: {' '.join(usual)}")
+    usual.append(ANSWERS_CASE)
+    names = [*CASES, ANSWERS_CASE]
+    add("--cases", nargs="+", choices=names, default=usual, help=f"default: {' '.join(usual)}")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="the Python stack's settings")
     add("--rounds", type=positive, help="runs of each trainer")
     add("--warm-up", type=positive, help="steps at the start of each run that are not timed")
@@ -239,16 +257,15 @@ def main() -> None:
         for name in ("rounds", "warm_up", "steps")
         if (value := getattr(arguments, name))
     }
-    missed = [
-        name
-        for name in arguments.cases
-        if not run_case(
-            replace(CASES[name], **changes),
-            arguments.peers,
-            arguments.keep.resolve(),
-            not arguments.no_kernels,
-        )
-    ]
+    keep = arguments.keep.resolve()
+
+    def passes(name: str) -> bool:
+        if name == ANSWERS_CASE:
+            return run_answers(arguments.peers, keep, arguments.rounds or 1)
+        case = replace(CASES[name], **changes)
+        return run_case(case, arguments.peers, keep, not arguments.no_kernels)
+
+    missed = [name for name in arguments.cases if not passes(name)]
     if missed:
         sys.exit(f"nibble misses a target in: {', '.join(missed)}")
 

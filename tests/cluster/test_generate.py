@@ -159,6 +159,15 @@ def test_what_would_have_no_effect_is_refused(generate, options, words):
     assert words in error_line(generate(**options, status=None))
 
 
+def test_a_system_message_that_the_template_drops_is_refused(generate, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(chats.TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
+
+    result = generate(rows=[chat("Who?")], system="Be odd.", chat_template=template, status=1)
+
+    assert "drops the system message" in error_line(result)
+
+
 def test_a_piped_prompt_is_answered(generate):
     piped = generate(launcher=["sh", "-c", 'echo "Who?" | "$@"', "sh"])
 

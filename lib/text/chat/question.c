@@ -14,6 +14,11 @@ void nb_question_free(nb_question *question)
     *question = (nb_question){0};
 }
 
+static bool are_equal(nb_slice a, nb_slice b)
+{
+    return a.size == b.size && nb_slice_starts_with(a, b);
+}
+
 /* The answer's turn as training would have it, without its end token. */
 static bool write_answer(nb_buffer *text, const nb_encoder *e, size_t index, nb_error *err)
 {
@@ -44,6 +49,27 @@ static bool take_answer(nb_question *out, const nb_encoder *e, size_t index, nb_
     return true;
 }
 
+/* `text` is the prompt for those messages. */
+static bool check_shows_system(const nb_encoder *e, json_t *asked, const nb_buffer *text,
+                               nb_error *err)
+{
+    const json_t *first = json_array_get(asked, 0);
+    if (!nb_message_has_role(first, "system") ||
+        nb_slice_find(nb_slice_of_buffer(text),
+                      nb_slice_trim(nb_slice_of_json(json_object_get(first, "content")))))
+        return true;
+    /* A template may also rewrite it, as SmolLM3's does. */
+    json_t *others = json_copy(asked);
+    json_array_remove(others, 0);
+    nb_buffer without = {0};
+    bool is_lost = nb_render(&e->renderer, &without, others, true, err) &&
+                   are_equal(nb_slice_of_buffer(&without), nb_slice_of_buffer(text));
+    nb_buffer_free(&without);
+    json_decref(others);
+    return !is_lost ||
+           nb_fail(err, "the chat template drops the system message; put it into the user's");
+}
+
 bool nb_chat_ask(const nb_chat *chat, nb_question *out, const nb_conversation *conversation,
                  const nb_tokens *end_tokens, nb_error *err)
 {
@@ -59,6 +85,7 @@ bool nb_chat_ask(const nb_chat *chat, nb_question *out, const nb_conversation *c
         (json_array_size(asked) > 0 ||
          nb_fail(err, "the chat has nothing before its answer; add a question")) &&
         nb_encoder_check_roles(&e, err) && nb_render(&e.renderer, &text, asked, true, err) &&
+        check_shows_system(&e, asked, &text, err) &&
         nb_calls_check_written(&e.renderer, asked, 1, err) &&
         nb_check_all_is_shown(&e.renderer, asked, conversation->tools != NULL, err) &&
         nb_tokenizer_encode(chat->tokenizer, &out->prompt, text.data, text.size, false, err) &&
@@ -84,11 +111,6 @@ nb_slice nb_chat_reply(const nb_chat *chat, nb_slice text)
     else if (nb_slice_starts_with(nb_slice_trim(text), nb_slice_trim(opens)))
         text.size = 0;
     return nb_slice_trim(text);
-}
-
-static bool are_equal(nb_slice a, nb_slice b)
-{
-    return a.size == b.size && nb_slice_starts_with(a, b);
 }
 
 bool nb_question_is_answered_by(const nb_question *question, const nb_chat *chat, nb_slice text)

@@ -68,12 +68,21 @@ static bool ask_chat(const nb_asking *asking, nb_question *out, const nb_row *ro
     return ok;
 }
 
-static void expect(const nb_asking *asking, nb_question *out, nb_slice answer)
+/* A model's plain text lacks special tokens, such as one that ends it, so the answer must too. */
+static bool expect(const nb_asking *asking, nb_question *out, nb_slice answer, nb_error *err)
 {
-    while (nb_take_end_token(&answer, asking->end_tokens, asking->tokenizer) >= 0)
-        continue;
-    nb_buffer_append(&out->expected, answer.text, answer.size);
-    out->has_answer = nb_slice_trim(answer).size > 0;
+    nb_tokens tokens = {0};
+    bool ok = nb_tokenizer_encode(asking->tokenizer, &tokens, answer.text, answer.size, false, err);
+    bool has_special = false;
+    for (size_t i = 0; i < tokens.count; i++)
+        has_special |= nb_tokenizer_is_special(asking->tokenizer, tokens.ids[i]);
+    if (has_special)
+        nb_tokenizer_decode(asking->tokenizer, &out->expected, tokens.ids, tokens.count, true);
+    else
+        nb_buffer_append(&out->expected, answer.text, answer.size);
+    out->has_answer = nb_slice_trim(nb_slice_of_buffer(&out->expected)).size > 0;
+    nb_tokens_free(&tokens);
+    return ok;
 }
 
 static bool ask_plain(const nb_asking *asking, nb_question *out, const nb_row *row, nb_error *err)
@@ -84,8 +93,8 @@ static bool ask_plain(const nb_asking *asking, nb_question *out, const nb_row *r
         nb_slice_of_json(row->answers[NB_REJECTED])};
     if (row->answers[NB_CHOSEN] && !row->prompt)
         prompt = nb_take_shared_prompt(answers);
-    expect(asking, out, answers[NB_CHOSEN]);
-    return nb_tokenizer_encode_text(asking->tokenizer, &out->prompt, prompt.text, prompt.size, err);
+    return expect(asking, out, answers[NB_CHOSEN], err) &&
+           nb_tokenizer_encode_text(asking->tokenizer, &out->prompt, prompt.text, prompt.size, err);
 }
 
 /* The answer is the last run of labels. Where all are trained, the row is a text to continue. */
