@@ -18,7 +18,7 @@ install(CODE "
   file(INSTALL \"${manual}/nibble.zsh\" RENAME _nibble
        DESTINATION \"\${CMAKE_INSTALL_PREFIX}/share/zsh/\${folder}\")")
 
-install(DIRECTORY deploy/jobs DESTINATION share/nibble)
+install(DIRECTORY deploy/jobs deploy/slurm DESTINATION share/nibble USE_SOURCE_PERMISSIONS)
 install(DIRECTORY proto DESTINATION share/nibble
         FILES_MATCHING PATTERN *.proto PATTERN internal EXCLUDE)
 install(DIRECTORY docs DESTINATION share/doc/nibble)

@@ -60,7 +60,7 @@ static bool take_bytes(result *r, const Nibble__V1__FetchPart *part, nb_error *e
         nb_buffer_append(&r->tokenizer.config, part->tokenizer_config.data,
                          part->tokenizer_config.len);
     }
-    return (r->metrics.size <= ((size_t)r->first->header->step + 1) * MAX_METRICS_LINE_BYTES &&
+    return (r->metrics.size <= (size_t)r->first->header->step * MAX_METRICS_LINE_BYTES &&
             r->tokenizer.tokenizer.size + r->tokenizer.config.size <= MAX_TOKENIZER_BYTES) ||
            fail_as_malformed(err);
 }

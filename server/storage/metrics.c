@@ -29,6 +29,8 @@ json_t *nb_metrics_to_json(const nb_step_metrics *metrics)
         json_object_set_new(line, "grad_norm", json_null());
     }
     nb_metrics_add_rewards(line, metrics);
+    if (metrics->initial_eval_loss > 0)
+        json_object_set_new(line, "initial_eval_loss", json_real(metrics->initial_eval_loss));
     if (metrics->was_evaluated)
         json_object_set_new(line, "eval_loss", json_real(metrics->eval_loss));
     return line;
@@ -58,6 +60,7 @@ static nb_step_metrics from_json(const json_t *line)
         .worker_count = count_in(line, "workers"),
         .was_evaluated = json_is_number(eval_loss),
         .eval_loss = json_number_value(eval_loss),
+        .initial_eval_loss = json_number_value(json_object_get(line, "initial_eval_loss")),
         .has_rewards = json_is_number(accuracy),
         .has_eval_rewards = json_is_number(eval_accuracy),
         .rewards = {json_number_value(accuracy),
@@ -82,11 +85,8 @@ static bool find_line(nb_step_metrics *metrics, size_t *start, const nb_buffer *
         *offset = (size_t)(end + 1 - text->data);
         json_t *record = line ? json_loadb(line, (size_t)(end - line), 0, NULL) : NULL;
         nb_step_metrics found = from_json(record);
-        const json_t *step = json_object_get(record, "step");
-        bool is_initial = json_is_integer(step) && json_integer_value(step) == 0 &&
-                          found.is_empty && found.was_evaluated;
         json_decref(record);
-        if (found.step > 0 || is_initial) {
+        if (found.step > 0) {
             *metrics = found;
             *start = (size_t)(line - text->data);
             return true;
@@ -114,9 +114,7 @@ void nb_metrics_keep_lines(nb_buffer *text, int32_t last_step)
     size_t kept_bytes = 0, start, offset = 0;
     int32_t kept_step = 0;
     for (nb_step_metrics line; kept_step < last_step && find_line(&line, &start, text, &offset);) {
-        bool is_initial = line.step == 0 && kept_bytes == 0;
-        if (line.step > last_step ||
-            (!is_initial && is_out_of_turn(line.step, kept_step, text, offset)))
+        if (line.step > last_step || is_out_of_turn(line.step, kept_step, text, offset))
             continue;
         memmove(text->data + kept_bytes, text->data + start, offset - start);
         kept_bytes += offset - start;
@@ -161,10 +159,8 @@ static void add_to_eval_curve(nb_history *history)
 
 void nb_history_add(nb_history *history, const nb_step_metrics *metrics)
 {
-    if (metrics->step == 0) {
-        history->initial_eval_loss = metrics->eval_loss;
-        return;
-    }
+    if (metrics->step == 1)
+        history->initial_eval_loss = metrics->initial_eval_loss;
     nb_step_metrics before = history->last;
     history->last = *metrics;
     if (metrics->is_empty) {

@@ -8,7 +8,7 @@
 #include "base/buffer.h"
 #include "tensor/dpo.h"
 
-/* One line of metrics.jsonl. Step 0 is the evaluation before training, and is empty. */
+/* One line of metrics.jsonl. */
 typedef struct {
     int32_t step;
     bool is_empty; /* it trained on no row, so it has neither loss nor gradient */
@@ -21,6 +21,7 @@ typedef struct {
     int worker_count; /* those that contributed */
     bool was_evaluated;
     double eval_loss;
+    double initial_eval_loss; /* of the evaluation before step 1, in that step's line; else 0 */
     bool has_rewards, has_eval_rewards; /* in a job of DPO, wherever there is a loss */
     nb_rewards rewards, eval_rewards;
 } nb_step_metrics;
@@ -32,8 +33,7 @@ double nb_metrics_tokens_per_second(const nb_step_metrics *metrics);
 
 /* Reads the next whole line of metrics from *offset on, passing over damage, and moves past it. */
 bool nb_metrics_next_line(nb_step_metrics *metrics, const nb_buffer *text, size_t *offset);
-/* Leaves only the whole lines of the steps up to this one, in rising order. For 0 it leaves none,
- * since a job that has finished no step starts afresh. */
+/* Leaves only the whole lines of the steps up to this one, in rising order. */
 void nb_metrics_keep_lines(nb_buffer *text, int32_t last_step);
 
 enum { NB_MAX_CURVE_POINTS = 256, NB_MAX_EVAL_POINTS = 64, NB_TIMED_STEPS = 9 };

@@ -127,17 +127,14 @@ bool nb_output_folder_check(nb_output_folder *output, nb_error *err)
                            output->folder);
 }
 
-/* As an editor leaves it. The time that the first step took is that of no other run. */
+/* As an editor leaves it. The times in the first line are those of no other run. */
 static bool is_copy_of_metrics(const nb_output_folder *output, const nb_buffer *lines)
 {
     nb_buffer copy = {0};
     nb_error unused;
-    size_t end = 0;
-    nb_step_metrics line = {0};
-    while (line.step == 0 && nb_metrics_next_line(&line, lines, &end))
-        continue;
-    bool is_copy = line.step > 0 && nb_read_file(&copy, output->metrics.path, SIZE_MAX, &unused) &&
-                   strncmp(copy.data, lines->data, end - 1) == 0;
+    size_t length = strcspn(lines->data, "\n");
+    bool is_copy = length > 0 && nb_read_file(&copy, output->metrics.path, SIZE_MAX, &unused) &&
+                   strncmp(copy.data, lines->data, length) == 0;
     nb_buffer_free(&copy);
     return is_copy && !nb_output_is_held(output->held_path);
 }

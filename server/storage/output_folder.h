@@ -42,6 +42,8 @@ nb_step_metrics nb_output_folder_find_step(nb_output_folder *output, int32_t ste
  * TensorBoard gets the hyperparameters. */
 bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step,
                              const json_t *hyperparameters, nb_error *err);
+/* So that the history has it before the line of step 1 brings it. */
+void nb_output_folder_note_initial_eval_loss(nb_output_folder *output, double loss);
 /* Adds a line. If the disk is full, it is kept in memory and written with a later one. */
 void nb_output_folder_log_step(nb_output_folder *output, const nb_step_metrics *metrics);
 /* A summary of the lines that were recalled or added. */

@@ -88,8 +88,7 @@ static void warn_of_gaps(const nb_buffer *lines, int32_t last_step)
     int32_t count = 0, unbroken_count = 0;
     size_t offset = 0;
     for (nb_step_metrics metrics; nb_metrics_next_line(&metrics, lines, &offset);)
-        if (metrics.step > 0)
-            unbroken_count += metrics.step == ++count;
+        unbroken_count += metrics.step == ++count;
     if (count < last_step)
         nb_warn(NB_METRICS_FILE " has a gap: %d line%s damaged or missing, first that of step %d; "
                                 "the others are kept",
@@ -112,20 +111,11 @@ static bool set_metrics_aside(const nb_output_folder *output, const nb_buffer *t
     return ok;
 }
 
-/* The evaluation before training is not worth keeping alone, since every run makes it again. */
-static bool is_worth_keeping(const nb_buffer *text)
-{
-    nb_step_metrics first;
-    size_t offset = 0;
-    return text->size > 0 && !(nb_metrics_next_line(&first, text, &offset) && first.step == 0 &&
-                               offset == text->size);
-}
-
 /* Without a checkpoint, nothing says whose lines they are. */
 static bool cut_metrics(nb_output_folder *output, const nb_buffer *old, const nb_buffer *kept,
                         int32_t last_step, nb_error *err)
 {
-    if (last_step == 0 && is_worth_keeping(old) && !set_metrics_aside(output, old, err))
+    if (last_step == 0 && old->size > 0 && !set_metrics_aside(output, old, err))
         return false;
     pthread_mutex_lock(&output->lock);
     bool ok = memcmp(old->data, kept->data, kept->size) == 0
@@ -157,6 +147,13 @@ bool nb_output_folder_rewind(nb_output_folder *output, int32_t last_step,
 }
 
 /* -- Adding steps -- */
+
+void nb_output_folder_note_initial_eval_loss(nb_output_folder *output, double loss)
+{
+    pthread_mutex_lock(&output->lock);
+    output->history.initial_eval_loss = loss;
+    pthread_mutex_unlock(&output->lock);
+}
 
 void nb_output_folder_log_step(nb_output_folder *output, const nb_step_metrics *metrics)
 {

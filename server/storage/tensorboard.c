@@ -43,7 +43,7 @@ static void append_event(nb_buffer *file, const Tensorboard__Event *event)
 }
 
 /* Where transformers or TRL has a tag for a figure it is used, so that runs share charts. */
-void nb_tensorboard_append(nb_buffer *file, const nb_step_metrics *metrics, double unix_seconds)
+static void append_figures(nb_buffer *file, const nb_step_metrics *metrics, double unix_seconds)
 {
     bool is_step = metrics->step > 0;
     const struct {
@@ -78,6 +78,17 @@ void nb_tensorboard_append(nb_buffer *file, const nb_step_metrics *metrics, doub
     event.step = metrics->step;
     event.summary = &summary;
     append_event(file, &event);
+}
+
+void nb_tensorboard_append(nb_buffer *file, const nb_step_metrics *metrics, double unix_seconds)
+{
+    const nb_step_metrics start = {.step = 0,
+                                   .is_empty = true,
+                                   .was_evaluated = true,
+                                   .eval_loss = metrics->initial_eval_loss};
+    if (metrics->initial_eval_loss > 0)
+        append_figures(file, &start, unix_seconds);
+    append_figures(file, metrics, unix_seconds);
 }
 
 /* The caller frees its text. */

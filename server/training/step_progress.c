@@ -14,8 +14,15 @@ nb_step_progress nb_step_progress_start(int32_t steps_done, int32_t total_steps)
     return (nb_step_progress){.total_steps = total_steps};
 }
 
-static void log_step(const nb_step_progress *progress, const nb_step_metrics *metrics)
+void nb_step_progress_add(nb_step_progress *progress, const nb_step_metrics *metrics)
 {
+    nb_history_add(&progress->history, metrics);
+    progress->total_seconds += metrics->seconds;
+    progress->total_tokens += metrics->token_count;
+    progress->step_count++;
+    if (!metrics->is_empty && progress->history.step_count == 1)
+        progress->first_loss = metrics->loss;
+
     double rate = nb_metrics_tokens_per_second(metrics);
     nb_short_text left =
         nb_duration_text(nb_history_seconds_left(&progress->history, progress->total_steps));
@@ -34,33 +41,12 @@ static void log_step(const nb_step_progress *progress, const nb_step_metrics *me
                        "step %d/%d  loss %.4f%s  grad norm %.3f  lr %.2e  %.0f tokens/s  %s left",
                        metrics->step, progress->total_steps, metrics->loss, accuracy.text,
                        metrics->gradient_norm, metrics->learning_rate, rate, left.text);
-}
-
-static void log_evaluation(const nb_step_metrics *metrics)
-{
-    nb_short_text when = {"before step 1"};
-    if (metrics->step > 0)
-        snprintf(when.text, sizeof when.text, "after step %d", metrics->step);
     if (metrics->has_eval_rewards)
-        nb_log("eval loss %.4f %s, with reward accuracy %.3f and margin %.4f", metrics->eval_loss,
-               when.text, metrics->eval_rewards.accuracy, metrics->eval_rewards.margin);
-    else
-        nb_log("eval loss %.4f %s", metrics->eval_loss, when.text);
-}
-
-void nb_step_progress_add(nb_step_progress *progress, const nb_step_metrics *metrics)
-{
-    if (metrics->step > 0) {
-        nb_history_add(&progress->history, metrics);
-        progress->total_seconds += metrics->seconds;
-        progress->total_tokens += metrics->token_count;
-        progress->step_count++;
-        if (!metrics->is_empty && progress->history.step_count == 1)
-            progress->first_loss = metrics->loss;
-        log_step(progress, metrics);
-    }
-    if (metrics->was_evaluated)
-        log_evaluation(metrics);
+        nb_log("eval loss %.4f after step %d, with reward accuracy %.3f and margin %.4f",
+               metrics->eval_loss, metrics->step, metrics->eval_rewards.accuracy,
+               metrics->eval_rewards.margin);
+    else if (metrics->was_evaluated)
+        nb_log("eval loss %.4f after step %d", metrics->eval_loss, metrics->step);
 }
 
 void nb_step_progress_end(const nb_step_progress *progress)

@@ -124,13 +124,14 @@ static bool evaluate(trainer *t, nb_step_metrics *metrics, nb_error *err)
 
 /* What later evaluations are measured against. It is no candidate for the best, since it has no
  * adapter worth keeping, and so the patience does not count from it. */
-static bool evaluate_before_training(trainer *t, nb_step_progress *progress, nb_error *err)
+static bool evaluate_before_training(trainer *t, double *loss, nb_error *err)
 {
-    nb_step_metrics metrics = {.step = 0, .is_empty = true, .was_evaluated = true};
+    nb_step_metrics metrics = {.step = 0};
     if (!evaluate(t, &metrics, err))
         return false;
-    nb_output_folder_log_step(t->live->output, &metrics);
-    nb_step_progress_add(progress, &metrics);
+    *loss = metrics.eval_loss;
+    nb_output_folder_note_initial_eval_loss(t->live->output, *loss);
+    nb_log("eval loss %.4f before step 1", *loss);
     nb_exchange_finish_step(t->exchange, 0);
     return true;
 }
@@ -203,11 +204,11 @@ static bool run_steps(trainer *t, nb_error *err)
     write_best_or_warn(t); /* the folder may be behind the checkpoint */
     t->next_batch = nb_batcher_step(job->batcher, job->steps_done + 1);
     warn_of_idle_devices(t, &t->next_batch);
-    if (job->steps_done == 0 && nb_job_has_held_out(job) &&
-        !evaluate_before_training(t, &progress, err))
-        return false;
     while (job->steps_done < job->total_steps) {
         nb_step_metrics metrics = {.step = job->steps_done + 1};
+        if (metrics.step == 1 && nb_job_has_held_out(job) &&
+            !evaluate_before_training(t, &metrics.initial_eval_loss, err))
+            return false;
         metrics.was_evaluated = nb_job_has_held_out(job) &&
                                 nb_evaluation_is_due(&job->settings.eval, metrics.step,
                                                      nb_course_length_at(job, metrics.step));

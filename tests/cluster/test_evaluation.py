@@ -84,10 +84,9 @@ def test_the_loss_before_training_is_the_bases_and_is_logged_once(nibble, job, f
     fleet.start_worker("a")
     fleet.finish()
     assert f"eval loss {expected:.4f} before" not in fleet.log
-    assert fleet.output.initial_evaluation()["eval_loss"] == expected
-    assert [line["step"] for line in read_rows(fleet.output.metrics_file)] == [
-        *range(STEP_COUNT + 1)
-    ]
+    first, *later = fleet.output.metrics()
+    assert (first["step"], first["initial_eval_loss"]) == (1, expected)
+    assert not any("initial_eval_loss" in line for line in later)
 
 
 def test_training_that_never_beats_its_start_says_so_and_still_has_a_best(nibble, job, tmp_path):
@@ -97,7 +96,7 @@ def test_training_that_never_beats_its_start_says_so_and_still_has_a_best(nibble
 
     log = nibble.run("train", **harmful, **ONE_THREAD, output=output.folder).stderr
 
-    assert min(eval_losses(output).values()) > output.initial_evaluation()["eval_loss"]
+    assert min(eval_losses(output).values()) > output.metrics()[0]["initial_eval_loss"]
     assert "warning: training did not lower the eval loss" in log
     assert len(output.metrics()) >= 3
     assert loss_of(nibble, job, output.folder / "best") == min(eval_losses(output).values())

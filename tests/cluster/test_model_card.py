@@ -101,13 +101,14 @@ def plotted(folder):
 @pytest.mark.parametrize("adapter", ["output", "output/best", "output/checkpoints/step-00000003"])
 def test_the_plot_shows_both_losses_up_to_the_adapters_step(finished, adapter):
     rows = table(finished / adapter)
-    lines = read_rows(finished / "output/metrics.jsonl")[: int(rows["Steps"]) + 1]
+    lines = read_rows(finished / "output/metrics.jsonl")[: int(rows["Steps"])]
 
     training, held_out = plotted(finished / adapter)
 
-    assert training == pytest.approx({line["step"]: line["loss"] for line in lines[1:]}, abs=5e-3)
-    assert held_out == pytest.approx({line["step"]: line["eval_loss"] for line in lines}, abs=5e-3)
-    assert rows["Loss on held-out data before training"] == f"{lines[0]['eval_loss']:.4f}"
+    assert training == pytest.approx({line["step"]: line["loss"] for line in lines}, abs=5e-3)
+    later = {line["step"]: line["eval_loss"] for line in lines}
+    assert held_out == pytest.approx({0: lines[0]["initial_eval_loss"], **later}, abs=5e-3)
+    assert rows["Loss on held-out data before training"] == f"{lines[0]['initial_eval_loss']:.4f}"
 
 
 def test_a_merged_model_has_the_plot_too(nibble, finished, base, tmp_path):

@@ -85,7 +85,7 @@ def test_the_first_step_starts_exactly_at_the_reference(finished):
     first = finished.metrics()[0]
 
     assert (first["loss"], first["reward_margin"], first["workers"]) == (math.log(2), 0, 1)
-    assert finished.initial_evaluation()["eval_loss"] == math.log(2)
+    assert finished.metrics()[0]["initial_eval_loss"] == math.log(2)
     assert finished.column("step") == list(range(1, STEP_COUNT + 1))
 
 

@@ -10,7 +10,6 @@ import subprocess
 import pytest
 
 from support.client import Client, Worker, pb
-from support.data import read_rows
 from support.fleet import STEP_COUNT
 from support.processes import TIME_LIMIT_S
 from support.program import ROOT, program_path
@@ -116,10 +115,12 @@ class TensorBoard:
         scalars = json.loads(self.process.stdout.readline())
         tags = {f"train/{name}": name for name in ("loss", "grad_norm", "learning_rate")}
         for tag, field in {**tags, "eval/loss": "eval_loss"}.items():
-            every = read_rows(output.metrics_file)
-            lines = [line for line in every if field in line and (line["step"] or "eval" in tag)]
+            lines = [line for line in output.metrics() if field in line]
             assert lines
-            assert scalars[tag] == [[line["step"], as_float32(line[field])] for line in lines]
+            points = [[line["step"], as_float32(line[field])] for line in lines]
+            if field == "eval_loss":
+                points.insert(0, [0, as_float32(output.metrics()[0]["initial_eval_loss"])])
+            assert scalars[tag] == points
 
 
 def as_float32(number):

@@ -80,8 +80,8 @@ def test_the_manuals_script_gives_a_tracker_the_run(
     lines = read_rows(output.metrics_file)
     assert stored == {
         "rank": 4,
-        "loss": [[line["step"], line["loss"]] for line in lines[1:]],
-        "eval_loss": [[line["step"], line["eval_loss"]] for line in lines[::2]],
+        "loss": [[line["step"], line["loss"]] for line in lines],
+        "eval_loss": [[line["step"], line["eval_loss"]] for line in lines[1::2]],
     }
 
 

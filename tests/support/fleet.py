@@ -162,8 +162,7 @@ class Fleet:
         return {worker["name"]: worker["micro_batches"] for worker in self.status()["workers"]}
 
     def steps_logged(self) -> int:
-        lines = self.output.metrics_file.read_bytes()
-        return lines.count(b"\n") - bool(re.match(rb'{"step": ?0,.*\n', lines))
+        return self.output.metrics_file.read_bytes().count(b"\n")
 
     def checkpoints(self) -> dict[int, Path]:
         folders = sorted(self.output.folder.glob("checkpoints/step-*"))

@@ -78,12 +78,7 @@ class Output:
         return self.folder / "metrics.jsonl"
 
     def metrics(self) -> list[Row]:
-        """The lines of the training steps."""
-        return [line for line in read_rows(self.metrics_file) if line["step"] > 0]
-
-    def initial_evaluation(self) -> Row:
-        (line,) = (line for line in read_rows(self.metrics_file) if line["step"] == 0)
-        return line
+        return read_rows(self.metrics_file)
 
     def column(self, field: str) -> list[Any]:
         """One field of the metrics, step by step."""

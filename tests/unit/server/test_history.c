@@ -35,9 +35,11 @@ END_TEST
 START_TEST(many_evaluations_are_thinned_out_evenly)
 {
     nb_history history = {0};
-    for (int32_t step = 0; step <= 1000; step++)
-        nb_history_add(&history, &(nb_step_metrics){
-                                     .step = step, .was_evaluated = true, .eval_loss = step + 1});
+    for (int32_t step = 1; step <= 1000; step++)
+        nb_history_add(&history, &(nb_step_metrics){.step = step,
+                                                    .was_evaluated = true,
+                                                    .eval_loss = step + 1,
+                                                    .initial_eval_loss = step == 1});
 
     ck_assert_double_eq(history.initial_eval_loss, 1);
     ck_assert_int_eq(history.best_eval.step, 1);
