@@ -135,6 +135,15 @@ def test_a_file_that_is_cut_short_is_refused(rows, format):
     assert "copy or write the file again" in rows.refusal("rows", skip_bad_rows=True)
 
 
+def test_parts_without_rows_are_passed_over_unless_all_are(rows):
+    table = table_of(TWINS["tools"])
+    for number, part in enumerate([table[:0], table, table[:0]]):
+        pq.write_table(part, rows.folder / f"part-{number}.parquet")
+
+    assert rows.examples("part-*.parquet") == rows.twin(TWINS["tools"])
+    assert "part-2.parquet has no rows" in rows.refusal("part-[02].parquet")
+
+
 def test_offsets_that_point_outside_the_file_are_refused(rows):
     write_arrow(pa.table({"text": ["x" * 77, "y" * 11]}), path := rows.folder / "rows")
     offsets = bytes([77, 0, 0, 0, 88, 0, 0, 0])

@@ -184,8 +184,13 @@ static bool add_file(loader *l, size_t index, nb_error *err)
     nb_progress_clear();
     if (ok)
         nb_reader_report(reader);
+    /* Writers that work in parallel leave such parts. If all are empty, the last is refused. */
+    int64_t row_count = l->dataset->counts.row_count;
+    bool is_empty_part = ok && nb_reader_knows_file_is_whole(reader) &&
+                         row_count == l->file.before.row_count &&
+                         (row_count > 0 || index + 1 < l->dataset->files.count);
     nb_reader_free(reader);
-    if (!ok || is_refused(l))
+    if (!ok || is_refused(l) || is_empty_part)
         return ok;
     return nb_report_file(&l->file, l->dataset->counts, l->options->max_length, err);
 }

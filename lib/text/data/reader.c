@@ -114,6 +114,11 @@ void nb_row_place_prefix(nb_error *err, const char *path, nb_row_place place)
         nb_error_prefix(err, "%s, line %" PRId64, path, place.line);
 }
 
+bool nb_reader_knows_file_is_whole(const nb_reader *reader)
+{
+    return reader->format == NB_FORMAT_ARROW;
+}
+
 double nb_reader_fraction(const nb_reader *reader)
 {
     return reader->format == NB_FORMAT_ARROW ? nb_arrow_rows_fraction(&reader->arrow)

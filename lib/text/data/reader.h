@@ -25,6 +25,8 @@ nb_data_record nb_reader_record(const nb_reader *reader, nb_slice row);
 /* Puts the file and the place before the message. */
 void nb_row_place_prefix(nb_error *err, const char *path, nb_row_place place);
 
+/* True of Parquet and Arrow, where a file that was cut short does not open. */
+bool nb_reader_knows_file_is_whole(const nb_reader *reader);
 /* How much of the file has been read, or 0 if its size is unknown. */
 double nb_reader_fraction(const nb_reader *reader);
 /* Logs how the file was read, if that was a judgement, and what was passed over. */
