@@ -9,6 +9,7 @@ import unicodedata
 import numpy as np
 import pytest
 
+from cluster import test_readme
 from support import chats, gguf, tokenizer
 from support.adapters import Adapter
 from support.checkpoints import Checkpoint, generate_weights, tiny_config
@@ -477,6 +478,18 @@ def test_new_tokens_are_read_written_and_end_an_answer(nibble, llama_cpp, ollama
     ollama.create("grown", tmp_path / "gguf")
     answer = ollama.chat("grown", user("Why?"), NEW_TOKENS)
     assert (answer["message"]["content"], answer["done_reason"]) == ("so", "stop")
+
+
+def test_the_readmes_model_gives_its_answers_in_both(nibble, llama_cpp, ollama, tmp_path):
+    test_readme.follow_the_path_to_an_exported_model(nibble, tmp_path / "nibble")
+    folder = tmp_path / "nibble/runs/gguf"
+
+    ollama.create("first", folder)
+    with llama_server(llama_cpp, folder) as server:
+        for question, answer in test_readme.ANSWERS.items():
+            reply = server.ask("/v1/chat/completions", messages=user(question))
+            assert reply["choices"][0]["message"]["content"] == answer + chats.TURN_END
+            assert ollama.chat("first", user(question), 16)["message"]["content"] == answer
 
 
 def test_a_finetuned_smollm2_gives_the_same_answers_in_every_type(llama_cpp, ollama, tmp_path):

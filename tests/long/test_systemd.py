@@ -107,7 +107,9 @@ def test_a_killed_server_that_takes_jobs_comes_back_with_its_queue(
     first = Output(server.output.folder / "first")
     admin = f"--join {CREDENTIALS}/admin.json"
     (machine.root / "srv/first.yaml").write_text(json.dumps(job))
-    machine.run(f"systemctl start {server.unit}; nibble submit {admin} --name first /srv/first.yaml")
+    machine.run(
+        f"systemctl start {server.unit}; nibble submit {admin} --name first /srv/first.yaml"
+    )
     line = "serving, 1 job running, 0 queued, 0 workers"
     machine.wait_until(lambda: machine.show(server.unit, "StatusText") == line)
 
