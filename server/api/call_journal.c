@@ -17,6 +17,13 @@ static nb_short_text name_of(uint64_t number)
     return name;
 }
 
+static nb_short_text input_name_of(uint64_t number)
+{
+    nb_short_text name;
+    snprintf(name.text, sizeof name.text, "%012" PRIu64 ".input", number);
+    return name;
+}
+
 bool nb_call_journal_write(const char *folder, uint64_t number, const nb_learn_call *call,
                            nb_error *err)
 {
@@ -31,6 +38,18 @@ bool nb_call_journal_read(nb_learn_call *call, const char *folder, uint64_t numb
               nb_learn_call_parse(call, &frames, err);
     nb_buffer_free(&frames);
     return ok;
+}
+
+bool nb_call_journal_write_input(const char *folder, uint64_t number, const nb_buffer *input,
+                                 nb_error *err)
+{
+    return nb_sealed_file_write(folder, input_name_of(number).text, input->data, input->size, err);
+}
+
+bool nb_call_journal_read_input(nb_buffer *input, const char *folder, uint64_t number,
+                                nb_error *err)
+{
+    return nb_sealed_file_read(input, folder, input_name_of(number).text, err);
 }
 
 static void note_number(void *context, const char *name)
@@ -56,6 +75,7 @@ static void remove_file(const char *folder, const char *name)
 void nb_call_journal_remove(const char *folder, uint64_t number)
 {
     remove_file(folder, name_of(number).text);
+    remove_file(folder, input_name_of(number).text);
 }
 
 typedef struct {

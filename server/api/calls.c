@@ -13,7 +13,16 @@
 #include "server/api/named_states.h"
 #include "server/storage/checkpoint_manifest.h"
 #include "server/storage/final_adapters.h"
+#include "server/storage/saved_job.h"
 #include "tensor/fixed_point.h"
+
+enum {
+    /* Whatever the job's own settings, a step is saved once the journal has gained this much. A
+     * call counts as at least a 1,024th of it. So neither the journal nor a replay grows without
+     * bound. */
+    MAX_UNSAVED_BYTES = 256 << 20,
+    MIN_CALL_BYTES = MAX_UNSAVED_BYTES / 1024,
+};
 
 /* What the calls since the last update have added to the gradient. */
 typedef struct {
@@ -34,9 +43,8 @@ struct nb_calls {
     uint64_t count;
     nb_hash last_hash;
     nb_buffer last_answer;
-    /* The calls that the checkpoints which are kept hold, newest first. The journal goes back to
-     * the oldest, in case the others are damaged. */
-    uint64_t saved_counts[NB_KEPT_CHECKPOINTS];
+    uint64_t saved_count; /* the calls in the newest checkpoint, when the journal was last pruned */
+    size_t unsaved_bytes; /* about what the journal has gained since */
 
     pending_step pending;
     int64_t *addend; /* a call's own gradient, once there is one to add it to; zero between calls */
@@ -102,7 +110,9 @@ static nb_rpc_code find_weights(nb_calls *c, const nb_adapter **adapter,
     /* A freeze may have been written, and the server killed before it counted. */
     if (weights->frozen > c->count)
         return refuse(NB_RPC_NOT_FOUND, "no call has frozen that adapter yet", err);
-    char *name = nb_format("%" PRIu64 " %s", weights->frozen, weights->state);
+    uint64_t version =
+        weights->frozen ? weights->frozen : nb_state_stamp(c->root, weights->state, c->live);
+    char *name = nb_format("%" PRIu64 " %s", version, weights->state);
     nb_rpc_code code = NB_RPC_OK;
     if (!c->other_name || strcmp(name, c->other_name) != 0) {
         nb_learner_forget_adapter(c->learner);
@@ -150,8 +160,9 @@ nb_rpc_code nb_calls_sample(nb_calls *calls, const nb_sample_batch *samples,
 
 /* -- Numbered calls. Each does all that can fail, is recorded, and only then changes the job. -- */
 
-static nb_rpc_code record(const nb_calls *c, const nb_learn_call *call, nb_error *err)
+static nb_rpc_code record(nb_calls *c, const nb_learn_call *call, nb_error *err)
 {
+    c->unsaved_bytes += NB_MAX(call->frames.size, (size_t)MIN_CALL_BYTES);
     if (c->is_replaying || nb_call_journal_write(c->journal_folder, c->count + 1, call, err))
         return NB_RPC_OK;
     nb_call_journal_remove(c->journal_folder, c->count + 1);
@@ -241,14 +252,50 @@ static bool read_adam(nb_adam *adam, const Nibble__V1__AdamParams *given, nb_err
                         "clipping norm of 0 or more");
 }
 
-static void prune_journal(nb_calls *c)
+static void note_oldest(void *oldest, const char *name)
 {
+    char **own = oldest;
+    if (*name != '.' && strstr(name, "step-") == name && (!*own || strcmp(name, *own) < 0)) {
+        free(*own);
+        *own = nb_strdup(name);
+    }
+}
+
+/* The calls in the oldest checkpoint that is kept, or 0 in any doubt. */
+static uint64_t oldest_saved_count(const nb_calls *c)
+{
+    char *folder = nb_output_folder_path(c->live->output, NB_CHECKPOINTS_FOLDER), *oldest = NULL;
+    uint64_t count = 0;
+    nb_error ignored;
+    if (nb_list_folder(folder, note_oldest, (void *)&oldest, &ignored) && oldest) {
+        char *path = nb_format("%s/%s", folder, oldest);
+        json_t *manifest;
+        if (nb_checkpoint_manifest_verify(&manifest, path, NB_ANY_STEP, &ignored) == NB_WHOLE)
+            count = nb_saved_job_drive(nb_json_get(manifest, "job")).call_count;
+        json_decref(manifest);
+        free(path);
+    }
+    free(oldest);
+    free(folder);
+    return count;
+}
+
+/* The journal goes back to the oldest checkpoint, in case the others are damaged. */
+static void bound_journal(nb_calls *c)
+{
+    nb_error err;
+    if (c->unsaved_bytes >= MAX_UNSAVED_BYTES) {
+        c->unsaved_bytes = 0;
+        if (!nb_checkpoint_saver_save(c->live->saver, NULL, &err))
+            nb_warn("%s", err.message);
+    }
     uint64_t saved_count = nb_checkpoint_saver_saved_call_count(c->live->saver);
-    if (saved_count == c->saved_counts[0])
+    if (saved_count == c->saved_count)
         return;
-    memmove(c->saved_counts + 1, c->saved_counts, sizeof c->saved_counts - sizeof saved_count);
-    c->saved_counts[0] = saved_count;
-    nb_call_journal_remove_before(c->journal_folder, c->saved_counts[NB_KEPT_CHECKPOINTS - 1]);
+    c->saved_count = saved_count;
+    c->unsaved_bytes = 0;
+    uint64_t oldest_count = oldest_saved_count(c);
+    nb_call_journal_remove_before(c->journal_folder, NB_MIN(oldest_count, saved_count));
 }
 
 static nb_rpc_code optim_step(nb_calls *c, const nb_learn_call *call, nb_buffer *answer,
@@ -278,22 +325,52 @@ static nb_rpc_code optim_step(nb_calls *c, const nb_learn_call *call, nb_buffer 
     nb_log_figures(nb_metrics_to_json(&metrics), "step %d  loss %.4f  grad norm %.3f  lr %.2e",
                    metrics.step, metrics.loss, metrics.gradient_norm, metrics.learning_rate);
     nb_answer_add_result(answer, metrics.step, 0, metrics.gradient_norm);
+    bound_journal(c);
     nb_checkpoint_saver_step_done(c->live->saver, metrics.step);
-    prune_journal(c);
     return NB_RPC_OK;
 }
 
-static void take_state(nb_calls *c, const nb_loaded_state *state)
+/* A state as the journal keeps it: Adam's steps, the adapter's values, and any moments. */
+static nb_rpc_code read_state(const nb_calls *c, nb_buffer *image,
+                              const Nibble__V1__LoadState *request, nb_error *err)
+{
+    size_t size_bytes = value_count(c) * sizeof(float);
+    if (c->is_replaying) {
+        size_t wanted_bytes = sizeof(int32_t) + (request->with_optimizer ? 3 : 1) * size_bytes;
+        bool ok = nb_call_journal_read_input(image, c->journal_folder, c->count + 1, err) &&
+                  (image->size == wanted_bytes || nb_fail(err, "its state is another learner's"));
+        return ok ? NB_RPC_OK : NB_RPC_DATA_LOSS;
+    }
+    nb_loaded_state state;
+    nb_rpc_code code =
+        nb_state_load(&state, c->root, request->state, request->with_optimizer, c->live, err);
+    if (code != NB_RPC_OK)
+        return code;
+    nb_buffer_append(image, &state.adam_steps, sizeof state.adam_steps);
+    nb_buffer_append(image, state.adapter->values, size_bytes);
+    if (state.moments)
+        nb_buffer_append(image, state.moments, 2 * size_bytes);
+    nb_loaded_state_free(&state);
+    if (nb_call_journal_write_input(c->journal_folder, c->count + 1, image, err))
+        return NB_RPC_OK;
+    nb_fail_at(err, "the server cannot record the call");
+    return NB_RPC_INTERNAL;
+}
+
+static void take_state(nb_calls *c, const nb_buffer *image, bool with_optimizer)
 {
     nb_job *job = c->job;
     size_t size_bytes = value_count(c) * sizeof(float);
+    int32_t adam_steps;
+    memcpy(&adam_steps, image->data, sizeof adam_steps);
+    const char *values = image->data + sizeof adam_steps;
     pthread_mutex_lock(&job->state_lock);
-    memcpy(job->adapter->values, state->adapter->values, size_bytes);
-    if (state->moments)
-        memcpy(nb_optimizer_moments(job->optimizer), state->moments, 2 * size_bytes);
+    memcpy(job->adapter->values, values, size_bytes);
+    if (with_optimizer)
+        memcpy(nb_optimizer_moments(job->optimizer), values + size_bytes, 2 * size_bytes);
     else
         memset(nb_optimizer_moments(job->optimizer), 0, 2 * size_bytes);
-    job->drive = (nb_drive){c->count + 1, state->adam_steps};
+    job->drive = (nb_drive){c->count + 1, adam_steps};
     pthread_mutex_unlock(&job->state_lock);
     nb_learner_forget_adapter(c->learner);
     memset(nb_learner_gradient(c->learner), 0, value_count(c) * sizeof(int64_t));
@@ -303,31 +380,50 @@ static void take_state(nb_calls *c, const nb_loaded_state *state)
 static nb_rpc_code load_state(nb_calls *c, const nb_learn_call *call, nb_error *err)
 {
     const Nibble__V1__LoadState *request = call->header->load_state;
-    nb_loaded_state state;
-    nb_rpc_code code =
-        nb_state_load(&state, c->root, request->state, request->with_optimizer, c->live, err);
+    nb_buffer image = {0};
+    nb_rpc_code code = read_state(c, &image, request, err);
     if (code == NB_RPC_OK)
         code = record(c, call, err);
-    if (code == NB_RPC_OK)
-        take_state(c, &state);
-    nb_loaded_state_free(&state);
+    if (code == NB_RPC_OK) {
+        take_state(c, &image, request->with_optimizer);
+        c->unsaved_bytes += image.size;
+    }
+    nb_buffer_free(&image);
     return code;
 }
 
-/* What these two write is on disk before they are recorded, so a replay has nothing to do. */
-static nb_rpc_code store(nb_calls *c, const nb_learn_call *call, nb_error *err)
+/* What this and a freeze write is on disk before they are recorded, so a replay skips it. */
+static nb_rpc_code save_state(nb_calls *c, const nb_learn_call *call, nb_error *err)
 {
-    if (c->is_replaying)
-        return NB_RPC_OK;
-    nb_rpc_code code = NB_RPC_OK;
-    if (call->header->call_case == NIBBLE__V1__LEARN_HEADER__CALL_SAVE_STATE)
-        code = nb_state_save(c->live, call->header->save_state, c->count + 1, err);
-    else if (!nb_frozen_write(c->frozen_folder, c->count + 1, c->job->adapter, err))
-        code = NB_RPC_INTERNAL;
-    return code == NB_RPC_OK ? record(c, call, err) : code;
+    const char *name = call->header->save_state;
+    nb_rpc_code code =
+        c->is_replaying ? NB_RPC_OK : nb_state_save(c->live, name, c->count + 1, err);
+    if (code != NB_RPC_OK)
+        return code;
+    code = record(c, call, err);
+    if (code != NB_RPC_OK)
+        nb_state_remove(c->live, name);
+    return code;
 }
 
-static nb_rpc_code finish(nb_calls *c, nb_error *err)
+static nb_rpc_code freeze(nb_calls *c, const nb_learn_call *call, nb_error *err)
+{
+    bool is_written =
+        c->is_replaying || nb_frozen_write(c->frozen_folder, c->count + 1, c->job->adapter, err);
+    if (!is_written || record(c, call, err) != NB_RPC_OK) {
+        nb_frozen_remove(c->frozen_folder, c->count + 1);
+        return NB_RPC_INTERNAL;
+    }
+    if (!c->is_replaying)
+        nb_frozen_prune(c->frozen_folder);
+    /* The one in memory may be among those that went. */
+    free(c->other_name);
+    c->other_name = NULL;
+    return NB_RPC_OK;
+}
+
+/* It is recorded like any call, as the queue hears of the end only after the client has. */
+static nb_rpc_code finish(nb_calls *c, const nb_learn_call *call, nb_error *err)
 {
     nb_job *job = c->job;
     if (job->steps_done == 0)
@@ -337,7 +433,7 @@ static nb_rpc_code finish(nb_calls *c, nb_error *err)
                       err);
     job->total_steps = job->steps_done;
     if (!nb_checkpoint_saver_save(c->live->saver, NULL, err) ||
-        !nb_final_adapters_write(job, c->live->output, err)) {
+        !nb_final_adapters_write(job, c->live->output, err) || record(c, call, err) != NB_RPC_OK) {
         job->total_steps = 0;
         return NB_RPC_INTERNAL;
     }
@@ -359,8 +455,12 @@ static nb_rpc_code apply(nb_calls *c, const nb_learn_call *call, nb_buffer *answ
         return optim_step(c, call, answer, err);
     if (kind == NIBBLE__V1__LEARN_HEADER__CALL_LOAD_STATE)
         code = load_state(c, call, err);
+    else if (kind == NIBBLE__V1__LEARN_HEADER__CALL_SAVE_STATE)
+        code = save_state(c, call, err);
+    else if (kind == NIBBLE__V1__LEARN_HEADER__CALL_FREEZE)
+        code = freeze(c, call, err);
     else
-        code = kind == NIBBLE__V1__LEARN_HEADER__CALL_FINISH ? finish(c, err) : store(c, call, err);
+        code = finish(c, call, err);
     nb_answer_add_result(answer, c->job->steps_done, 0, 0);
     return code;
 }

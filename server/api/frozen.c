@@ -23,8 +23,8 @@ static int compare_newest_first(const void *a, const void *b)
     return strcmp(*(const char *const *)b, *(const char *const *)a);
 }
 
-/* What stays only takes room. */
-static void prune(const char *folder)
+/* A failure is passed over, since what stays only takes room. */
+void nb_frozen_prune(const char *folder)
 {
     nb_list names = {0};
     nb_error ignored;
@@ -47,9 +47,15 @@ bool nb_frozen_write(const char *folder, uint64_t number, const nb_adapter *adap
     bool ok = nb_sealed_file_write(folder, name, adapter->values,
                                    (size_t)adapter->value_count * sizeof(float), err);
     free(name);
-    if (ok)
-        prune(folder);
     return ok;
+}
+
+void nb_frozen_remove(const char *folder, uint64_t number)
+{
+    char *name = name_of(number), *path = nb_format("%s/%s", folder, name);
+    nb_remove_tree(path, &(nb_error){0});
+    free(path);
+    free(name);
 }
 
 nb_rpc_code nb_frozen_read(nb_adapter *adapter, const char *folder, uint64_t number, nb_error *err)

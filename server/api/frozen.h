@@ -8,5 +8,9 @@
 enum { NB_KEPT_FROZEN_ADAPTERS = 8 };
 
 bool nb_frozen_write(const char *folder, uint64_t number, const nb_adapter *adapter, nb_error *err);
+/* Takes back one whose call has failed after all. */
+void nb_frozen_remove(const char *folder, uint64_t number);
+/* Removes all but the last few. */
+void nb_frozen_prune(const char *folder);
 /* Overwrites adapter->values. */
 nb_rpc_code nb_frozen_read(nb_adapter *adapter, const char *folder, uint64_t number, nb_error *err);

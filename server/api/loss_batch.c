@@ -61,6 +61,17 @@ static bool check_datum(const Nibble__V1__Datum *d, bool has_policy, const nb_jo
            (!has_policy || check_numbers(d->logprobs, d->n_logprobs, "logprobs", d->n_tokens, err));
 }
 
+static bool check_custom(const Nibble__V1__Loss *loss, const nb_job *job, nb_error *err)
+{
+    if (loss->policy)
+        return nb_fail(err, "give a policy loss or a custom one, not both");
+    if (!isfinite(loss->custom->value))
+        return nb_fail(err, "the custom loss is not finite; check its function");
+    return job->adapter->lora.dropout == 0 ||
+           nb_fail(err, "a custom loss is differentiated without dropout, so with dropout its "
+                        "gradient would be wrong; make a learner with a lora_dropout of 0");
+}
+
 /* -- Packing -- */
 
 static bool has_own_labels(const Nibble__V1__Datum *d)
@@ -127,7 +138,10 @@ bool nb_loss_batch_make(nb_loss_batch *made, const nb_learn_call *call,
                         const Nibble__V1__Loss *loss, bool has_gradient, const nb_job *job,
                         nb_error *err)
 {
-    *made = (nb_loss_batch){.call = call, .has_policy = loss && loss->policy};
+    *made = (nb_loss_batch){
+        .call = call, .has_policy = loss && loss->policy, .custom = loss ? loss->custom : NULL};
+    if (made->custom && !check_custom(loss, job, err))
+        return false;
     if (made->has_policy && !nb_policy_loss_from_message(&made->policy, loss->policy))
         return nb_fail(err,
                        "the loss is unknown, or its clipping thresholds are not 0 <= low <= high");
@@ -177,5 +191,5 @@ nb_loss_total nb_loss_batch_answer(const nb_loss_batch *computed, nb_buffer *ans
         free(sequence.logprobs);
     }
     free(losses);
-    return total;
+    return computed->custom ? (nb_loss_total){computed->custom->value, 1} : total;
 }

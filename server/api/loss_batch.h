@@ -9,6 +9,7 @@ typedef struct {
     const nb_learn_call *call; /* borrowed */
     bool has_policy;
     nb_policy_loss policy;
+    const Nibble__V1__CustomLoss *custom; /* borrowed; or NULL */
     nb_batch batch;
 } nb_loss_batch;
 
@@ -23,7 +24,7 @@ bool nb_check_datum_tokens(const int32_t *tokens, size_t count, const char *name
 
 typedef struct {
     double sum;
-    int64_t term_count; /* the targets whose weight is not 0 */
+    int64_t term_count; /* the targets whose weight is not 0, or 1 for a custom loss */
 } nb_loss_total;
 
 /* Once it is computed: adds each datum's log-probabilities to the answer. */

@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/random.h"
 #include "model/adapter/peft.h"
 #include "server/job/fingerprint.h"
 #include "server/storage/checkpoint_manifest.h"
@@ -42,6 +44,20 @@ nb_rpc_code nb_state_find(const char *root, const nb_state_name *name, nb_error 
     return exists ? NB_RPC_OK : NB_RPC_NOT_FOUND;
 }
 
+uint64_t nb_state_stamp(const char *root, const char *text, const nb_live_job *live)
+{
+    nb_state_name name;
+    if (!nb_state_name_parse(&name, text, live->options.name, &(nb_error){0}))
+        return 0;
+    char *folder = folder_of(root, &name);
+    struct stat status;
+    bool exists = stat(folder, &status) == 0;
+    free(folder);
+    return exists ? nb_mix(nb_mix(status.st_ino, (uint64_t)status.st_mtim.tv_sec),
+                           (uint64_t)status.st_mtim.tv_nsec)
+                  : 0;
+}
+
 /* -- Saving -- */
 
 static bool is_saved_by(const char *folder, uint64_t call_number)
@@ -57,8 +73,7 @@ static bool is_saved_by(const char *folder, uint64_t call_number)
 
 static void count_name(void *count, const char *name)
 {
-    (void)name;
-    ++*(int *)count;
+    *(int *)count += *name != '.'; /* a draft is none */
 }
 
 static bool write_files(const nb_live_job *live, const char *folder, uint64_t call_number,
@@ -123,6 +138,15 @@ nb_rpc_code nb_state_save(const nb_live_job *live, const char *name, uint64_t ca
     free(folder);
     free(states);
     return code;
+}
+
+void nb_state_remove(const nb_live_job *live, const char *name)
+{
+    char *within = nb_format(STATES_FOLDER "/%s", name);
+    char *folder = nb_output_folder_path(live->output, within);
+    nb_remove_tree(folder, &(nb_error){0});
+    free(folder);
+    free(within);
 }
 
 /* -- Loading -- */

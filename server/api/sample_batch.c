@@ -62,7 +62,7 @@ static const Nibble__V1__Datum *prompt_of(const nb_learn_call *call, int32_t sam
     return call->data[(uint32_t)sample / call->header->sample->samples_per_prompt];
 }
 
-static nb_micro_batch gather(const nb_learn_call *call, int32_t first, int32_t count,
+static nb_micro_batch gather(const nb_learn_call *call, uint64_t seed, int32_t first, int32_t count,
                              int32_t new_tokens)
 {
     const Nibble__V1__Sample *sample = call->header->sample;
@@ -75,8 +75,7 @@ static nb_micro_batch gather(const nb_learn_call *call, int32_t first, int32_t c
         uint32_t place = (uint32_t)(first + i), each = sample->samples_per_prompt;
         memcpy(batch.tokens + at, prompt->tokens, prompt->n_tokens * sizeof *batch.tokens);
         batch.example_lengths[i] = (int32_t)prompt->n_tokens;
-        batch.example_ids[i] =
-            (int64_t)(nb_mix(nb_mix(sample->seed, place / each), place % each) >> 1);
+        batch.example_ids[i] = (int64_t)(nb_mix(nb_mix(seed, place / each), place % each) >> 1);
     }
     nb_ask_for_draws(&batch, new_tokens);
     return batch;
@@ -101,12 +100,15 @@ bool nb_sample_batch_make(nb_sample_batch *made, const nb_learn_call *call, cons
     int32_t most = NB_MIN(room / (terms->max_prompt_tokens + new_tokens), NB_MAX_SAMPLED_TOGETHER);
     terms->max_examples = NB_CEIL_DIV(total, NB_CEIL_DIV(total, most));
 
+    uint64_t seed = call->header->sample->seed;
+    if (call->header->sample->mixes_learner_seed)
+        seed = nb_mix(job->settings.batches.seed, seed);
     nb_batch *batch = &made->batch;
     batch->micro_batches =
         nb_alloc((size_t)NB_CEIL_DIV(total, terms->max_examples), sizeof(nb_micro_batch));
     for (int32_t first = 0; first < total; first += terms->max_examples)
         batch->micro_batches[batch->micro_batch_count++] =
-            gather(call, first, NB_MIN(terms->max_examples, total - first), new_tokens);
+            gather(call, seed, first, NB_MIN(terms->max_examples, total - first), new_tokens);
     return true;
 }
 
