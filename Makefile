@@ -71,6 +71,7 @@ lint: suites .venv/test/installed
 compare: nibble suites .venv/peer/installed
 	$(PEER) -m compare.mathematics.live
 	$(PEER) -m compare.preferences.live
+	$(PEER) -m compare.training_api.live
 	$(PEER) -m compare.templates.live
 	$(PEER) -m compare.chats
 	$(PEER) -m compare.data_sets
