@@ -12,7 +12,8 @@ static int32_t round_coarsely(int64_t value, int32_t least, int32_t most)
     int32_t power = least;
     while (power < NB_MIN(value, most))
         power *= 2;
-    return power > least && value <= power / 4 * 3 ? power / 4 * 3 : power;
+    const int32_t below = power / 4 * 3;
+    return power > least && value <= below ? below : power;
 }
 
 nb_sampling_limits nb_sampling_limits_for(int32_t example_count, int32_t longest_prompt,

@@ -62,6 +62,7 @@ RULES = (
             "attention_dk_dv.*warp_tiling",
             "delta_(factors|scan|gradients)",
             "du_and_db_kernel",
+            "few_rows_kernel",
             "grouped_(product|gradient)_kernel",
             "input_kernel",
         ),

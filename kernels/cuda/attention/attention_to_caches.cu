@@ -13,7 +13,7 @@ namespace nb
 namespace
 {
 
-constexpr int BLOCK_WARPS = 4;
+constexpr int BLOCK_WARPS = 4, BLOCK_THREADS = BLOCK_WARPS * WARP_LANES;
 constexpr int SHORTEST_PART = 32;
 /* That a lane asks for before it needs the first. */
 constexpr int KEYS_IN_FLIGHT = 4;
@@ -70,7 +70,7 @@ template <int Vectors> struct running_softmax {
 
 /* The grid's x counts groups of parts, y the runs of Heads within each KV head, and z the texts. */
 template <int Vectors, int Heads>
-__global__ void __launch_bounds__(BLOCK_WARPS *WARP_LANES) attend_to_parts(const cached_attention a)
+__global__ void __launch_bounds__(BLOCK_THREADS, 2) attend_to_parts(const cached_attention a)
 {
     const int lane = static_cast<int>(threadIdx.x), text = static_cast<int>(blockIdx.z);
     const int part = static_cast<int>(blockIdx.x * BLOCK_WARPS + threadIdx.y);

@@ -223,7 +223,8 @@ START_TEST(draws_depend_on_no_neighbour_cache_device_or_placement)
     nb_micro_batch together = related_prompts(LONGEST), alone[COUNT];
     nb_backend one = cpu_backend(1), three = cpu_backend(3);
     sample(&one, for_sampling(model, COUNT, LONGEST), &together, 1, sampling);
-    ck_assert(memcmp(draws_of(&together, 0), draws_of(&together, 1), NEW_TOKENS * sizeof(nb_draw)));
+    ck_assert_float_ne(draws_of(&together, 0)[NEW_TOKENS - 1].logprob,
+                       draws_of(&together, 1)[NEW_TOKENS - 1].logprob);
 
     for (int32_t i = 0; i < COUNT; i++)
         alone[i] = only(&together, i);
