@@ -216,12 +216,31 @@ static block block_at(const product_job *job, int64_t index)
     return b;
 }
 
-/* A small block has fewer pieces, and the others have no rows. */
+/* Each piece of rows would pack the same weights again, which few rows cannot repay. Only
+ * transposed operands can be packed from any panel on. */
+static bool is_cut_by_columns(const block *b)
+{
+    bool is_so = b->rows < 2 * b->routines->blocking.tile_rows * MIN_PIECE_STRIPS;
+    for (int t = 0; t < b->product->term_count; t++)
+        is_so &= b->product->terms[t].right.transposed;
+    return is_so;
+}
+
+/* A small block has fewer pieces, and the others are empty. */
 static block piece_of(block b, int64_t piece)
 {
-    int64_t tile_rows = b.routines->blocking.tile_rows;
+    const nb_blocking *blocking = &b.routines->blocking;
+    if (is_cut_by_columns(&b)) {
+        /* A lone row takes several panels at once. */
+        int64_t cols = NB_ROUND_UP(NB_CEIL_DIV(b.cols, TAIL_PIECES),
+                                   b.rows == 1 ? GRAIN : 2 * blocking->panel_cols);
+        b.first_col += piece * cols;
+        b.cols = NB_MIN(cols, b.cols - piece * cols);
+        return b;
+    }
     int64_t rows =
-        NB_MAX(NB_CEIL_DIV(b.rows, TAIL_PIECES * tile_rows), MIN_PIECE_STRIPS) * tile_rows;
+        NB_MAX(NB_CEIL_DIV(b.rows, TAIL_PIECES * blocking->tile_rows), MIN_PIECE_STRIPS) *
+        blocking->tile_rows;
     b.first_row += piece * rows;
     b.rows = NB_MIN(rows, b.rows - piece * rows);
     return b;
@@ -234,7 +253,7 @@ static void run_task(void *context, int64_t index, int thread)
     block b = piece < 0 ? block_at(job, index)
                         : piece_of(block_at(job, job->whole_count + piece / TAIL_PIECES),
                                    piece % TAIL_PIECES);
-    if (b.rows > 0)
+    if (b.rows > 0 && b.cols > 0)
         compute_block(b, nb_thread_scratch(job->stream, thread));
 }
 

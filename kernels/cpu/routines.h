@@ -139,8 +139,8 @@ typedef struct {
 
     void (*multiply)(const nb_block *block);
     /* Writes right[first_k + depth, first_col + cols] as panels [words, panel_cols], one after
-     * another, with the last one's columns padded to a whole vector by zeros. first_k and first_col
-     * are multiples of NB_NF4_BLOCK_VALUES. */
+     * another, with the last one's columns padded to a whole vector by zeros. first_k is a multiple
+     * of NB_NF4_BLOCK_VALUES. So is first_col, or in a transposed operand of panel_cols. */
     void (*pack)(float *panels, const nb_right *right, int64_t first_k, int64_t depth,
                  int64_t first_col, int64_t cols);
     /* Only in bf16: words[*, t.cols] = t, whose rows are the depth. A last half word is filled with
