@@ -3,36 +3,23 @@
 #include <string.h>
 
 #include "text/tokenizer/component.h"
+#include "text/tokenizer/split_patterns.h"
 
 #define SPLIT(pattern) "Isolated(" pattern ") "
 #define DIGITS SPLIT("\\p{N}")
 #define GPT2_WORDS "words "
 #define BYTES "bytes "
 #define SPACES "Replace( ,▁) "
-
-#define CONTRACTIONS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define BLANKS "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define SYMBOLS "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-
-#define LLAMA3 CONTRACTIONS LEAD "\\p{L}+|\\p{N}{1,3}" SYMBOLS BLANKS
-#define QWEN2 CONTRACTIONS LEAD "\\p{L}+|\\p{N}" SYMBOLS BLANKS
-#define QWEN3_5 \
-    CONTRACTIONS LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" BLANKS
-#define CASED_WORDS LEAD UPPER "*" LOWER "+|" LEAD UPPER "+" LOWER "*"
-#define TEKKEN CASED_WORDS "|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" BLANKS
 #define CJK "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 static const nb_gguf_pipeline pipelines[] = {
     {GPT2_WORDS BYTES, .name = "gpt-2"},
     {DIGITS GPT2_WORDS BYTES, .name = "smollm"},
-    {SPLIT(LLAMA3) BYTES, "llama-bpe", .ignores_merges = true},
-    {SPLIT(LLAMA3) BYTES, .name = "smaug-bpe"},
-    {SPLIT(QWEN2) BYTES, .name = "qwen2"},
-    {SPLIT(QWEN3_5) BYTES, .name = "qwen35"},
-    {SPLIT(TEKKEN) BYTES, "tekken", .ignores_merges = true,
+    {SPLIT(NB_LLAMA3_PATTERN) BYTES, "llama-bpe", .ignores_merges = true},
+    {SPLIT(NB_LLAMA3_PATTERN) BYTES, .name = "smaug-bpe"},
+    {SPLIT(NB_QWEN2_PATTERN) BYTES, .name = "qwen2"},
+    {SPLIT(NB_QWEN3_5_PATTERN) BYTES, .name = "qwen35"},
+    {SPLIT(NB_TEKKEN_PATTERN) BYTES, "tekken", .ignores_merges = true,
      .shortfall = "words with combining marks, as in Hindi or Thai, or with a change of case "
                   "beyond ASCII"},
     {SPLIT("[\r\n]") SPLIT("\\s?\\p{L}+") SPLIT("\\s?\\p{P}+") SPLIT(CJK) DIGITS BYTES,

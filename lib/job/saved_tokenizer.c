@@ -6,16 +6,11 @@
 #include "base/memory.h"
 #include "model/export/chat_templates.h"
 #include "model/formats/json_text.h"
+#include "text/tokenizer/split_patterns.h"
 #include "text/tokenizer/token_files.h"
 #include "text/tokenizer/tokenizer.h"
 
 #define GENERIC_CLASS "PreTrainedTokenizerFast"
-#define QWEN2_PATTERN                                                                 \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}" \
-    "\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define QWEN3_5_PATTERN                                                                       \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}" \
-    "\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 static bool has_text(const json_t *object, const char *key, const char *expected)
 {
@@ -37,10 +32,10 @@ static const char *forced_pattern(const json_t *config_json)
 {
     static const struct {
         const char *model_type, *pattern;
-    } forced[] = {{"qwen2", QWEN2_PATTERN},
-                  {"qwen3_5", QWEN3_5_PATTERN},
-                  {"qwen3_5_moe", QWEN3_5_PATTERN},
-                  {"qwen3_5_moe_text", QWEN3_5_PATTERN}};
+    } forced[] = {{"qwen2", NB_QWEN2_PATTERN},
+                  {"qwen3_5", NB_QWEN3_5_PATTERN},
+                  {"qwen3_5_moe", NB_QWEN3_5_PATTERN},
+                  {"qwen3_5_moe_text", NB_QWEN3_5_PATTERN}};
     for (size_t i = 0; i < NB_COUNT(forced); i++)
         if (has_text(config_json, "model_type", forced[i].model_type))
             return forced[i].pattern;
