@@ -240,25 +240,52 @@ static json_t *splits_of(const layout *l, const json_t *subset)
     return splits;
 }
 
-/* A file is easily left out of a folder by its name, which nobody should learn of too late. */
-static void warn_of_unread(const layout *l, json_t *splits, nb_list chosen)
+/* The data files that none of the splits has, as the keys of an object that the caller releases. */
+static json_t *find_strays(const layout *l, json_t *splits)
 {
-    size_t format_count = json_array_size(json_object_get(splits, l->choice.split)) - chosen.count;
-    if (format_count > 0)
-        nb_warn("%s: passed over %zu file%s of another format than %s; to read all, give a pattern",
-                l->choice.name, format_count, nb_plural((long)format_count), chosen.items[0]);
-
-    json_t *everything = json_pack("{s[s]}", "", "**");
-    json_t *all = nb_splits_by_patterns(l->files, "", everything), *paths;
-    long stray_count = (long)json_array_size(json_object_get(all, ""));
+    json_t *everything = json_pack("{s[s]}", "", "**"), *strays = json_object(), *paths, *path;
+    json_t *all = nb_splits_by_patterns(l->files, "", everything);
     const char *split;
+    size_t index;
+    json_array_foreach (json_object_get(all, ""), index, path)
+        json_object_set_nocheck(strays, json_string_value(path), json_null());
     json_object_foreach (splits, split, paths)
-        stray_count -= (long)json_array_size(paths);
-    if (stray_count > 0 && !l->hub && !l->choice.subset)
-        nb_warn("%s: passed over %ld file%s that no split has; to read all, give a pattern",
-                l->choice.name, stray_count, nb_plural(stray_count));
+        json_array_foreach (paths, index, path)
+            json_object_del(strays, json_string_value(path));
     json_decref(all);
     json_decref(everything);
+    return strays;
+}
+
+/* A file is easily left out of a folder by its name, which nobody should learn of too late. Beside
+ * chats.jsonl, test.jsonl is the only split, and would be trained on in its place. */
+static bool check_unread(const layout *l, json_t *splits, nb_list chosen, bool is_split_named,
+                         nb_error *err)
+{
+    const nb_data_choice *choice = &l->choice;
+    size_t format_count = json_array_size(json_object_get(splits, choice->split)) - chosen.count;
+    if (format_count > 0)
+        nb_warn("%s: passed over %zu file%s of another format than %s; to read all, give a pattern",
+                choice->name, format_count, nb_plural((long)format_count), chosen.items[0]);
+    if (l->hub || choice->subset)
+        return true;
+
+    json_t *strays = find_strays(l, splits);
+    const char *stray = json_object_iter_key(json_object_iter(strays));
+    long stray_count = (long)json_object_size(strays);
+    bool ok =
+        !stray || is_split_named || choice->is_held_out || strcmp(choice->split, "train") == 0;
+    if (!ok)
+        nb_fail(err,
+                "%s: its only split is \"%s\", and %s is in none; name the files to train on, or "
+                "add :%s",
+                choice->name, choice->split, stray, choice->split);
+    else if (stray)
+        nb_warn("%s: passed over %ld file%s that no split has, such as %s; to read all, give a "
+                "pattern",
+                choice->name, stray_count, nb_plural(stray_count), stray);
+    json_decref(strays);
+    return ok;
 }
 
 static json_t *read_subsets(const layout *l, nb_error *err)
@@ -279,6 +306,7 @@ static bool choose_loaded(layout *l, nb_list *chosen, nb_error *err)
     json_t *subsets = read_subsets(l, err);
     const json_t *subset = subsets ? choose_subset(l, subsets, err) : NULL;
     json_t *splits = subset ? splits_of(l, subset) : NULL;
+    bool is_split_named = l->choice.split != NULL;
     bool ok = splits && choose_split(l, splits, err);
     if (ok) {
         nb_keep_commonest_format(chosen, json_object_get(splits, l->choice.split));
@@ -289,7 +317,7 @@ static bool choose_loaded(layout *l, nb_list *chosen, nb_error *err)
     }
     if (ok) {
         tell(l, chosen->count);
-        warn_of_unread(l, splits, *chosen);
+        ok = check_unread(l, splits, *chosen, is_split_named, err);
     }
     json_decref(splits);
     json_decref(subsets);

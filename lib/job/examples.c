@@ -89,8 +89,11 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
     };
     for (int32_t i = 0; config && i < config->end_token_count; i++)
         nb_tokens_push(&options.end_tokens, config->end_tokens[i]);
-    bool is_ready = lazy.chat && nb_find_data_files(&options.paths, names, settings->is_held_out,
-                                                    settings->pins, err);
+    nb_data_parts parts = {0};
+    bool is_ready = lazy.chat && nb_find_data_parts(&parts, names, settings->columns,
+                                                    settings->is_held_out, settings->pins, err);
+    options.paths = parts.paths;
+    options.ranges = parts.ranges;
     nb_dataset *dataset = is_ready ? nb_dataset_load(&options, err) : NULL;
     if (dataset) {
         char *path = nb_list_join(names, ",");
@@ -100,7 +103,7 @@ nb_dataset *nb_load_examples_and_tokenizer(nb_tokenizer **tokenizer, nb_model_so
         warn_of_doubts(nb_dataset_count(dataset), config, path, settings);
         free(path);
     }
-    nb_list_free(&options.paths);
+    nb_data_parts_free(&parts);
     nb_tokens_free(&options.end_tokens);
     nb_chat_free(lazy.chat);
     *tokenizer = lazy.tokenizer;

@@ -14,7 +14,7 @@ typedef struct {
     nb_objective objective;     /* as the user asks for it */
     nb_chat_settings chat;
     int32_t grown_vocab_size; /* bounds the ids where new tokens take it beyond the config's */
-    bool is_held_out;         /* these two as in nb_find_data_files */
+    bool is_held_out;         /* these two as in nb_find_data_parts */
     json_t *pins;
 } nb_data_settings;
 

@@ -214,7 +214,12 @@ def test_files_that_a_folder_leaves_out_are_counted(rows):
     rows.write("folder", {path: data_sets.content_of(path) for path in paths})
     log = rows.run("folder").stderr
     assert "folder: passed over 1 file of another format than train-a.jsonl" in log
-    assert "folder: passed over 1 file that no split has" in log
+    assert "folder: passed over 1 file that no split has, such as more.jsonl" in log
+
+    rows.write("exam", {path: data_sets.content_of(path) for path in ["chats.jsonl", "test.jsonl"]})
+    assert 'its only split is "test", and chats.jsonl is in none' in rows.refusal("exam")
+    assert rows.texts("exam:test") == ["test.jsonl"]
+    assert "is a file, which has no splits" in rows.refusal("exam/test.jsonl:test")
 
     rows.write("empty", {"notes.md": b"text"})
     assert "empty has no file that ends in .parquet" in rows.refusal("empty")
@@ -227,6 +232,46 @@ def test_a_pattern_gives_its_files_in_the_order_of_their_bytes(rows):
     assert rows.texts(f"{rows.folder}/?/**/[23].jsonl") == ["a/2.jsonl", "a/b/3.jsonl"]
     assert rows.texts("[1].jsonl") == ["[1].jsonl"]
     assert rows.refusal("a/*.parquet") == "no file matches a/*.parquet; correct the pattern"
+
+
+def test_a_pattern_may_start_at_home_and_in_a_folder_with_brackets(rows):
+    rows.write("my data [v2]", {"a.jsonl": data_sets.content_of("a.jsonl")})
+    rows.nibble.environment["HOME"] = str(rows.folder)
+    assert rows.texts("my data [v2]/*.jsonl,~/my data [v2]/?.jsonl") == ["a.jsonl"] * 2
+
+
+# -- Slices --
+
+
+def test_a_slice_has_the_rows_that_datasets_gives(rows, hub):
+    def part(numbers):
+        table = pa.table({"text": [f"{number}" for number in numbers]})
+        pq.write_table(table, sink := pa.BufferOutputStream())
+        return sink.getvalue().to_pybytes()
+
+    files = {"a.parquet": part(range(4)), "b.parquet": part([]), "c.parquet": part(range(4, 10))}
+    rows.write("set", files)
+    hub.push("owner/set", files, "v1")
+    expected = {
+        "set[:3]": "012",
+        "set:train[3:6]": "345",
+        "set/*.parquet[-2:]": "89",
+        "set[8:1_000]": "89",
+        "set[:-7]": "012",
+        "set[:25%]": "01",  # halves go to the even row
+        "set[35%:55%]": "45",
+        "set[-20%:]": "89",
+        "owner/set:train[4:5]@v1": "4",
+    }
+    assert "".join(rows.texts(",".join(expected))) == "".join(expected.values())
+    assert "the slice leaves none of the 10 rows" in rows.refusal("set[:4%]")
+    assert "percents are at most 100" in rows.refusal("set[10%:1000]")
+
+
+def test_a_slice_counts_bad_rows_and_keeps_the_numbers_of_lines(rows):
+    rows.write(".", {"a.csv": b"Frage,answer\n,bad\nq,a\n\nq,b\n,bad\n"})
+    assert len(rows.examples("a.csv[1:3]", columns="question=Frage")) == 2
+    assert "a.csv, line 6" in rows.refusal("a.csv[1:]", columns="question=Frage")
 
 
 # -- The hub --
@@ -266,7 +311,9 @@ def test_what_is_local_wins_and_a_missing_file_is_not_sought_on_the_hub(rows, hu
         ("owner/two", "several subsets; add /SUBSET to its name, with one of: a, b"),
         ("owner/two/c", 'no subset "c"; add /SUBSET to its name, with one of: a, b'),
         ("owner/two/a:test", 'no split "test"; add :SPLIT to its name, with one of: train'),
-        ("owner/two/a:train[:10]", "a split is taken whole"),
+        ("owner/two/a:train[:0.5%]", "a slice has whole rows or percents"),
+        ("https://host/rows.parquet", "nibble reads no URL"),
+        ("two:train", "there is no folder two; correct the path, or name a data set on the hub"),
         ("owner/two/a@v2", "has no revision v2"),
         ("owner/two/a@../../x", "is no revision"),
         ("owner/typo", "there is no file or folder owner/typo, and the hub shows no such data set"),

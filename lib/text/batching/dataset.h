@@ -3,6 +3,7 @@
 
 #include "base/list.h"
 #include "text/data/labels.h"
+#include "text/data/reader.h"
 
 typedef struct nb_dataset nb_dataset;
 
@@ -26,7 +27,8 @@ typedef const nb_tokenizer *nb_tokenizer_provider(void *context, nb_error *err);
 
 typedef struct {
     nb_list paths;
-    nb_list columns; /* each OURS=THEIRS */
+    const nb_row_range *ranges; /* [paths.count], or NULL for every row */
+    nb_list columns;            /* each OURS=THEIRS */
     bool skip_bad_rows;
     const nb_chat *chat; /* or NULL; read only once the tokenizer has been provided */
     nb_train_on train_on;

@@ -180,6 +180,8 @@ static bool add_file(loader *l, size_t index, nb_error *err)
     l->file_index = (uint16_t)index;
     l->file = (nb_file_tally){.path = l->dataset->files.items[index], .before = l->dataset->counts};
     nb_reader *reader = nb_reader_open(l->file.path, &l->columns, err);
+    if (reader && l->options->ranges)
+        nb_reader_limit(reader, l->options->ranges[index]);
     bool ok = reader && add_rows(l, reader, err);
     nb_progress_clear();
     if (ok)

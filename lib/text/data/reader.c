@@ -18,6 +18,7 @@ struct nb_reader {
     nb_json_rows json;
     nb_arrow_rows arrow;
     nb_byte_stream stream; /* of a file that Arrow reads, it only tells the format */
+    nb_row_range range;
     int64_t row_count;
     int64_t header_line;
     int64_t remark_count, first_remark_line;
@@ -47,6 +48,7 @@ nb_reader *nb_reader_open(const char *path, const nb_columns *columns, nb_error 
 {
     nb_reader *reader = nb_alloc(1, sizeof *reader);
     reader->columns = columns;
+    reader->range = NB_ALL_ROWS;
     if (nb_byte_stream_open(&reader->stream, path, err) && open_format(reader, err))
         return reader;
     nb_reader_free(reader);
@@ -63,6 +65,11 @@ void nb_reader_free(nb_reader *reader)
     free(reader);
 }
 
+void nb_reader_limit(nb_reader *reader, nb_row_range range)
+{
+    reader->range = range;
+}
+
 static nb_cut cut_next(nb_reader *reader, nb_buffer *text, nb_error *err)
 {
     if (reader->format == NB_FORMAT_JSON)
@@ -76,10 +83,12 @@ static nb_cut cut_next(nb_reader *reader, nb_buffer *text, nb_error *err)
 
 nb_cut nb_reader_next(nb_reader *reader, nb_buffer *text, nb_row_place *place, nb_error *err)
 {
-    for (;;) {
+    for (size_t start = text->size;;) {
         int64_t number = reader->row_count + 1;
         *place = (nb_row_place){reader->format == NB_FORMAT_ARROW ? number : reader->stream.line,
                                 reader->json.line_has_row ? number : 0};
+        if (reader->row_count == reader->range.end)
+            return NB_CUT_END;
         nb_cut cut = cut_next(reader, text, err);
         if (cut == NB_CUT_FAULT)
             nb_row_place_prefix(err, reader->stream.path, *place);
@@ -88,10 +97,11 @@ nb_cut nb_reader_next(nb_reader *reader, nb_buffer *text, nb_row_place *place, n
             return NB_CUT_FAULT;
         if (cut == NB_CUT_REMARK && reader->remark_count++ == 0)
             reader->first_remark_line = place->line;
-        if (cut != NB_CUT_REMARK && cut != NB_CUT_BLANK) {
-            reader->row_count++;
+        if (cut == NB_CUT_REMARK || cut == NB_CUT_BLANK)
+            continue;
+        if (cut == NB_CUT_END || cut == NB_CUT_FAULT || reader->row_count++ >= reader->range.first)
             return cut;
-        }
+        nb_buffer_truncate(text, start);
     }
 }
 
@@ -129,6 +139,9 @@ void nb_reader_report(const nb_reader *reader)
 {
     const char *path = reader->stream.path;
     long title_count = (long)reader->table.header.title_count;
+    if (reader->range.end < INT64_MAX)
+        nb_log("%s: the slice has its rows %" PRId64 " to %" PRId64, path, reader->range.first + 1,
+               reader->range.end);
     if (reader->format == NB_FORMAT_PLAIN)
         nb_log("%s: read as plain text, a row for each line", path);
     if (title_count > 0)

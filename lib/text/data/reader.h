@@ -11,9 +11,18 @@ typedef struct {
     int64_t number; /* its place in the file, from 1, if its line has other rows; otherwise 0 */
 } nb_row_place;
 
+/* A file's rows from `first` up to, but without, `end`. They count from 0, bad ones too. */
+typedef struct {
+    int64_t first, end;
+} nb_row_range;
+
+#define NB_ALL_ROWS ((nb_row_range){0, INT64_MAX})
+
 /* Borrows the path and the columns. */
 nb_reader *nb_reader_open(const char *path, const nb_columns *columns, nb_error *err);
 void nb_reader_free(nb_reader *reader); /* accepts NULL */
+/* Makes it give only these rows. It must not have given any yet. */
+void nb_reader_limit(nb_reader *reader, nb_row_range range);
 
 /* Gives NB_CUT_ROW and packs the row into `text`, or gives NB_CUT_BAD_ROW, NB_CUT_END or
  * NB_CUT_FAULT. Only the message of a fault names the file and the line. */

@@ -8,7 +8,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/memory.h"
+
+char *nb_expand_home(const char *path)
+{
+    const char *home = nb_getenv("HOME");
+    return home && strncmp(path, "~/", 2) == 0 ? nb_format("%s%s", home, path + 1)
+                                               : nb_strdup(path);
+}
 
 bool nb_is_file_pattern(const char *text)
 {
@@ -98,11 +106,23 @@ static bool add_matches(nb_list *files, const char *folder, const char *pattern,
     return ok;
 }
 
+/* The last part, or the first that has a wildcard and is not the very name of a folder. */
+static const char *first_wild_part(const char *pattern)
+{
+    const char *part = pattern;
+    for (const char *slash; (slash = strchr(part, '/')); part = slash + 1) {
+        char *folder = nb_format("%.*s", (int)(slash - pattern), pattern);
+        bool is_wild = nb_is_file_pattern(folder + (part - pattern)) && !nb_is_directory(folder);
+        free(folder);
+        if (is_wild)
+            break;
+    }
+    return part;
+}
+
 bool nb_file_pattern_expand(nb_list *files, const char *pattern, nb_error *err)
 {
-    const char *wild = pattern + strcspn(pattern, "*?[");
-    while (wild > pattern && wild[-1] != '/')
-        wild--;
+    const char *wild = first_wild_part(pattern);
     char *prefix = nb_format("%.*s", (int)(wild - pattern), pattern);
     size_t first = files->count;
     bool ok = add_matches(files, *prefix ? prefix : ".", wild, prefix, err);
