@@ -75,7 +75,8 @@ static const nb_key_rule rules[] = {
     {"peft|peft_layer*|lora_*_pattern|lora_fan_in_fan_out|relora*|lisa_*", NB_CHANGES,
      "nibble trains one plain LoRA, alike in every layer", NULL},
     {"neftune_noise_alpha|use_eaft|eaft_*|use_pose|pose_*|scaling_softmax*|dpo_use_weighting|"
-     "dpo_label_smoothing|rpo_alpha", NB_CHANGES, "nibble lacks this variant of training", NULL},
+     "dpo_label_smoothing|rpo_alpha|s2_attention", NB_CHANGES,
+     "nibble lacks this variant of training", NULL},
     {"default_system_message", NB_CHANGES, "put it in the rows, as a column system", NULL},
     {"dataset_exact_deduplication|min_sample_len|dataset_shard_*|dataloader_drop_last", NB_CHANGES,
      "nibble trains on every row; filter the data first", NULL},
@@ -83,6 +84,7 @@ static const nb_key_rule rules[] = {
      "a step is batch-size examples, drawn at random", NULL},
     {"resume_from_checkpoint", NB_CHANGES,
      "nibble cannot resume another trainer's checkpoint; init-adapter starts from its adapter", NULL},
+    {"load_best_model_at_end", NB_CHANGES, NB_LAST_NOT_BEST, NULL},
 
     {"bf16|fp16|tf32|bfloat16|float16|float32|torch_dtype|fp32_norm*|embeddings_skip_upcast|"
      "peft_autocast_adapter_dtype", NB_HARMLESS, NB_ONLY_ROUNDING, NULL},
@@ -108,7 +110,7 @@ static const nb_key_rule rules[] = {
      "use_trackio|trackio_*|use_otel_metrics|otel_*|use_tensorboard|profiler_*|include_tk*|"
      "include_tokens_per_second|gradio_*", NB_HARMLESS, NB_ONLY_REPORTS, NULL},
     {"eval_*|do_*_eval|bench_*|generate_samples|*generation_*|metric_for_best_model|"
-     "greater_is_better|load_best_model_at_end", NB_HARMLESS,
+     "greater_is_better", NB_HARMLESS,
      "nibble evaluates the loss, and keeps the best adapter in best/", NULL},
     {"loss_watchdog_*", NB_HARMLESS, "nibble stops only at a loss that is not finite", NULL},
     {"save_*|auto_resume_from_checkpoints|dynamic_checkpoint", NB_HARMLESS, NB_ONLY_SAVING, NULL},
@@ -159,24 +161,17 @@ static const nb_key_rule trl_rules[] = {
 
 /* -- Data -- */
 
-static bool is_file(const char *path)
-{
-    return fnmatch("*.@(json|jsonl|csv|tsv|txt|parquet|arrow|gz)", path, FNM_EXTMATCH) == 0 ||
-           (nb_path_exists(path) && !nb_is_directory(path));
-}
-
 /* A name on the hub is OWNER/NAME. */
 static bool is_local(const char *path)
 {
-    return is_file(path) || nb_path_exists(path) || strchr("./~", path[0]) ||
+    return nb_names_data_file(path) || nb_path_exists(path) || strchr("./~", path[0]) ||
            strchr(path, '/') != strrchr(path, '/');
 }
 
 static void carry_place(nb_translation *t, const char *option, const char *key, const json_t *entry)
 {
     const char *path = nb_their_text(t, entry, "path"), *split = nb_their_text(t, entry, "split");
-    const char *usual_split =
-        strcmp(option, "data") == 0 || (path && is_file(path)) ? "train" : "test";
+    const char *usual_split = strcmp(option, "data") == 0 ? "train" : "test";
     nb_list files = nb_their_list(t, entry, "data_files", "");
     nb_their_data_set set = {.name = path,
                              .subset = nb_their_text(t, entry, "name"),
@@ -193,6 +188,14 @@ static void carry_place(nb_translation *t, const char *option, const char *key, 
                      "nibble takes a split of a data set on the hub, and no data_files; download "
                      "them from %s, and give each as a path",
                      path);
+    /* Their slice runs through all the files, and ours would be taken of each. */
+    if (files.count > 1 && split && strchr(split, '[')) {
+        nb_leave_out(t, NB_CHANGES, key,
+                     "nibble takes every row of several data_files, and not %s; name them by one "
+                     "pattern, with that slice",
+                     split);
+        split = NULL;
+    }
     for (size_t i = 0; i < files.count; i++)
         nb_carry_data_set(t, option, key,
                           (nb_their_data_set){files.items[i], .split = split ? split : "train",
@@ -418,7 +421,10 @@ static void carry_batch(nb_translation *t)
             nb_their_number(t, "dp_shard_size", 1) * nb_their_number(t, "dp_replicate_size", 1);
     } else if (nb_their_switch(t, "use_ray")) {
         batch.device_key = "ray_num_workers";
-        batch.device_count = nb_their_number(t, "ray_num_workers", 1);
+        /* Devices that split a model or a sequence among them work on the same examples. */
+        double sharing_count = nb_their_number(t, "tensor_parallel_size", 1) *
+                               nb_their_number(t, "context_parallel_size", 1);
+        batch.device_count = nb_their_number(t, "ray_num_workers", 1) / fmax(sharing_count, 1);
     }
     nb_carry_batch(t, batch);
 }

@@ -7,30 +7,56 @@
 #include "base/choice.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "job/data_slice.h"
+#include "job/data_splits.h"
 #include "text/data/known_columns.h"
+#include "text/files/file_pattern.h"
+
+/* Local files have only the split "train", and what save_to_disk leaves has several or none. */
+static bool needs_split(nb_their_data_set set, const char *split)
+{
+    if (!set.is_local || nb_names_data_file(set.name))
+        return !set.is_local;
+    char *folder = nb_expand_home(set.name);
+    bool needs = nb_folder_holds(folder, "dataset_dict.json") ||
+                 (strcmp(split, "train") != 0 && !nb_folder_holds(folder, "state.json"));
+    free(folder);
+    return needs;
+}
 
 static void add_split(nb_translation *t, const char *option, const char *key, nb_their_data_set set)
 {
-    int length = (int)strcspn(set.split, "[ ");
-    if (strchr(set.split, '['))
-        nb_leave_out(t, NB_CHANGES, key,
-                     "nibble takes all of a split, and not %s; save that part as a file, or set "
-                     "max-steps",
-                     set.split);
+    char *split = nb_format("%.*s", (int)strcspn(set.split, "["), set.split);
     nb_buffer name = {0};
     nb_buffer_append_text(&name, set.name);
-    /* Local files have only the split "train", and what save_to_disk leaves has several or none. */
-    bool is_train = length == strlen("train") && strncmp(set.split, "train", strlen("train")) == 0;
-    bool has_splits = !set.is_local || nb_folder_holds(set.name, "dataset_dict.json") ||
-                      (!is_train && !nb_folder_holds(set.name, "state.json"));
     if (!set.is_local && set.subset)
         nb_buffer_printf(&name, "/%s", set.subset);
-    if (has_splits)
-        nb_buffer_printf(&name, ":%.*s", length, set.split);
+    if (needs_split(set, split))
+        nb_buffer_printf(&name, ":%s", split);
+
+    const char *bracket = nb_data_slice_find(set.split);
+    nb_data_slice slice;
+    nb_error ignored;
+    if (bracket && nb_data_slice_parse(&slice, bracket, &ignored))
+        nb_buffer_append_text(&name, bracket);
+    else if (strchr(set.split, '['))
+        nb_leave_out(t, NB_CHANGES, key,
+                     "nibble has no slice like %s, and takes every row; add one such as [:1000]",
+                     set.split);
     if (!set.is_local && set.revision)
         nb_buffer_printf(&name, "@%s", set.revision);
     nb_add_to_option(t, option, name.data);
     nb_buffer_free(&name);
+    free(split);
+}
+
+bool nb_names_data_file(const char *path)
+{
+    char *expanded = nb_expand_home(path);
+    bool is_file =
+        nb_path_exists(expanded) ? !nb_is_directory(expanded) : nb_is_named_as_data(path);
+    free(expanded);
+    return is_file;
 }
 
 void nb_carry_data_set(nb_translation *t, const char *option, const char *key,
@@ -43,7 +69,7 @@ void nb_carry_data_set(nb_translation *t, const char *option, const char *key,
     if (set.is_local && set.subset)
         nb_leave_out(t, NB_CHANGES, key, "nibble reads no subset of local data; name its files");
     nb_list splits = {0};
-    nb_list_split(&splits, set.split, "+");
+    nb_list_split(&splits, set.split, "+ ");
     for (size_t i = 0; i < splits.count; i++) {
         set.split = splits.items[i];
         add_split(t, option, key, set);

@@ -10,6 +10,9 @@ typedef struct {
     bool is_local;
 } nb_their_data_set;
 
+/* By what is there, or else by its extension. */
+bool nb_names_data_file(const char *path);
+
 /* `option` is data or eval-data, and `key` names the data set in messages. */
 void nb_carry_data_set(nb_translation *t, const char *option, const char *key,
                        nb_their_data_set set);

@@ -28,10 +28,10 @@ static const nb_key_rule rules[] = {
     {"pref_beta", NB_CARRIED, "dpo-beta", NULL},
     {"seed", NB_CARRIED, "seed", "42"},
 
-    {"stage|finetuning_type|do_train|quantization_bit|adapter_name_or_path|lora_target|use_rslora|add_tokens|"
-     "add_special_tokens|dataset|eval_dataset|dataset_dir|val_size|train_on_prompt|"
-     "enable_thinking|per_device_train_batch_size|gradient_accumulation_steps|packing|"
-     "neat_packing|ray_num_workers|max_steps|lr_scheduler_type|warmup_steps|warmup_ratio|"
+    {"stage|finetuning_type|do_train|quantization_bit|adapter_name_or_path|lora_target|use_rslora|"
+     "add_tokens|add_special_tokens|dataset|eval_dataset|dataset_dir|max_samples|val_size|"
+     "train_on_prompt|enable_thinking|per_device_train_batch_size|gradient_accumulation_steps|"
+     "packing|neat_packing|ray_num_workers|max_steps|lr_scheduler_type|warmup_steps|warmup_ratio|"
      "eval_steps|early_stopping_steps|save_steps|pref_loss|pref_ftx", NB_BY_CODE, NULL, NULL},
 
     {"train_from_scratch", NB_REFUSED, "nibble adapts a trained model", NULL},
@@ -48,8 +48,6 @@ static const nb_key_rule rules[] = {
      "the model's own template and tokenizer decide that", NULL},
     {"mask_history", NB_CHANGES,
      "nibble trains every answer of a chat; give the earlier ones \"weight\": 0", NULL},
-    {"max_samples", NB_CHANGES,
-     "nibble trains on every row, should there be more; cut the data, or set max-steps", NULL},
     {"mix_strategy|interleave_probs", NB_CHANGES, "nibble shuffles all data together", "concat"},
     {"tokenized_path", NB_CHANGES, "nibble tokenizes the data sets anew", NULL},
     {"group_by_length|auto_find_batch_size|dataloader_drop_last", NB_CHANGES,
@@ -81,6 +79,7 @@ static const nb_key_rule rules[] = {
      NB_CHANGES, "nibble lacks this variant of training", NULL},
     {"resume_from_checkpoint", NB_CHANGES,
      "nibble cannot resume another trainer's checkpoint; init-adapter starts from its adapter", NULL},
+    {"load_best_model_at_end", NB_CHANGES, NB_LAST_NOT_BEST, NULL},
 
     {"bf16|fp16|tf32|pure_bf16|mixed_precision|upcast_*|fp8_*", NB_HARMLESS, NB_ONLY_ROUNDING, NULL},
     {"flash_attn|enable_liger_kernel|use_unsloth*|use_v1_kernels|use_kt|kt_*|torch_compile*|"
@@ -97,7 +96,7 @@ static const nb_key_rule rules[] = {
     {"logging_*|log_level|report_to|run_name|plot_loss|use_swanlab|swanlab_*|disable_tqdm|"
      "include_*|print_param_status|*profile*", NB_HARMLESS, NB_ONLY_REPORTS, NULL},
     {"do_eval|do_predict|eval_*|evaluation_strategy|compute_accuracy|predict_with_generate|"
-     "metric_for_best_model|greater_is_better|load_best_model_at_end", NB_HARMLESS,
+     "metric_for_best_model|greater_is_better", NB_HARMLESS,
      "nibble evaluates the loss, and keeps the best adapter in best/", NULL},
     {"save_*|overwrite_output_dir", NB_HARMLESS, NB_ONLY_SAVING, NULL},
     {"push_to_hub|hub_*", NB_HARMLESS, NB_ONLY_UPLOADS, NULL},
@@ -175,6 +174,20 @@ static void carry_columns(nb_translation *t, const char *key, const json_t *entr
                      "LlamaFactory only a line end");
 }
 
+/* max_samples takes the first rows of each data set, as a slice does. The caller frees it. */
+static char *split_of(nb_translation *t, const json_t *entry)
+{
+    const char *split = nb_json_text(entry, "split");
+    split = split ? split : "train";
+    double max_samples = nb_their_number(t, "max_samples", 0);
+    if (max_samples > 0 && !strpbrk(split, "[+"))
+        return nb_format("%s[:%.0f]", split, max_samples);
+    if (max_samples > 0)
+        nb_leave_out(t, NB_CHANGES, "max_samples", "nibble takes all of %s; narrow its slice",
+                     split);
+    return nb_strdup(split);
+}
+
 static void carry_data_set(nb_translation *t, const char *option, const char *name,
                            const json_t *entry, const char *folder, bool is_text)
 {
@@ -182,20 +195,21 @@ static void carry_data_set(nb_translation *t, const char *option, const char *na
          *column_prefix = nb_format("%scolumns.", prefix);
     nb_apply_rules(t, entry, prefix, data_set_rules);
     nb_apply_rules(t, json_object_get(entry, "columns"), column_prefix, column_rules);
-    const char *hub = nb_json_text(entry, "hf_hub_url"), *file = nb_json_text(entry, "file_name"),
-               *split = nb_json_text(entry, "split");
+    const char *hub = nb_json_text(entry, "hf_hub_url"), *file = nb_json_text(entry, "file_name");
+    char *split = split_of(t, entry);
     char *path = !file ? NULL : *file == '/' ? nb_strdup(file) : nb_format("%s/%s", folder, file);
     if (hub || path)
         nb_carry_data_set(t, option, key,
                           (nb_their_data_set){.name = hub ? hub : path,
                                               .subset = hub ? nb_json_text(entry, "subset") : NULL,
-                                              .split = split ? split : "train",
+                                              .split = split,
                                               .is_local = !hub});
     else
         nb_leave_out(t, NB_REFUSED, key, "it has no hf_hub_url or file_name; " NO_DOWNLOAD);
     t->data_set_count++;
     carry_columns(t, key, entry, is_text);
     free(path);
+    free(split);
     free(column_prefix);
     free(prefix);
     free(key);

@@ -28,15 +28,17 @@ void nb_carry_batch(nb_translation *t, nb_their_batch batch)
 {
     double size = batch.micro_batch * batch.accumulation * batch.device_count;
     nb_set_option(t, "batch-size", batch.key, "%.15g", size);
-    nb_explain_option(
-        t, "batch-size", "micro-batch %.15g x accumulation %.15g x %.15g device%s. %s%s%s",
-        batch.micro_batch, batch.accumulation, batch.device_count,
-        batch.device_count == 1 ? "" : "s",
-        batch.device_key ? "The devices are from "
-                         : "The file does not say how many devices it ran on, so one is "
-                           "assumed: for N, multiply by N",
-        batch.device_key ? batch.device_key : "",
-        ". In nibble this is the whole step, however many devices share it.");
+    nb_explain_option(t, "batch-size",
+                      "micro-batch %.15g x accumulation %.15g x %.15g device%s (%s%s). In nibble "
+                      "this is the whole step, however many devices share it.",
+                      batch.micro_batch, batch.accumulation, batch.device_count,
+                      batch.device_count == 1 ? "" : "s", batch.device_key ? "from " : "assumed",
+                      batch.device_key ? batch.device_key : "");
+    if (!batch.device_key)
+        nb_leave_out(t, NB_CHANGES, "the number of GPUs",
+                     "the file does not give it, so batch-size is for ONE; if the job ran on N, "
+                     "set batch-size to %.15g x N",
+                     size);
     if (batch.packing_key)
         nb_leave_out(t, NB_CHANGES, batch.packing_key,
                      "batch-size counts examples, and %s's counted packed sequences, of up to "

@@ -31,6 +31,7 @@ typedef struct {
 #define NB_ONLY_LOADING "nibble reads the model's files itself, with HF_TOKEN, and runs no code"
 #define NB_ONLY_UPLOADS "nibble uploads nothing; the output folder is ready for the hub"
 #define NB_ONLY_ADAMW "nibble's AdamW has fp32 state, betas 0.9 and 0.999, and epsilon 1e-8"
+#define NB_LAST_NOT_BEST "the output has the last step's adapter; take the one in its best/"
 #define NB_PLAIN_ADAMW "adamw_torch|adamw_torch_fused|adamw_apex_fused|paged_adamw_32bit"
 
 typedef struct {

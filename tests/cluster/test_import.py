@@ -144,6 +144,7 @@ AXOLOTL_CASES = [
     ({"micro_batch_size": 2, "gradient_accumulation_steps": 4}, {"batch-size": "8"}),
     ({"micro_batch_size": 2, "batch_size": 7}, {"batch-size": "6"}),
     ({"micro_batch_size": 2, "dp_shard_size": 4, "dp_replicate_size": 2}, {"batch-size": "16"}),
+    ({"use_ray": True, "ray_num_workers": 8, "context_parallel_size": 2}, {"batch-size": "4"}),
     ({"adapter": "qlora", "load_in_4bit": True}, {"quant": "nf4"}),
     ({"max_steps": "10_000", "num_epochs": 2}, {"max-steps": "10000", "epochs": None}),
     ({"warmup_steps": 1}, {"warmup-steps": "2"}),
@@ -171,7 +172,11 @@ AXOLOTL_CASES = [
     ),
     (data_set(path="json", data_files=["a,b.json", "c.json"]), {"data": "['a,b.json', c.json]"}),
     ({"test_datasets": [{"path": "maker/exam"}]}, {"eval-data": "['maker/exam:test']"}),
-    (data_set(path="my/rows.jsonl", split="train"), {"data": "[my/rows.jsonl]"}),
+    (data_set(path="my/rows.jsonl", split="test[:9]"), {"data": "['my/rows.jsonl[:9]']"}),
+    (
+        data_set(split="a[:1%] + b[-5:]", revision="v1"),
+        {"data": "['maker/chats:a[:1%]@v1', 'maker/chats:b[-5:]@v1']"},
+    ),
     (
         {"test_datasets": [{"path": "./exam"}, {"path": "exam.csv"}]},
         {"eval-data": "['./exam:test', exam.csv]"},
@@ -218,6 +223,10 @@ LLAMAFACTORY_CASES = [
             "ignore=history]",
         },
     ),
+    (
+        {"dataset": "plain, sums", "max_samples": 50},
+        {"data": "['data/plain.json[:50]', 'maker/sums/easy:dev[:50]']"},
+    ),
     ({"dataset": "maker/rows", "dataset_dir": "ONLINE"}, {"data": "['maker/rows:train']"}),
 ]
 
@@ -249,7 +258,11 @@ def test_a_setting_keeps_its_meaning(imported, job, expected):
             ({"lr_scheduler": "rex"}, "lr_scheduler", "takes cosine"),
             ({"val_set_size": 100}, "val_set_size", "not a count"),
             ({**HELD_OUT, "early_stopping_patience": 2}, "early_stopping_patience", "eval-steps"),
-            (data_set(split="train[:1%]"), "datasets[0]", "train[:1%]"),
+            ({"micro_batch_size": 2}, "the number of GPUs", "set batch-size to 2 x N"),
+            (data_set(split="a[:1%](pct1_dropremainder)"), "datasets[0]", "takes every row"),
+            (data_set(path="csv", data_files=["a", "b"], split="a[:9]"), "datasets[0]", "a[:9]"),
+            ({"s2_attention": True}, "s2_attention", "lacks"),
+            ({"load_best_model_at_end": True}, "load_best_model_at_end", "best/"),
             (data_set(type="alpaca"), "datasets[0].type", "alpaca"),
             (data_set(roles={"user": ["customer"]}), "datasets[0]", "roles"),
             (data_set(roles_to_train=["user"]), "datasets[0].roles_to_train", "assistant"),
@@ -279,7 +292,7 @@ def test_keys_that_matter_are_told_from_the_others_in_the_file_and_the_log(impor
     others = {"adam_epsilon": "1.0e-08", "load_in_8bit": False, "wandb_project": "p"}
     blank = {"wandb_name": None, "lora_modules_to_save": [], "excess_length_strategy": "truncate"}
 
-    result = imported({**AXOLOTL, **matter, **others, **blank})
+    result = imported({**AXOLOTL, **matter, **others, **blank, "dp_shard_size": 1})
 
     assert (set(result.changes), set(result.harmless)) == (set(matter), set(others))
     for line in result.log.splitlines():
