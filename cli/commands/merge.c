@@ -1,4 +1,7 @@
+#include <fnmatch.h>
+
 #include "base/choice.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "cli/commands/commands.h"
 #include "cli/merged/gguf_text.h"
@@ -51,6 +54,9 @@ bool nb_run_merge(const nb_options *options, nb_error *err)
 {
     if (nb_option_is_stated(options, "gguf-type") && options->format != NB_EXPORT_GGUF)
         return nb_fail(err, "--gguf-type is for a GGUF file; add --format gguf, or leave it out");
+    if (fnmatch("*.gguf", options->output, FNM_CASEFOLD) == 0 && !nb_is_directory(options->output))
+        return nb_fail(err, "--output names a folder, not a file; for FOLDER/" NB_GGUF_FILE
+                            ", give --output FOLDER --format gguf");
     nb_job_settings settings = options->job;
     nb_trained trained;
     nb_model_config config;

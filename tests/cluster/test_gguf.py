@@ -85,6 +85,12 @@ def test_the_sums_are_those_of_a_merge_for_transformers(nibble, tmp_path, family
         assert np.array_equal(tensors[f"blk.1.ffn_{part}_exps.weight"].values, experts)
 
 
+def test_an_output_that_is_named_as_a_file_is_refused(nibble, tmp_path):
+    result = nibble.run("merge", adapter=tmp_path, output=tmp_path / "mine.gguf", status=1)
+
+    assert "give --output FOLDER --format gguf" in error_line(result)
+
+
 def test_rows_that_are_not_whole_blocks_of_q8_0_are_in_f16(nibble, tmp_path):
     source = write_source(tmp_path, tiny_config(intermediate_size=72))
 
