@@ -93,10 +93,11 @@ static json_t *list_settings(const nb_job *job)
     const char *option;
     json_t *value;
     void *next;
-    json_object_foreach_safe(settings, next, option,
-                             value) if (job->is_driven &&
-                                        !nb_is_learner_setting(option + strlen("--")))
-        json_object_del(settings, option);
+    json_object_foreach_safe(settings, next, option, value)
+    {
+        if (job->is_driven && !nb_is_learner_setting(option + strlen("--")))
+            json_object_del(settings, option);
+    }
     nb_hide_upload_paths_in(job->uploads, settings);
     return settings;
 }
