@@ -1,10 +1,10 @@
 #include "job/data_splits.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "base/choice.h"
 #include "base/memory.h"
 #include "text/files/file_pattern.h"
 
@@ -66,13 +66,16 @@ void nb_keep_commonest_format(nb_list *kept, const json_t *paths)
 
 static bool is_match(const char *file, const char *folder, const char *pattern)
 {
-    static const char descriptions[] =
-        "config.json|dataset_info.json|dataset_infos.json|dataset_dict.json|dummy_data.zip";
+    /* Taken only by their very names: what describes data, and, unlike in `datasets`, what other
+     * programs leave beside it, since rows.jsonl.bak would bring every row a second time. */
+    static const char no_data[] =
+        "@(config.json|dataset_info.json|dataset_infos.json|dataset_dict.json|dummy_data.zip|"
+        "*.@(bak|old|orig|tmp|swp|lock|dvc|crdownload))";
     while (strncmp(pattern, "./", 2) == 0 || *pattern == '/')
         pattern = strchr(pattern, '/') + 1;
     return strncmp(file, folder, strlen(folder)) == 0 &&
            nb_file_pattern_matches(pattern, file + strlen(folder)) && nb_is_named_as_data(file) &&
-           (nb_choice_find(descriptions, name_of(file)) < 0 ||
+           (fnmatch(no_data, name_of(file), FNM_EXTMATCH) != 0 ||
             strcmp(name_of(file), name_of(pattern)) == 0);
 }
 

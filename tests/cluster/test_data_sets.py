@@ -218,6 +218,7 @@ def test_files_that_a_folder_leaves_out_are_counted(rows):
 
     rows.write("exam", {path: data_sets.content_of(path) for path in ["chats.jsonl", "test.jsonl"]})
     assert 'its only split is "test", and chats.jsonl is in none' in rows.refusal("exam")
+    shutil.copy(rows.folder / "exam/test.jsonl", rows.folder / "exam/test.jsonl.bak")
     assert rows.texts("exam:test") == ["test.jsonl"]
     assert "is a file, which has no splits" in rows.refusal("exam/test.jsonl:test")
 
