@@ -50,7 +50,7 @@ static const nb_key_rule rules[] = {
 
     {"load_in_8bit", NB_CHANGES,
      "nibble has no int8, so the base stays in 16 bits; quant: fp8 takes as little memory", NULL},
-    {"fp8", NB_CHANGES, "nibble has an FP8 of its own; set precision: fp8", NULL},
+    NB_COMMON_RULES,
     {"bnb_config_kwargs|qat|quantization|model_quantization_config*|quantize_moe_experts",
      NB_CHANGES, "quant alone decides how nibble packs the base, experts included", NULL},
     {"revision_of_model|model_revision", NB_CHANGES,
@@ -63,9 +63,6 @@ static const nb_key_rule rules[] = {
     {"tokenizer_use_mistral_common", NB_CHANGES,
      "nibble takes the model's tokenizer.json and its chat template", NULL},
     {"optimizer", NB_CHANGES, NB_ONLY_ADAMW, NB_PLAIN_ADAMW},
-    {"adam_beta1", NB_CHANGES, NB_ONLY_ADAMW, "0.9"},
-    {"adam_beta2", NB_CHANGES, NB_ONLY_ADAMW, "0.999"},
-    {"adam_epsilon", NB_CHANGES, NB_ONLY_ADAMW, "1e-8"},
     {"optim_*|adam_*|dion_*|qgalore_*", NB_CHANGES, NB_ONLY_ADAMW, NULL},
     {"loraplus_*|embedding_lr*|lr_groups", NB_CHANGES, "nibble has one rate for all values", NULL},
     {"lr_*|cosine_*|jagged_restart_*", NB_CHANGES, "nibble's schedules take no settings", NULL},
@@ -82,9 +79,6 @@ static const nb_key_rule rules[] = {
      "nibble trains on every row; filter the data first", NULL},
     {"group_by_length|auto_find_batch_size", NB_CHANGES,
      "a step is batch-size examples, drawn at random", NULL},
-    {"resume_from_checkpoint", NB_CHANGES,
-     "nibble cannot resume another trainer's checkpoint; init-adapter starts from its adapter", NULL},
-    {"load_best_model_at_end", NB_CHANGES, NB_LAST_NOT_BEST, NULL},
 
     {"bf16|fp16|tf32|bfloat16|float16|float32|torch_dtype|fp32_norm*|embeddings_skip_upcast|"
      "peft_autocast_adapter_dtype", NB_HARMLESS, NB_ONLY_ROUNDING, NULL},
@@ -225,9 +219,7 @@ static void check_messages(nb_translation *t, const char *key, const json_t *ent
         nb_list_free(&names);
     }
     if (!is_read)
-        nb_leave_out(t, NB_CHANGES, key,
-                     "nibble may not know these names for a message's keys or roles; check with "
-                     "nibble data");
+        nb_leave_out(t, NB_CHANGES, key, NB_UNKNOWN_NAMES);
 }
 
 static void carry_type(nb_translation *t, const char *key, const json_t *entry)

@@ -21,6 +21,9 @@ void nb_read_column(nb_translation *t, const char *ours, const char *theirs);
 /* Once all data sets are carried. The columns of `unread` are ignored unless one reads them. */
 void nb_carry_columns(nb_translation *t, const char *key, nb_list unread);
 
+#define NB_UNKNOWN_NAMES \
+    "nibble may not know these names for a message's keys or roles; check with nibble data"
+
 /* Whether nibble finds a message's "role" or "content" under that key. */
 bool nb_reads_message_key(const char *ours, const char *theirs);
 /* Whether nibble takes that name for the role "system", "user", "assistant" or "tool". */

@@ -55,16 +55,13 @@ static const nb_key_rule rules[] = {
     {"quantization_method", NB_CHANGES, "nibble packs as bitsandbytes does", "bnb|bitsandbytes"},
     {"quantization_type|double_quantization", NB_CHANGES,
      "nibble's 4 bits are NF4, double quantized", "nf4|true"},
-    {"fp8", NB_CHANGES, "nibble has an FP8 of its own; set precision: fp8", NULL},
+    NB_COMMON_RULES,
     {"model_revision", NB_CHANGES,
      "nibble takes a model's newest commit; download that one, and name its folder", "main"},
     {"adapter_folder", NB_CHANGES, "add it to the path of init-adapter", NULL},
     {"rope_scaling|new_special_tokens_config", NB_CHANGES,
      "nibble takes the config and the tokenizer from the model's folder; edit a copy", NULL},
     {"optim", NB_CHANGES, NB_ONLY_ADAMW, NB_PLAIN_ADAMW},
-    {"adam_beta1", NB_CHANGES, NB_ONLY_ADAMW, "0.9"},
-    {"adam_beta2", NB_CHANGES, NB_ONLY_ADAMW, "0.999"},
-    {"adam_epsilon", NB_CHANGES, NB_ONLY_ADAMW, "1e-8"},
     {"optim_*|*galore*|*apollo*|*badam*|use_adam_mini|use_muon", NB_CHANGES, NB_ONLY_ADAMW, NULL},
     {"loraplus_*", NB_CHANGES, "nibble has one rate for all values", NULL},
     {"lr_scheduler_kwargs", NB_CHANGES, "nibble's schedules take no settings", NULL},
@@ -77,9 +74,6 @@ static const nb_key_rule rules[] = {
     {"neftune_noise_alpha|label_smoothing_factor|dpo_label_smoothing|pref_bco_weight|ld_alpha|"
      "use_*_loss|*ft_alpha|moe_aux_loss_coef|shift_attn|mixture_of_depths|use_llama_pro",
      NB_CHANGES, "nibble lacks this variant of training", NULL},
-    {"resume_from_checkpoint", NB_CHANGES,
-     "nibble cannot resume another trainer's checkpoint; init-adapter starts from its adapter", NULL},
-    {"load_best_model_at_end", NB_CHANGES, NB_LAST_NOT_BEST, NULL},
 
     {"bf16|fp16|tf32|pure_bf16|mixed_precision|upcast_*|fp8_*", NB_HARMLESS, NB_ONLY_ROUNDING, NULL},
     {"flash_attn|enable_liger_kernel|use_unsloth*|use_v1_kernels|use_kt|kt_*|torch_compile*|"
@@ -137,9 +131,7 @@ static void check_tags(nb_translation *t, const char *key, const json_t *tags)
         is_read &= !name || nb_reads_role(roles[i][0], name);
     }
     if (!is_read)
-        nb_leave_out(t, NB_CHANGES, key,
-                     "nibble may not know these names for a message's keys or roles; check with "
-                     "nibble data");
+        nb_leave_out(t, NB_CHANGES, key, NB_UNKNOWN_NAMES);
 }
 
 /* Once an entry names any column, it reads only those that it names. */

@@ -31,8 +31,20 @@ typedef struct {
 #define NB_ONLY_LOADING "nibble reads the model's files itself, with HF_TOKEN, and runs no code"
 #define NB_ONLY_UPLOADS "nibble uploads nothing; the output folder is ready for the hub"
 #define NB_ONLY_ADAMW "nibble's AdamW has fp32 state, betas 0.9 and 0.999, and epsilon 1e-8"
-#define NB_LAST_NOT_BEST "the output has the last step's adapter; take the one in its best/"
 #define NB_PLAIN_ADAMW "adamw_torch|adamw_torch_fused|adamw_apex_fused|paged_adamw_32bit"
+
+/* For the keys that both trainers take from transformers. */
+/* clang-format off */
+#define NB_COMMON_RULES \
+    {"adam_beta1", NB_CHANGES, NB_ONLY_ADAMW, "0.9"}, \
+    {"adam_beta2", NB_CHANGES, NB_ONLY_ADAMW, "0.999"}, \
+    {"adam_epsilon", NB_CHANGES, NB_ONLY_ADAMW, "1e-8"}, \
+    {"fp8", NB_CHANGES, "nibble has an FP8 of its own; set precision: fp8", NULL}, \
+    {"resume_from_checkpoint", NB_CHANGES, \
+     "nibble cannot resume another trainer's checkpoint; init-adapter starts from its adapter", NULL}, \
+    {"load_best_model_at_end", NB_CHANGES, \
+     "the output has the last step's adapter; take the one in its best/", NULL}
+/* clang-format on */
 
 typedef struct {
     const char *trainer;
