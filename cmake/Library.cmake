@@ -2,7 +2,11 @@
 # wants a fused multiply-add says so.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 add_compile_definitions(_GNU_SOURCE)
-set(NIBBLE_WARNINGS -Wall -Wextra -Wshadow -Wconversion -Wmissing-prototypes -Werror)
+# A newer compiler's new warning must not fail `pip install`.
+if(NOT SKBUILD)
+  set(NIBBLE_WERROR -Werror)
+endif()
+set(NIBBLE_WARNINGS -Wall -Wextra -Wshadow -Wconversion -Wmissing-prototypes ${NIBBLE_WERROR})
 if(CMAKE_C_COMPILER_ID MATCHES Clang)
   # Named integers are enums here, and may take part in any arithmetic.
   list(APPEND NIBBLE_WARNINGS -Wno-enum-float-conversion)

@@ -76,9 +76,12 @@ set_target_properties(nibble-cuda PROPERTIES
   CUDA_VISIBILITY_PRESET hidden
   NIBBLE_INTERMEDIATES ${intermediates}
   # These replace the project's options, which are the C compiler's.
-  COMPILE_OPTIONS "-lineinfo;--keep;--keep-dir=${intermediates};-Werror=all-warnings")
+  COMPILE_OPTIONS "-lineinfo;--keep;--keep-dir=${intermediates}")
 target_compile_options(nibble-cuda PRIVATE -Xfatbin=-compress-all
-  -Xcompiler=-Wall,-Wextra,-Wshadow,-Wconversion,-Werror)
+  -Xcompiler=-Wall,-Wextra,-Wshadow,-Wconversion)
+if(NIBBLE_WERROR)
+  target_compile_options(nibble-cuda PRIVATE -Werror=all-warnings -Xcompiler=-Werror)
+endif()
 add_custom_command(TARGET nibble-cuda POST_BUILD
   COMMAND find ${intermediates} -type f ! -name *.ptx -delete VERBATIM)
 # NCCL is loaded at run time, as cuBLAS is, so only its header is of use here.
