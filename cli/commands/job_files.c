@@ -36,7 +36,7 @@ static bool add_file(nb_job_files *files, const char *setting, const char *path,
     free(own);
     files->items = nb_realloc(files->items, files->count + 1, sizeof *files->items);
     files->items[files->count++] =
-        (nb_job_file){setting, nb_strdup(path), name, (size_t)status.st_size};
+        (nb_job_file){setting, nb_strdup(path), name, .size_bytes = (size_t)status.st_size};
     return true;
 }
 
@@ -59,14 +59,18 @@ static bool add_adapter(nb_job_files *files, const char *folder, nb_error *err)
     return ok;
 }
 
-static bool add_data(nb_job_files *files, const char *setting, nb_list names, bool is_held_out,
+static bool add_data(nb_job_files *files, const nb_job_settings *settings, bool is_held_out,
                      nb_error *err)
 {
-    nb_list paths = {0};
-    bool ok = nb_find_data_files(&paths, names, is_held_out, NULL, err);
-    for (size_t i = 0; ok && i < paths.count; i++)
-        ok = add_file(files, setting, paths.items[i], err);
-    nb_list_free(&paths);
+    nb_data_parts parts = {0};
+    bool ok = nb_find_data_parts(&parts, is_held_out ? settings->eval.data : settings->data,
+                                 settings->rows.columns, is_held_out, NULL, err);
+    for (size_t i = 0; ok && i < parts.paths.count; i++) {
+        ok = add_file(files, is_held_out ? "eval-data" : "data", parts.paths.items[i], err);
+        if (ok && (parts.ranges[i].first > 0 || parts.ranges[i].end < NB_ALL_ROWS.end))
+            files->items[files->count - 1].slice = parts.ranges[i];
+    }
+    nb_data_parts_free(&parts);
     return ok;
 }
 
@@ -94,8 +98,7 @@ bool nb_job_files_find(nb_job_files *files, const nb_job_settings *settings, nb_
     const char *template = settings->rows.chat.template_file;
     /* The adapter's come first, as they must keep their names. */
     if ((settings->init_adapter && !add_adapter(files, settings->init_adapter, err)) ||
-        !add_data(files, "data", settings->data, false, err) ||
-        !add_data(files, "eval-data", settings->eval.data, true, err) ||
+        !add_data(files, settings, false, err) || !add_data(files, settings, true, err) ||
         (template && !add_file(files, "chat-template", template, err)))
         return false;
     for (size_t i = 0; i < settings->skip_lines.count; i++)

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "job/settings.h"
+#include "text/data/reader.h"
 
 typedef struct {
     const char *setting; /* static */
     char *path, *name;
-    size_t size_bytes; /* 0 for a pipe */
+    size_t size_bytes;  /* 0 for a pipe */
+    nb_row_range slice; /* zeros for all of it */
 } nb_job_file;
 
 /* A zeroed struct is empty. */

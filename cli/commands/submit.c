@@ -55,6 +55,8 @@ static bool send_file(nb_call *call, const nb_job_file *file, bool *is_open, nb_
     Nibble__V1__SubmittedFile name = NIBBLE__V1__SUBMITTED_FILE__INIT;
     name.setting = (char *)file->setting;
     name.name = file->name;
+    name.first_row = file->slice.first;
+    name.end_row = file->slice.end;
     Nibble__V1__SubmitPart part = NIBBLE__V1__SUBMIT_PART__INIT;
     part.part_case = NIBBLE__V1__SUBMIT_PART__PART_FILE;
     part.file = &name;

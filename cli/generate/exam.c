@@ -98,9 +98,11 @@ static bool ask(reading *r, nb_question *question, const nb_reader *reader, cons
     return ok;
 }
 
-static bool read_file(reading *r, const char *path, nb_error *err)
+static bool read_file(reading *r, const char *path, nb_row_range range, nb_error *err)
 {
     nb_reader *reader = nb_reader_open(path, &r->columns, err);
+    if (reader)
+        nb_reader_limit(reader, range);
     nb_buffer text = {0};
     bool ok = reader != NULL;
     for (; ok; r->row_count++) {
@@ -149,18 +151,18 @@ bool nb_exam_read(nb_exam *exam, nb_list names, const nb_data_settings *settings
                   nb_answerer *answerer, nb_error *err)
 {
     reading r = {exam, answerer, .asking = asking};
-    nb_list paths = {0};
+    nb_data_parts parts = {0};
     bool ok = nb_columns_parse(&r.columns, settings->columns, err) &&
-              nb_find_data_files(&paths, names, true, NULL, err) &&
+              nb_find_data_parts(&parts, names, settings->columns, true, NULL, err) &&
               ((exam->file = tmpfile()) || fail_to_keep(err));
     json_t *ignored_keys = nb_columns_ignored_keys(&r.columns);
     r.asking.ignored_keys = ignored_keys;
-    for (size_t i = 0; ok && i < paths.count; i++)
-        ok = read_file(&r, paths.items[i], err);
+    for (size_t i = 0; ok && i < parts.paths.count; i++)
+        ok = read_file(&r, parts.paths.items[i], parts.ranges[i], err);
     ok = ok && judge_rows(&r, settings->skip_bad_rows, err) &&
          (fseek(exam->file, 0, SEEK_SET) == 0 || fail_to_keep(err));
     json_decref(ignored_keys);
     nb_bad_rows_free(&r.bad);
-    nb_list_free(&paths);
+    nb_data_parts_free(&parts);
     return ok;
 }

@@ -150,18 +150,3 @@ void nb_data_parts_free(nb_data_parts *parts)
     nb_list_free(&parts->paths);
     free(parts->ranges);
 }
-
-bool nb_find_data_files(nb_list *files, nb_list names, bool is_held_out, json_t *pins,
-                        nb_error *err)
-{
-    for (size_t i = 0; i < names.count; i++) {
-        if (slice_in(names.items[i]))
-            return nb_fail(err,
-                           "%s: this command takes only whole files; leave out the slice, or save "
-                           "its rows as a file",
-                           names.items[i]);
-        if (!add_files(files, names.items[i], is_held_out, pins, err))
-            return false;
-    }
-    return true;
-}

@@ -27,7 +27,3 @@ typedef struct {
 bool nb_find_data_parts(nb_data_parts *parts, nb_list names, nb_list columns, bool is_held_out,
                         json_t *pins, nb_error *err);
 void nb_data_parts_free(nb_data_parts *parts);
-
-/* The same for a command that takes only whole files, so it refuses a slice. */
-bool nb_find_data_files(nb_list *files, nb_list names, bool is_held_out, json_t *pins,
-                        nb_error *err);

@@ -34,7 +34,7 @@ const nb_setting nb_setting_table[] = {
      NB_DECIDES_CONTENT, READS_DATA | NB_FOR_GENERATE,
      .help = "chats, prompts, pairs or text: a file (JSON Lines, JSON, CSV, Parquet, Arrow or "
              "text), a folder, a pattern, or OWNER/NAME[/SUBSET][:SPLIT][@REVISION] on the hub; "
-             "may be repeated",
+             "each may have a slice such as [:1000]; may be repeated",
      .is_required = true, .required_for = NB_FOR_DATA | NB_FOR_EVAL, .is_unrecorded = true,
      .section = "Data"},
     {"columns", "LIST", NB_VALUE_PAIRS, AT(rows.columns),

@@ -84,7 +84,9 @@ static bool begin_file(nb_job_upload *u, const Nibble__V1__SubmittedFile *file, 
     if (!json_object_get(u->record->files, file->setting))
         json_object_set_new(u->record->files, file->setting, json_array());
     json_array_append_new(json_object_get(u->record->files, file->setting),
-                          json_string(file->name));
+                          file->end_row ? json_sprintf("%s[%" PRId64 ":%" PRId64 "]", file->name,
+                                                       file->first_row, file->end_row)
+                                        : json_string(file->name));
     return u->file != NULL;
 }
 

@@ -89,6 +89,14 @@ def test_answers_are_those_of_single_runs_and_are_scored(generate):
     assert {answer["stop_reason"] for answer in answers} == {"length"}
 
 
+def test_a_slice_has_only_its_rows_answered(generate, tmp_path):
+    data = write_rows(tmp_path / "all.jsonl", [chat("Why?", answer) for answer in "abcd"])
+
+    answers = lines(generate(data=f"{data}[1:3]", json=True))
+
+    assert [answer["expected"] for answer in answers] == ["b", "c"]
+
+
 def test_a_rows_draws_follow_from_the_seed_and_its_number_alone(generate):
     """They are more than a round has, and the stop string ends them at different times."""
     rows = [{"text": f"row {n % 7}"} for n in range(1100)]

@@ -125,6 +125,17 @@ def test_parquet_is_uploaded_as_it_is(server, job, tmp_path):
     assert server.finish("table") == train(server, **job)
 
 
+def test_a_slice_is_submitted_as_its_rows(server, job, tmp_path):
+    write_rows(tmp_path / "part-0.jsonl", ROWS[:5])
+    write_rows(tmp_path / "part-1.jsonl", ROWS[5:])
+    server.serve().start_worker()
+
+    server.submit("sliced", **{**job, "data": f"{tmp_path}/part-*.jsonl[2:-3]"})
+
+    alone = write_rows(tmp_path / "alone.jsonl", ROWS[2:-3])
+    assert server.finish("sliced") == train(server, **{**job, "data": alone})
+
+
 def test_a_bad_job_is_refused_to_its_clients_face_and_leaves_nothing(server, job, tmp_path):
     bad_rows = write_rows(tmp_path / "bad.jsonl", [ROWS[0], {"input_ids": [99999, 1]}])
     large = write_rows(tmp_path / "large.jsonl", ROWS * 100)
