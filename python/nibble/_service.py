@@ -39,6 +39,8 @@ def _target_choices(attention: bool, mlp: bool, head: bool) -> list[list[str]]:
 
 def _setting(keyword: str, value: object) -> Message:
     """In the words of the command line."""
+    if keyword in ("add_tokens", "train_tokens", "template_vars") and isinstance(value, str):
+        raise TypeError(f"{keyword} is a str; give tokens as a list, and variables as a dict")
     if isinstance(value, Mapping):
         values = [f"{key}={json.dumps(item, ensure_ascii=False)}" for key, item in value.items()]
     elif isinstance(value, Iterable) and not isinstance(value, str):

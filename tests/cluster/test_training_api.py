@@ -332,6 +332,7 @@ def test_mistaken_arguments_are_refused_at_once(make):
         (lambda: sampler.sample([1], max_tokens=1, stop=""), "a stop is empty"),
         (lambda: client.create_sampling_client(""), "name is empty"),
         (lambda: client.get_tokenizer().encode("a\0b"), "zero character"),
+        (lambda: make(add_tokens="<a>,<b>"), "give tokens as a list"),
         (lambda: make(target_modules="q_proj", train_mlp=False), "takes the place"),
     ]
 

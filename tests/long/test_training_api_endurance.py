@@ -97,3 +97,24 @@ def test_memory_is_flat_and_the_journal_bounded_over_10000_calls(nibble, model, 
         assert late - early < 2 << 20
     print(f"at most {max(file_counts)} files")
     assert max(file_counts[800:]) <= max(file_counts[:800]) + 8 < 4000
+
+
+def test_an_idle_learner_makes_room_and_comes_back_with_its_gradient(nibble, model, tmp_path):
+    with Host(nibble, tmp_path / "jobs", model=model, max_jobs=1) as host:
+        host.start()
+        service = host.connect()
+
+        def begin(name):
+            client = service.create_lora_training_client(name, 2)
+            client.forward_backward([datum_of(range(9))])
+            client.optim_step(api.AdamParams())
+            client.forward_backward([datum_of(range(5))]).result()
+            return client
+
+        idle, later = begin("idle"), begin("later")  # which waits a minute for its place
+        for client in later, idle:
+            client.optim_step(api.AdamParams())
+            client.finish()
+
+        assert "idle: applying 1 recorded call again" in host.server.stderr
+        assert host.job("idle").adapter_bytes() == host.job("later").adapter_bytes()

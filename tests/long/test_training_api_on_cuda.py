@@ -26,7 +26,7 @@ def test_losses_gradients_and_steps_match_peft_and_pytorch(host, tmp_path, case)
     errors = outcome.errors(ours.run(host, case), expected)
 
     print(errors)
-    assert past_tolerance(errors, outcome.BF16_TOLERANCES) == {}
+    assert past_tolerance(errors, outcome.bf16_tolerances(case)) == {}
 
 
 def test_the_samplers_logprobs_are_near_the_trainers_and_repeat(host):
@@ -45,4 +45,5 @@ def test_the_samplers_logprobs_are_near_the_trainers_and_repeat(host):
     distances = np.abs(drawn - np.concatenate([row[len(prompt) - 1 :] for row in rows]))
     print(f"{len(distances)} tokens: mean {distances.mean():.2g}, at most {distances.max():.2g}")
     assert again == samples
-    assert distances.mean() < 0.02  # by which bf16 itself moves a target's loss
+    most = outcome.bf16_tolerances(CUDA_CASES[0])["logprobs"]
+    assert np.linalg.norm(distances) < most * np.linalg.norm(drawn)

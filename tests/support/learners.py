@@ -106,9 +106,11 @@ class Host:
         folder = self.state_folder(client.save_state(name).result(TIME_LIMIT_S).path)
         return b"".join((folder / f).read_bytes() for f in (WEIGHTS_FILE, "optimizer.safetensors"))
 
-    def start_script(self, script: Path, *words: str, **variables: str) -> Process:
+    def start_script(
+        self, script: Path, *words: str, python: Path = Path(sys.executable), **variables: str
+    ) -> Process:
         """A user's script, which gets the admin's access file and then the words."""
-        command = [sys.executable, str(script), str(self.output.admin_file), *words]
+        command = [str(python), str(script), str(self.output.admin_file), *words]
         environment = {**self.nibble.environment, "PYTHONPATH": str(PYTHON_PATH), **variables}
         folder = self.output.folder.parent
         log = folder / f"{self.output.folder.name}-script-{len(self._scripts)}"

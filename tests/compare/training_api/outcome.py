@@ -1,5 +1,6 @@
 """What a trainer made of a case, how that is stored, and how far two such outcomes are apart."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,20 +14,14 @@ from support.draws import Floats
 
 EXPECTED = Path(__file__).parent / "expected"
 
-
-def _tolerances(of_jobs: dict[str, float]) -> dict[str, float]:
-    """A job's, by which a vector is held to what its norm is there."""
-    return {
-        "losses": of_jobs["loss"],
-        "logprobs": of_jobs["loss"],
-        "grad_norms": of_jobs["grad_norm"],
-        "change": of_jobs["adapter"],
-        "gradient": of_jobs["grad_norm"],
-    }
-
-
-TOLERANCES = _tolerances(outcome.TOLERANCES)
-BF16_TOLERANCES = _tolerances(outcome.BF16_TOLERANCES)
+# A job's, with a gradient held to what its norm is there.
+TOLERANCES = {
+    "losses": outcome.TOLERANCES["loss"],
+    "logprobs": outcome.TOLERANCES["loss"],
+    "grad_norms": outcome.TOLERANCES["grad_norm"],
+    "change": outcome.TOLERANCES["adapter"],
+    "gradient": outcome.TOLERANCES["grad_norm"],
+}
 
 
 @dataclass(frozen=True)
@@ -50,9 +45,11 @@ def errors(actual: Outcome, expected: Outcome) -> dict[str, float]:
     }
 
 
-def store(case: Case, model: Path, found: Outcome) -> None:
+def store(case: Case, model: Path, found: Outcome, bf16_errors: dict[str, float]) -> None:
     arrays = {kind: values.astype(np.float32) for kind, values in vars(found).items()}
     save_file(arrays, EXPECTED / f"{case.name}.safetensors", {"case": case.fingerprint(model)})
+    if any(bf16_errors.values()):
+        (EXPECTED / f"{case.name}-bf16.json").write_text(json.dumps(bf16_errors, indent=2) + "\n")
 
 
 def load(case: Case, model: Path) -> Outcome:
@@ -62,3 +59,13 @@ def load(case: Case, model: Path) -> Outcome:
             f"the stored outcome of {case.name} is another's; see {EXPECTED.parent}/record.py"
         )
     return Outcome(**load_file(path))
+
+
+def bf16_tolerances(case: Case) -> dict[str, float]:
+    """A job's for single numbers, and for vectors twice what autocast costs PyTorch itself."""
+    own = json.loads((EXPECTED / f"{case.name}-bf16.json").read_text())
+    return {
+        "losses": outcome.BF16_TOLERANCES["loss"],
+        "grad_norms": outcome.BF16_TOLERANCES["grad_norm"],
+        **{kind: 2 * own[kind] for kind in ("logprobs", "change", "gradient")},
+    }

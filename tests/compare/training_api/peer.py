@@ -46,7 +46,7 @@ def _load(nibble: Nibble, case: Case, model: Path) -> Any:
     return peft.PeftModel.from_pretrained(load_base(model, "nf4"), start.folder, is_trainable=True)
 
 
-def run(nibble: Nibble, case: Case, folder: Path) -> Outcome:
+def run(nibble: Nibble, case: Case, folder: Path, in_bf16: bool = False) -> Outcome:
     model = _load(nibble, case, folder)
     trained = {n.replace(".default", ""): p for n, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.AdamW(trained.values())
@@ -60,7 +60,9 @@ def run(nibble: Nibble, case: Case, folder: Path) -> Outcome:
         for call in step.calls:
             losses.append(0.0)
             for sequence in call:
-                table = model(torch.tensor([sequence.tokens])).logits[0].log_softmax(dim=1)
+                with torch.autocast("cpu", torch.bfloat16, enabled=in_bf16):
+                    logits = model(torch.tensor([sequence.tokens])).logits[0]
+                table = logits.float().log_softmax(dim=1)
                 p = table[range(len(table)), sequence.targets]
                 loss = _loss(step, sequence, p)
                 loss.backward()

@@ -15,7 +15,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Nibble(Path(folder)) as nibble:
         for case in (*CASES, *CUDA_CASES):
             model = case.write_model(Path(folder) / case.name)
-            outcome.store(case, model, peer.run(nibble, case, model))
+            exact = peer.run(nibble, case, model)
+            rounded = peer.run(nibble, case, model, in_bf16=True) if case in CUDA_CASES else exact
+            outcome.store(case, model, exact, outcome.errors(rounded, exact))
 
 
 if __name__ == "__main__":
