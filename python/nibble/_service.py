@@ -12,29 +12,21 @@ from types import TracebackType
 
 from ._access import read_access
 from ._connection import Connection
-from ._errors import Error
 from ._learner import Learner, check_text
 from ._messages import Message, pb
 from ._sampling import SamplingClient, sampler_of_state
 from ._training import TrainingClient
 
-# What the families call their modules. A server refuses any that its model lacks, so the first
-# list that it takes is the right one.
-_QKVO = ["q_proj", "k_proj", "v_proj", "o_proj"]
-_DELTA_RULE = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
-_ATTENTIONS = [_QKVO + _DELTA_RULE, ["qkv_proj", "o_proj"], _QKVO]
-_MLPS = [["gate_up_proj", "down_proj"], ["gate_proj", "up_proj", "down_proj"]]
 
-
-def _target_choices(attention: bool, mlp: bool, head: bool) -> list[list[str]]:
+def _target_modules(attention: bool, mlp: bool, head: bool) -> list[str]:
     if not (attention or mlp or head):
         raise ValueError("nothing would be trained; turn on train_attn, train_mlp or train_unembed")
-    choices: list[list[str]] = [[]]
+    names = []
     if attention and mlp:
-        choices = [["all-linear"]]
+        names.append("all-linear")
     elif attention or mlp:
-        choices = _ATTENTIONS if attention else _MLPS
-    return [[*names, "lm_head"] if head else names for names in choices]
+        names.append("all-attention" if attention else "all-mlp")
+    return [*names, "lm_head"] if head else names
 
 
 def _setting(keyword: str, value: object) -> Message:
@@ -98,21 +90,13 @@ class ServiceClient:
         save_steps, save_seconds and audit. model, quant and precision must be the server's.
         """
         stated = {key: value for key, value in settings.items() if value is not None}
-        targets: list[object] = [*_target_choices(train_attn, train_mlp, train_unembed)]
-        if "target_modules" in stated:
-            if not (train_attn and train_mlp) or train_unembed:
-                raise ValueError("target_modules takes the place of the train_ switches; give one")
-            named = stated.pop("target_modules")
-            targets = [named.split(",") if isinstance(named, str) else named]
-        own = [_setting(*item) for item in [("lora_r", rank), ("seed", seed), *stated.items()]]
-
-        for choice in targets[:-1]:
-            try:
-                return self._create(name, settings=[*own, _setting("target_modules", choice)])
-            except Error as error:
-                if error.code != "INVALID_ARGUMENT":
-                    raise
-        return self._create(name, settings=[*own, _setting("target_modules", targets[-1])])
+        if "target_modules" in stated and (not (train_attn and train_mlp) or train_unembed):
+            raise ValueError("target_modules takes the place of the train_ switches; give one")
+        switched = _target_modules(train_attn, train_mlp, train_unembed)
+        targets = stated.pop("target_modules", switched)
+        modules = targets.split(",") if isinstance(targets, str) else targets
+        own = [("lora_r", rank), ("seed", seed), ("target_modules", modules)]
+        return self._create(name, settings=[_setting(*item) for item in [*own, *stated.items()]])
 
     def create_training_client_from_state(self, state: str, name: str) -> TrainingClient:
         """Makes a learner with the settings and the adapter of "JOB/STATE"."""

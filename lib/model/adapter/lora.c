@@ -117,35 +117,58 @@ static const char *find_fused_module(const nb_module_set *all, const nb_model_co
     return NULL;
 }
 
-/* Adds either all the stacks of experts, or all the layers' other modules. */
-static void add_all(nb_module_set *set, const nb_module_set *all, bool of_experts)
+static bool is_in_group(nb_module_id id, const char *group)
 {
+    bool is_linear = strcmp(group, "all-linear") == 0;
+    switch (id) {
+    case NB_Q_PROJ:
+    case NB_K_PROJ:
+    case NB_V_PROJ:
+    case NB_QKV_PROJ:
+    case NB_O_PROJ:
+    case NB_IN_PROJ_QKV:
+    case NB_IN_PROJ_Z:
+    case NB_IN_PROJ_B:
+    case NB_IN_PROJ_A:
+    case NB_OUT_PROJ:
+        return is_linear || strcmp(group, "all-attention") == 0;
+    case NB_GATE_PROJ:
+    case NB_UP_PROJ:
+    case NB_GATE_UP_PROJ:
+    case NB_DOWN_PROJ:
+        return is_linear || strcmp(group, "all-mlp") == 0;
+    case NB_EXPERTS_GATE_UP:
+    case NB_EXPERTS_DOWN:
+        return strcmp(group, "experts") == 0;
+    default:
+        return is_linear && id != NB_LM_HEAD;
+    }
+}
+
+/* False if the model has no module in a group of that name. */
+static bool add_group(nb_module_set *set, const nb_module_set *all, const char *group)
+{
+    bool found = false;
     for (int32_t layer = 0; layer < NB_MAX_LAYERS; layer++)
         for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++)
-            set->has[layer][id] |=
-                all->has[layer][id] && id != NB_LM_HEAD && nb_is_stack(id) == of_experts;
+            if (all->has[layer][id] && is_in_group(id, group))
+                found = set->has[layer][id] = true;
+    return found;
 }
 
 static bool names_part_of_mlp(const char *name)
 {
-    static const nb_module_id parts[] = {NB_GATE_PROJ, NB_UP_PROJ, NB_DOWN_PROJ, NB_GATE_UP_PROJ};
-    for (size_t i = 0; i < NB_COUNT(parts); i++)
-        if (strcmp(name, nb_module_name(parts[i])) == 0)
+    for (nb_module_id id = 0; id < NB_MODULE_COUNT; id++)
+        if (is_in_group(id, "all-mlp") && strcmp(name, nb_module_name(id)) == 0)
             return true;
-    return false;
+    return strcmp(name, "all-mlp") == 0;
 }
 
 static bool add_option(nb_module_set *set, const nb_model_config *config, const char *name,
                        nb_error *err)
 {
     nb_module_set all = all_modules(config);
-    bool has_experts = nb_find_experts(config) != NULL;
-    bool names_experts = has_experts && strcmp(name, "experts") == 0;
-    if (names_experts || strcmp(name, "all-linear") == 0) {
-        add_all(set, &all, names_experts);
-        return true;
-    }
-    if (add_by_name(set, config, name))
+    if (add_group(set, &all, name) || add_by_name(set, config, name))
         return true;
     if (strcmp(name, nb_module_name(NB_EMBED_TOKENS)) == 0)
         return nb_fail(err, "embed_tokens cannot have a LoRA; to train some of its rows, give "
@@ -162,7 +185,7 @@ static bool add_option(nb_module_set *set, const nb_model_config *config, const 
                        config->family, name);
     char *valid = module_names(&all, config);
     nb_fail(err, "\"%.64s\" is not a module that can be adapted; use all-linear%s or any of %s",
-            name, has_experts ? ", experts" : "", valid);
+            name, nb_find_experts(config) ? ", experts" : "", valid);
     free(valid);
     return false;
 }

@@ -38,8 +38,8 @@ bool nb_loras_are_alike(const nb_lora *a, const nb_lora *b);
 float nb_lora_scale(const nb_lora *lora);
 
 /* Sets the targets from one name or more: a module's, "experts" for both stacks of routed experts,
- * or "all-linear" for all the rest but lm_head. Refuses a name that matches nothing, listing the
- * valid ones. */
+ * "all-linear" for all the rest but lm_head, or its parts "all-attention" and "all-mlp". Refuses a
+ * name that matches nothing, listing the valid ones. */
 bool nb_lora_set_targets(nb_lora *lora, const nb_model_config *config, nb_list names,
                          nb_error *err);
 bool nb_lora_adapts_experts(const nb_lora *lora);
