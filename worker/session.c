@@ -70,7 +70,10 @@ nb_meter *nb_session_meter(const nb_session *session)
 
 int nb_session_note_download(nb_session *session, bool is_damaged)
 {
-    return is_damaged ? ++session->damaged_count : (session->damaged_count = 0);
+    if (is_damaged)
+        return ++session->damaged_count;
+    session->damaged_count = 0;
+    return 0;
 }
 
 /* -- Listening -- */

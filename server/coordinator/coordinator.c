@@ -252,7 +252,8 @@ static void on_step_started(nb_coordinator *c, const nb_fleet_event *event)
 static void on_step_abandoned(nb_coordinator *c, const nb_fleet_event *event)
 {
     (void)event;
-    for (nb_worker_state *w = c->workers; w < c->workers + c->worker_count; w++) {
+    for (size_t i = 0; i < c->worker_count; i++) {
+        nb_worker_state *w = &c->workers[i];
         if (w->lease)
             emit(c, NB_ACTION_CANCEL, w, w->first);
         w->lease = 0;

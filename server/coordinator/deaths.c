@@ -94,7 +94,8 @@ static nb_death weigh_death(const nb_coordinator *c, nb_suspicion *s, const nb_w
 /* Until as many again have died, anyone may take them. */
 static void put_off_trials_that_awaited(nb_coordinator *c, const nb_worker_state *w)
 {
-    for (nb_task_state *task = c->tasks; task < c->tasks + c->task_count; task++) {
+    for (uint32_t i = 0; i < c->task_count; i++) {
+        nb_task_state *task = &c->tasks[i];
         nb_suspicion *s = &task->suspicion;
         if (!wants_probation(s) || task->state != NB_QUEUED || nb_trust_eldest(c, task) != w)
             continue;

@@ -271,9 +271,9 @@ static void note_progress(nb_scheduler *s, worker *w)
 static void begin_step(nb_scheduler *s, job *j)
 {
     j->served_ms = NB_MAX(j->served_ms, s->floor_ms);
-    for (worker *w = s->workers; w < s->workers + s->worker_count; w++)
-        if (w->next == j->id)
-            w->next = 0;
+    for (size_t i = 0; i < s->worker_count; i++)
+        if (s->workers[i].next == j->id)
+            s->workers[i].next = 0;
 }
 
 static void on_job_event(nb_scheduler *s, job *j, const nb_fleet_event *event)
@@ -344,7 +344,8 @@ void nb_scheduler_add_job(nb_scheduler *scheduler, uint64_t job_id, int64_t now_
                .serial = s->next_serial++ % (UINT64_C(1) << (64 - LEASE_BITS)),
                .served_ms = s->floor_ms};
     j->coordinator = nb_coordinator_new(j->serial << LEASE_BITS);
-    for (worker *w = s->workers; w < s->workers + s->worker_count; w++) {
+    for (size_t i = 0; i < s->worker_count; i++) {
+        worker *w = &s->workers[i];
         nb_fleet_event joined = {.kind = NB_EVENT_WORKER_JOINED, .worker = w->request.worker};
         nb_coordinator_handle(j->coordinator, &joined, now_ms);
         if (w->request.kind == NB_EVENT_LEASE_WANTED)

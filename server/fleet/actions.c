@@ -147,8 +147,8 @@ static bool handle(nb_fleet *f, const nb_fleet_event *event,
 {
     bool counts = false;
     nb_actions actions = nb_scheduler_handle(f->scheduler, event, nb_now_ms());
-    for (const nb_action *action = actions.items; action < actions.items + actions.count;
-         action++) {
+    for (size_t i = 0; i < actions.count; i++) {
+        const nb_action *action = &actions.items[i];
         counts |= action->kind == NB_ACTION_ADD_TO_SUM;
         carry_out(nb_fleet_find_exchange(f, action->job), action, event, report);
     }
