@@ -1,6 +1,7 @@
 # Each fuzz_NAME.c is a libFuzzer program of that name; see support/fuzz.h. Only the `fuzz` preset
 # links them. Other builds compile them, so that they stay in step with the code and are linted.
-add_library(fuzz_support OBJECT support/fuzz.c support/mutator.c support/tokenizers.c)
+add_library(fuzz_support OBJECT support/calls.c support/fuzz.c support/mutator.c
+  support/tokenizers.c)
 target_include_directories(fuzz_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(fuzz_support PUBLIC ${NIBBLE_WARNINGS})
 target_compile_definitions(fuzz_support PUBLIC NB_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

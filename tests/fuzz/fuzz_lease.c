@@ -19,13 +19,14 @@ static void check_paths(const nb_micro_batch *batch, const nb_batch_rows *rows)
         for (int32_t position = 1; position < batch->example_lengths[i]; position++) {
             if (!batch->is_target[start + position])
                 continue;
+            int32_t label = batch->labels ? batch->labels[target] : batch->tokens[start + position];
             int32_t prediction = rows->predictions[target++], index = 0;
             int32_t row = rows->predicting_rows[prediction];
             while (index + 1 < rows->forest.limbs.rows &&
                    nb_limb_at(&rows->forest, index + 1).first_row <= row)
                 index++;
             const nb_limb limb = nb_limb_at(&rows->forest, index);
-            NB_ASSERT(rows->labels[prediction] == batch->tokens[start + position]);
+            NB_ASSERT(rows->labels[prediction] == label && label >= 0 && label < VOCAB_SIZE);
             NB_ASSERT(nb_row_at(&rows->forest, limb, position - 1) == row);
             for (int32_t k = 0; k < position; k++) {
                 int32_t earlier = nb_row_at(&rows->forest, limb, k);
@@ -34,6 +35,29 @@ static void check_paths(const nb_micro_batch *batch, const nb_batch_rows *rows)
             }
         }
     }
+}
+
+static void check_rows(const nb_micro_batch *batch)
+{
+    nb_batch_rows rows;
+    bool has_rows = nb_batch_rows_make(&rows, batch, limits, &(nb_error){0});
+    NB_ASSERT(has_rows && rows.forest.fork_count <= limits.fork_count);
+    NB_ASSERT(NB_MAX(rows.row_count, rows.prediction_count) <= limits.token_count);
+    check_paths(batch, &rows);
+    nb_batch_rows_free(&rows);
+}
+
+/* The caches are planned from the terms, and the draws are written without a check. */
+static void check_prompts(const nb_grant *grant)
+{
+    const nb_micro_batch *batch = &grant->micro_batch;
+    const nb_call_terms *terms = &grant->terms;
+    NB_ASSERT(batch->draws && batch->draws_per_example == terms->sampling.max_new_tokens);
+    NB_ASSERT(terms->max_examples >= 1 && terms->max_examples <= NB_MAX_SAMPLED_TOGETHER);
+    for (int32_t i = 0; i < batch->example_count; i++)
+        NB_ASSERT(batch->example_lengths[i] + batch->draws_per_example <= limits.example_length);
+    for (int32_t i = 0; i < batch->token_count; i++)
+        NB_ASSERT(batch->tokens[i] >= 0 && batch->tokens[i] < VOCAB_SIZE);
 }
 
 bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
@@ -47,14 +71,21 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
     nb_message_free(reply);
     if (!ok)
         return false;
-    nb_batch_rows rows;
-    bool has_rows = nb_batch_rows_make(&rows, &grant.micro_batch, limits, err);
-    NB_ASSERT(has_rows && rows.forest.fork_count <= limits.fork_count);
-    NB_ASSERT(NB_MAX(rows.row_count, rows.prediction_count) <= limits.token_count);
-    check_paths(&grant.micro_batch, &rows);
-    nb_batch_rows_free(&rows);
+    if (grant.work == NB_WORK_SAMPLE)
+        check_prompts(&grant);
+    else
+        check_rows(&grant.micro_batch);
     nb_micro_batch_free(&grant.micro_batch);
     return true;
+}
+
+static void seed_grant(const nb_grant *grant)
+{
+    nb_grant_message message;
+    nb_grant_message_make(&message, grant);
+    uint8_t *bytes = nb_alloc(protobuf_c_message_get_packed_size(&message.reply.base), 1);
+    nb_fuzz_seed(bytes, protobuf_c_message_pack(&message.reply.base, bytes));
+    free(bytes);
 }
 
 /* Four examples, whose tokens are equal but for the last few. So most changes of what they share
@@ -73,17 +104,48 @@ static void seed(int32_t length, int32_t shared_counts[4], bool has_pairs)
     }
     batch->shared_counts = shared_counts;
     batch->reference_losses = has_pairs ? nb_alloc(4, sizeof(float)) : NULL;
-    nb_grant_message message;
-    nb_grant_message_make(&message, &grant);
-    uint8_t *bytes = nb_alloc(protobuf_c_message_get_packed_size(&message.reply.base), 1);
-    nb_fuzz_seed(bytes, protobuf_c_message_pack(&message.reply.base, bytes));
-    free(bytes);
+    seed_grant(&grant);
     batch->shared_counts = NULL;
     nb_micro_batch_free(batch);
 }
 
+/* Two examples of a client's call, with all that one may add. */
+static void seed_call(nb_work_kind work)
+{
+    bool samples = work == NB_WORK_SAMPLE;
+    float numbers[] = {-1, -2};
+    seed_grant(&(nb_grant){
+        .job = 1,
+        .work = work,
+        .target_count = 1,
+        .micro_batch_count = 1,
+        .adapter.has_bf16 = true,
+        .micro_batch = {.token_count = 4,
+                        .example_count = 2,
+                        .tokens = (int32_t[]){1, 2, 1, 3},
+                        .is_target = (uint8_t[]){0, !samples, 0, !samples},
+                        .example_lengths = (int32_t[]){2, 2},
+                        .example_ids = (int64_t[]){0, 1},
+                        .weights = samples ? NULL : numbers,
+                        .labels = samples ? NULL : (int32_t[]){7, 8},
+                        .sampler_logprobs = samples ? NULL : numbers,
+                        .losses = samples ? NULL : numbers},
+        .terms = {.is_summed = true,
+                  .policy = {NB_POLICY_PPO, 0.5F, 2},
+                  .sampling = {.max_new_tokens = 9,
+                               .temperature = 1,
+                               .top_k = 3,
+                               .top_p = 1,
+                               .end_token_count = 1},
+                  .max_examples = 2,
+                  .max_prompt_tokens = 2},
+    });
+}
+
 void nb_fuzz_set_up(void)
 {
+    seed_call(NB_WORK_GRADIENT);
+    seed_call(NB_WORK_SAMPLE);
     seed(5, NULL, false);
     seed(20, (int32_t[]){0, 16, 0, 17}, true);
     seed(40, (int32_t[]){0, 36, 17, 33}, false);

@@ -1,6 +1,6 @@
 /* An input is a run of calls to a server in mid-step. A call is a byte for its method and then its
- * messages, each after a 16-bit length. The real handlers, fleet and scheduler run; the
- * functions below take the place of gRPC, the clock and the saver at link time. */
+ * messages. The real handlers, fleet and scheduler run; the functions below take the place of the
+ * clock and the saver at link time. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +10,7 @@
 #include "rpc/messages/gradient_codec.h"
 #include "rpc/messages/job_description.h"
 #include "server/service/service.h"
-#include "support/fuzz.h"
+#include "support/calls.h"
 
 /* Member ids are random, so an input writes these in their place. */
 static const uint64_t stand_ins[] = {0x4141414141414141, 0x4242424242424242};
@@ -21,60 +21,15 @@ static nb_live_job live;
 static nb_base *base;
 static nb_service service = {.only = &live};
 static nb_batch batch;
+static uint64_t worker_ids[NB_COUNT(stand_ins)];
 
-struct nb_call {
-    nb_fuzz_bytes *input;
-    const uint64_t *worker_ids;
-    bool counted;
-};
-
-bool nb_call_send(nb_call *call, const ProtobufCMessage *message)
+static void put_in_worker_ids(uint8_t *message, size_t size_bytes)
 {
-    uint8_t *bytes = nb_alloc(protobuf_c_message_get_packed_size(message), 1);
-    protobuf_c_message_pack(message, bytes);
-    free(bytes);
-    if (message->descriptor == &nibble__v1__contribution_reply__descriptor)
-        call->counted = ((const Nibble__V1__ContributionReply *)message)->counted;
-    return true;
-}
-
-void *nb_call_receive(nb_call *call, const ProtobufCMessageDescriptor *type)
-{
-    uint16_t length;
-    nb_fuzz_bytes *input = call->input;
-    if (input->size < sizeof length)
-        return NULL;
-    memcpy(&length, input->data, sizeof length);
-    size_t size = NB_MIN(length, input->size - sizeof length);
-    uint8_t *bytes = memcpy(nb_alloc(size, 1), input->data + sizeof length, size);
-    *input =
-        (nb_fuzz_bytes){input->data + sizeof length + size, input->size - sizeof length - size};
     for (size_t i = 0; i < NB_COUNT(stand_ins); i++) {
-        void *place = memmem(bytes, size, &stand_ins[i], sizeof(uint64_t));
+        void *place = memmem(message, size_bytes, &stand_ins[i], sizeof(uint64_t));
         if (place)
-            memcpy(place, &call->worker_ids[i], sizeof(uint64_t));
+            memcpy(place, &worker_ids[i], sizeof(uint64_t));
     }
-    void *message = nb_message_parse(type, bytes, size);
-    free(bytes);
-    return message;
-}
-
-/* A handler that would wait finds its client gone. */
-bool nb_call_is_over(nb_call *call)
-{
-    return call != NULL;
-}
-
-const nb_caller *nb_call_caller(const nb_call *call)
-{
-    static const nb_caller admin = {.role = NB_ROLE_ADMIN};
-    (void)call;
-    return &admin;
-}
-
-void nb_call_cancel(nb_call *call)
-{
-    (void)call;
 }
 
 double nb_now_seconds(void)
@@ -103,6 +58,25 @@ bool nb_wait_ms(pthread_cond_t *condition, pthread_mutex_t *held, int64_t durati
     return false;
 }
 
+nb_checkpoint_saver *nb_checkpoint_saver_start(nb_job *job, nb_output_folder *output,
+                                               nb_exchange *exchange, const json_t *fingerprint,
+                                               const nb_found_checkpoint *resumed,
+                                               const nb_save_options *options)
+{
+    (void)job, (void)output, (void)exchange, (void)fingerprint, (void)resumed, (void)options;
+    return NULL;
+}
+
+void nb_checkpoint_saver_free(nb_checkpoint_saver *saver)
+{
+    (void)saver;
+}
+
+void nb_checkpoint_saver_step_done(nb_checkpoint_saver *saver, int32_t step)
+{
+    (void)saver, (void)step;
+}
+
 bool nb_checkpoint_saver_save(nb_checkpoint_saver *saver, char **path, nb_error *err)
 {
     (void)saver, (void)err;
@@ -122,7 +96,7 @@ uint64_t nb_checkpoint_saver_saved_call_count(nb_checkpoint_saver *saver)
     return 0;
 }
 
-static void open_step(uint64_t *worker_ids)
+static void open_step(void)
 {
     static const nb_task tasks[MICRO_BATCH_COUNT] = {{2, false}, {2, false}, {2, true}};
     nb_error err;
@@ -172,20 +146,18 @@ static unsigned add_counted_sum(void)
 /* An input is accepted if some sum of it counts. */
 bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
 {
-    uint64_t worker_ids[NB_COUNT(stand_ins)];
-    open_step(worker_ids);
+    open_step();
     nb_listener_options options = nb_service_listener_options(&service);
     unsigned counted = 0;
     while (input.size > 0) {
         const nb_method *method = &options.methods[*input.data % options.method_count];
         input = (nb_fuzz_bytes){input.data + 1, input.size - 1};
-        nb_call call = {.input = &input, .worker_ids = worker_ids};
-        void *request = nb_call_receive(&call, method->request_type);
-        nb_error refusal = {0};
-        nb_rpc_code code =
-            request ? method->handler(&service, &call, request, &refusal) : NB_RPC_OK;
-        NB_ASSERT(code == NB_RPC_OK || refusal.message[0]);
-        nb_message_free(request);
+        /* A handler that would wait finds its client gone. */
+        nb_call call = {.input = &input,
+                        .caller.role = NB_ROLE_ADMIN,
+                        .is_over = true,
+                        .patch = put_in_worker_ids};
+        nb_fuzz_call(method, &service, &call, err);
         unsigned bits = call.counted ? add_counted_sum() : 0;
         NB_ASSERT(!(bits & counted));
         counted |= bits;
@@ -200,13 +172,6 @@ bool nb_fuzz_try(nb_fuzz_bytes input, nb_error *err)
 
 /* -- Seeds -- */
 
-static void append_message(nb_buffer *out, const void *message)
-{
-    uint16_t size = (uint16_t)protobuf_c_message_get_packed_size(message);
-    nb_buffer_append(out, &size, sizeof size);
-    protobuf_c_message_pack(message, nb_buffer_extend(out, size));
-}
-
 static void append_call(nb_buffer *out, const char *path, const void *request)
 {
     nb_listener_options options = nb_service_listener_options(&service);
@@ -214,7 +179,7 @@ static void append_call(nb_buffer *out, const char *path, const void *request)
     while (strcmp(options.methods[index].path, path) != 0)
         index++;
     nb_buffer_append(out, &index, 1);
-    append_message(out, request);
+    nb_fuzz_append_message(out, request);
 }
 
 static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t lease_id,
@@ -244,7 +209,7 @@ static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t le
         (ProtobufCBinaryData){nb_gradient_pack(packed, values, chunk.value_count), packed};
     part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_CHUNK;
     part.chunk = &chunk;
-    append_message(out, &part);
+    nb_fuzz_append_message(out, &part);
 
     nb_buffer sent = {0};
     nb_buffer_append(&sent, packed, chunk.packed.len);
@@ -252,7 +217,7 @@ static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t le
         float loss = 0;
         part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_LOSSES;
         part.losses = (ProtobufCBinaryData){sizeof loss, (uint8_t *)&loss};
-        append_message(out, &part);
+        nb_fuzz_append_message(out, &part);
         nb_buffer_append(&sent, &loss, sizeof loss);
     }
 
@@ -264,7 +229,7 @@ static void append_lease_and_sum(nb_buffer *out, uint64_t worker_id, uint64_t le
     trailer.checksum = nb_hash_field(&checksum);
     part.part_case = NIBBLE__V1__CONTRIBUTION_PART__PART_TRAILER;
     part.trailer = &trailer;
-    append_message(out, &part);
+    nb_fuzz_append_message(out, &part);
     nb_buffer_free(&sent);
 }
 
@@ -282,21 +247,13 @@ static void seed(const char *path, const void *request)
     nb_buffer_free(&input);
 }
 
-static void write_text(const char *name, const char *text)
-{
-    nb_buffer content = {0};
-    nb_fuzz_append_text(&content, text);
-    nb_fuzz_write(name, (nb_fuzz_bytes){(const uint8_t *)content.data, content.size});
-    nb_buffer_free(&content);
-}
-
 static void open_job(void)
 {
-    write_text("config.json", "{'model_type': 'llama', 'vocab_size': 8, 'hidden_size': 8, "
-                              "'intermediate_size': 8, 'num_hidden_layers': 1, "
-                              "'num_attention_heads': 1}");
-    write_text("data.jsonl",
-               "{'input_ids': [1, 2]}\n{'input_ids': [3, 4]}\n{'input_ids': [5, 6]}\n");
+    nb_fuzz_write_text("config.json", "{'model_type': 'llama', 'vocab_size': 8, 'hidden_size': 8, "
+                                      "'intermediate_size': 8, 'num_hidden_layers': 1, "
+                                      "'num_attention_heads': 1}");
+    nb_fuzz_write_text("data.jsonl",
+                       "{'input_ids': [1, 2]}\n{'input_ids': [3, 4]}\n{'input_ids': [5, 6]}\n");
     static const char *data, *target = "q_proj"; /* the job borrows them */
     data = nb_format("%s/data.jsonl", nb_fuzz_folder());
     nb_job_settings settings = {

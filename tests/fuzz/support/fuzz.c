@@ -43,6 +43,14 @@ const char *nb_fuzz_write(const char *name, nb_fuzz_bytes content)
     return path;
 }
 
+void nb_fuzz_write_text(const char *name, const char *text)
+{
+    nb_buffer content = {0};
+    nb_fuzz_append_text(&content, text);
+    nb_fuzz_write(name, (nb_fuzz_bytes){(const uint8_t *)content.data, content.size});
+    nb_buffer_free(&content);
+}
+
 const char *nb_fuzz_write_safetensors(const char *name, nb_fuzz_bytes header, nb_fuzz_bytes data)
 {
     uint64_t length = header.size;

@@ -36,5 +36,7 @@ nb_fuzz_bytes nb_fuzz_take_part(nb_fuzz_bytes *input);
 const char *nb_fuzz_folder(void);
 /* Writes a file there, and returns its path, which lasts until the next call. */
 const char *nb_fuzz_write(const char *name, nb_fuzz_bytes content);
+/* The same for text in which ' stands for ". */
+void nb_fuzz_write_text(const char *name, const char *text);
 /* The same for a safetensors file, whose length field it supplies. */
 const char *nb_fuzz_write_safetensors(const char *name, nb_fuzz_bytes header, nb_fuzz_bytes data);
