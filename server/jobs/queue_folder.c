@@ -132,7 +132,8 @@ void nb_queue_folder_clear_claim(const nb_queue_folder *queue, const char *job)
     struct stat status;
     nb_error ignored;
     bool has_results = false;
-    if (stat(metrics, &status) == 0 && status.st_size == 0 && !nb_output_is_held(output) &&
+    bool has_no_step = stat(metrics, &status) == 0 ? status.st_size == 0 : errno == ENOENT;
+    if (has_no_step && !nb_output_is_held(output) &&
         nb_list_folder(output, note_if_result, &has_results, &ignored) && !has_results)
         nb_remove_tree(output, &ignored);
     free(metrics);

@@ -368,7 +368,7 @@ def test_each_token_does_only_what_is_its_own(server, job):
         assert allowed(method, control["admins"]) == {"admin"}
     assert refusal(clients["user"].call, "Stop", pb.ControlRequest())[0] == Code.INVALID_ARGUMENT
     assert refusal(send, clients["user"], parts("anns"))[0] == Code.ALREADY_EXISTS
-    (server.root.folder / "private").mkdir()
+    (server.root.folder / "private/notes").mkdir(parents=True)
     assert refusal(send, clients["user"], parts("private"))[0] == Code.ALREADY_EXISTS
 
     token = json.loads((access / "user.json").read_text())["token"]

@@ -144,10 +144,42 @@ START_TEST(any_numbers_from_a_server_can_be_drawn)
 }
 END_TEST
 
+START_TEST(a_crowded_screen_drops_the_jobs_that_have_ended_first)
+{
+    enum { JOB_COUNT = 40 };
+    Nibble__V1__JobSummary ended = NIBBLE__V1__JOB_SUMMARY__INIT, running = ended, *jobs[JOB_COUNT];
+    ended.name = "old";
+    ended.state = "finished";
+    ended.settings = "lora-r=4 epochs=2";
+    running.name = "007";
+    running.state = "training";
+    running.settings = "lora-r=8 epochs=2";
+    for (int i = 0; i < JOB_COUNT; i++)
+        jobs[i] = i == 0 ? &running : &ended;
+    Nibble__V1__Status *status = busy_job();
+    status->takes_jobs = true;
+    status->state = "serving";
+    status->n_loss_curve = status->total_steps = 0;
+    status->n_jobs = JOB_COUNT;
+    status->jobs = jobs;
+
+    char *text = lay_out(status, (nb_screen){.columns = 120, .rows = 24});
+    ck_assert_ptr_nonnull(strstr(text, "\n007  training "));
+    ck_assert_ptr_nonnull(strstr(text, " lora-r=8\n"));
+    ck_assert_ptr_nonnull(strstr(text, " more\n"));
+    ck_assert_ptr_nonnull(strstr(text, "abacus"));
+    free(text);
+    for (int columns = 1; columns < 130; columns += 1 + columns / 8)
+        for (int rows = 1; rows < 60; rows += 1 + rows / 8)
+            assert_fits(status, (nb_screen){.columns = columns, .rows = rows});
+}
+END_TEST
+
 void nb_add_tests(TCase *tests)
 {
     tcase_add_test(tests, a_small_screen_gets_the_figures_a_falling_curve_and_the_main_columns);
     tcase_add_test(tests, nothing_wraps_or_scrolls_at_any_size);
     tcase_add_test(tests, workers_that_do_not_fit_are_counted);
+    tcase_add_test(tests, a_crowded_screen_drops_the_jobs_that_have_ended_first);
     tcase_add_loop_test(tests, any_numbers_from_a_server_can_be_drawn, 0, 4);
 }

@@ -147,8 +147,8 @@ static void carry_out(sim *s, worker *w, const nb_action *action, const sum *sen
 static void send(sim *s, nb_fleet_event event, const sum *sent)
 {
     nb_actions actions = nb_scheduler_handle(s->scheduler, &event, s->now_ms);
-    for (const nb_action *action = actions.items; action < actions.items + actions.count;
-         action++) {
+    for (size_t i = 0; i < actions.count; i++) {
+        const nb_action *action = &actions.items[i];
         worker *w = s->workers;
         while (w < s->workers + s->scenario->worker_count && w->id != action->worker)
             w++;
@@ -293,6 +293,8 @@ static void advance_worker(sim *s, worker *w)
         send(s, (nb_fleet_event){.kind = NB_EVENT_WORKER_JOINED, .worker = w->id}, NULL);
         ask(s, w);
     }
+    if (w->current.lease && w - s->workers >= s->scenario->worker_count - s->scenario->hung_count)
+        return;
     for (size_t i = 0; i < NB_COUNT(w->outbox); i++)
         if (w->outbox[i].lease)
             upload(s, w, &w->outbox[i]);

@@ -23,6 +23,7 @@ typedef struct {
     int job_count, worker_count;
     sharing_job jobs[SHARING_MAX_JOBS];
     int fault_gap_ms, fault_count; /* the mean time between faults, and how many there are */
+    int hung_count;                /* so many workers, the last, hang at their first lease */
     int duration_ms;               /* at least; it goes on until the jobs with an end have ended */
 } sharing_scenario;
 

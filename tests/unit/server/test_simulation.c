@@ -178,16 +178,29 @@ START_TEST(jobs_of_short_steps_hold_their_own_beside_one_of_long_steps)
     sharing_scenario scenario = {
         .job_count = 4, .worker_count = 1, .jobs = {{200, .micro_batch_ms = 1000}}};
     for (int i = 1; i < scenario.job_count; i++)
-        scenario.jobs[i] = (sharing_job){1, 200, .update_ms = 40, .transfer_ms = 20};
+        scenario.jobs[i] = (sharing_job){1, 200, .update_ms = 200, .transfer_ms = 20};
     assert_fair_and_busy(scenario);
+}
+END_TEST
+
+START_TEST(a_hung_worker_holds_up_no_job_while_others_keep_the_rest_busy)
+{
+    sharing_scenario scenario = {.job_count = 4, .worker_count = 5, .hung_count = 4};
+    for (int i = 0; i < scenario.job_count; i++)
+        scenario.jobs[i] =
+            (sharing_job){i == 0 ? 2 : 200, .micro_batch_ms = 500, .step_count = i == 0};
+    scenario.jobs[1].submitted_ms = scenario.jobs[2].submitted_ms = scenario.jobs[3].submitted_ms =
+        100;
+    ck_assert_int_lt(share_or_abort(&scenario).elapsed_ms, 20000);
 }
 END_TEST
 
 START_TEST(a_late_job_has_no_claim_to_the_time_before_it)
 {
     enum { HALF_MS = 10 * 60 * 1000 };
-    sharing_scenario scenario = {.job_count = 2, .worker_count = 2, .duration_ms = 2 * HALF_MS};
-    scenario.jobs[0] = scenario.jobs[1] = (sharing_job){200, .micro_batch_ms = 500};
+    sharing_scenario scenario = {.job_count = 4, .worker_count = 4, .duration_ms = 2 * HALF_MS};
+    for (int i = 0; i < scenario.job_count; i++)
+        scenario.jobs[i] = (sharing_job){200, .micro_batch_ms = 500};
     scenario.jobs[1].submitted_ms = HALF_MS;
     ck_assert_double_eq_tol((double)share_or_abort(&scenario).device_ms[1] / HALF_MS, 1, 0.05);
 }
@@ -204,5 +217,6 @@ void nb_add_tests(TCase *tests)
     tcase_add_test(tests, of_several_jobs_each_micro_batch_counts_once_and_none_starves);
     tcase_add_test(tests, jobs_of_any_cost_get_even_shares_of_a_busy_fleet);
     tcase_add_test(tests, jobs_of_short_steps_hold_their_own_beside_one_of_long_steps);
+    tcase_add_test(tests, a_hung_worker_holds_up_no_job_while_others_keep_the_rest_busy);
     tcase_add_test(tests, a_late_job_has_no_claim_to_the_time_before_it);
 }
