@@ -17,7 +17,7 @@ from support.data_sets import table_of
 from support.fleet import ONE_THREAD, Trained
 from support.jobs import JobServer
 from support.pairs import words
-from support.program import Output, files_in
+from support.program import Output, files_in, program_path
 
 ROWS = token_rows(12, shortest=5, longest=12)
 
@@ -117,6 +117,8 @@ def test_every_kind_of_input_trains_as_it_does_at_home(server, job, tmp_path):
 
 
 def test_parquet_is_uploaded_as_it_is(server, job, tmp_path):
+    if not program_path().with_name("libnibble-arrow.so").exists():
+        pytest.skip("this build has no Arrow module")
     pq.write_table(table_of(ROWS), tmp_path / "rows.parquet")
     server.serve().start_worker()
 

@@ -1,5 +1,6 @@
 """Jobs share a base and a fleet, and none has a bearing on another."""
 
+import os
 import re
 import shutil
 import signal
@@ -172,6 +173,7 @@ def peak_bytes(process):
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])
 
 
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="sanitizers keep what is freed")
 def test_a_worker_holds_the_base_once(nibble, tmp_path):
     config = tiny_config(hidden_size=512, intermediate_size=4096, num_hidden_layers=4)
     model = Checkpoint(config).write(tmp_path / "model")
