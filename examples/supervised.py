@@ -21,7 +21,7 @@ service = nibble.connect(options.access_file)
 client = service.create_lora_training_client(options.name, rank=16, seed=0)
 tokenizer = client.get_tokenizer()
 
-rows = [json.loads(line) for line in options.data.read_text().splitlines()]
+rows = [json.loads(line) for line in options.data.read_bytes().splitlines() if line.strip()]
 data = [datum for row in rows for datum in tokenizer.encode_row(row)]
 
 shuffler = random.Random(0)

@@ -17,6 +17,8 @@ _SAMPLING_CALLS_AT_ONCE = 12
 
 def check_text(text: str, what: str) -> str:
     """The server's strings end at a zero byte."""
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not a {type(text).__name__}")
     if "\0" in text:
         raise ValueError(f"{what} has a zero character; leave it out")
     return text

@@ -1,17 +1,17 @@
 """Sampling on the fleet, from weights that do not change."""
 
 import hashlib
-import operator
 from collections.abc import Callable, Iterable
 
 from ._futures import Future
 from ._learner import Learner, check_text, pack_data
 from ._messages import Message, pb
-from ._stops import cut_at_stops, tokens_that_stop
+from ._stops import Stop, cut_at_stops, split_stops, tokens_that_stop
 from ._tokenizer import Tokenizer
-from ._types import Sample, Tokens, token_list
+from ._types import Sample, Tokens, token_list, whole_number
 
-Stop = str | Iterable[str | int] | None
+_MAX_COUNT = 2**31 - 1  # that a message holds; the server has lower limits
+_MAX_SEED = 2**64 - 1
 
 
 class SamplingClient:
@@ -74,7 +74,7 @@ class SamplingClient:
         return self._learner.sampling.submit("compute_logprobs", work)
 
     def _next_seed(self) -> int:
-        """The freeze's number keeps a script that is resumed from using its seeds again."""
+        """A resumed script counts from 0 again, so the freeze's number is in the seed too."""
         key = f"{self._weights.frozen} {next(self._learner.seeds)}"
         return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "little")
 
@@ -84,16 +84,14 @@ class SamplingClient:
         """Checks and copies the arguments now, and returns the call."""
         messages = [pb.Datum(tokens=token_list(prompt, "a prompt")) for prompt in prompts]
         data = pack_data(messages, "prompt")
-        stops = [] if stop is None else [stop] if isinstance(stop, str) else list(stop)
-        strings = [item for item in stops if isinstance(item, str)]
-        if "" in strings:
-            raise ValueError("a stop is empty; leave it out")
-        sampling.end_tokens.extend(token_list([s for s in stops if not isinstance(s, str)], "stop"))
+        count = whole_number(count, "num_samples", 1, _MAX_COUNT)
+        strings, end_tokens = split_stops(stop)
+        sampling.end_tokens.extend(end_tokens)
         request = pb.Sample(
             weights=self._weights,
             sampling=sampling,
-            samples_per_prompt=operator.index(count),
-            seed=self._next_seed() if seed is None else operator.index(seed),
+            samples_per_prompt=count,
+            seed=self._next_seed() if seed is None else whole_number(seed, "seed", 0, _MAX_SEED),
             mixes_learner_seed=seed is None,
         )
         tokenizer = self.get_tokenizer()
@@ -120,11 +118,9 @@ def sampler_of_state(learner: Learner, state: str) -> SamplingClient:
 
 
 def _sampling_message(max_tokens: int, temperature: float, top_k: int, top_p: float) -> Message:
-    if max_tokens < 1 or top_k < -1:
-        raise ValueError("max_tokens must be 1 or more, and so must top_k, or else -1 for all")
     return pb.Sampling(
-        max_new_tokens=operator.index(max_tokens),
+        max_new_tokens=whole_number(max_tokens, "max_tokens", 1, _MAX_COUNT),
         temperature=float(temperature),
-        top_k=max(operator.index(top_k), 0),
+        top_k=max(whole_number(top_k, "top_k", -1, _MAX_COUNT), 0),
         top_p=float(top_p),
     )

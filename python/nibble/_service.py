@@ -137,9 +137,9 @@ class ServiceClient:
 
 
 def _check_full_name(state: str) -> str:
-    if "/" not in state:
+    if "/" not in check_text(state, "the state's name"):
         raise ValueError(f"name the state as JOB/STATE, not {state!r}")
-    return check_text(state, "the state's name")
+    return state
 
 
 def connect(

@@ -1,7 +1,25 @@
 """Strings at which a sample stops. Workers know only tokens, so the client cuts what they drew."""
 
+from collections.abc import Iterable
+
+from ._learner import check_text
 from ._tokenizer import Tokenizer
-from ._types import Sample
+from ._types import Sample, token_list
+
+Stop = str | int | Iterable[str | int] | None
+
+
+def split_stops(stop: Stop) -> tuple[list[str], list[int]]:
+    """Its strings and its token ids."""
+    if stop is None:
+        return [], []
+    if isinstance(stop, bytes):  # whose items would pass for ids
+        raise TypeError("stop is bytes; give a str")
+    stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
+    strings = [check_text(item, "a stop") for item in stops if isinstance(item, str)]
+    if "" in strings:
+        raise ValueError("a stop is empty; leave it out")
+    return strings, token_list([item for item in stops if not isinstance(item, str)], "stop")
 
 
 def tokens_that_stop(tokenizer: Tokenizer, stops: list[str]) -> list[int]:

@@ -1,5 +1,6 @@
 """Training a learner, call by call."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -104,6 +105,8 @@ class TrainingClient:
         rows = [number_list(row, "each datum's derivatives") for row in derivatives]
         if [len(row) for row in rows] != [len(datum.tokens) for datum in plain]:
             raise ValueError("the derivatives must have the shape of the log-probabilities")
+        if not all(math.isfinite(derivative) for row in rows for derivative in row):
+            raise ValueError("a derivative of the custom loss is not finite; check its function")
         # Cross-entropy is -weight * logprob, so with these weights it has the same gradient.
         for datum, row in zip(plain, rows, strict=True):
             datum.weights = [-derivative for derivative in row]

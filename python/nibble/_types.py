@@ -22,7 +22,20 @@ def _list_of(convert: Callable[[Any], T], values: Any, complaint: str) -> list[T
 
 
 def token_list(values: Tokens, name: str) -> list[int]:
-    return _list_of(operator.index, values, f"{name} must be a flat list of token ids")
+    """The server checks them against the vocabulary; here they need only fit a message."""
+    tokens = _list_of(operator.index, values, f"{name} must be a flat list of token ids")
+    if (largest := max(tokens, key=abs, default=0)).bit_length() > 31:
+        raise ValueError(f"{name} has {largest}, which is no token id")
+    return tokens
+
+
+def whole_number(value: SupportsIndex, name: str, low: int, high: int) -> int:
+    complaint = f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}"
+    if not isinstance(value, SupportsIndex):
+        raise TypeError(complaint)
+    if not low <= operator.index(value) <= high:
+        raise ValueError(complaint)
+    return operator.index(value)
 
 
 def number_list(values: Numbers, name: str) -> list[float]:

@@ -112,7 +112,7 @@ static bool encode_examples(const nb_codec *codec, Nibble__V1__EncodeReply *repl
     const nb_encoding *all = &labelled.encoding;
     bool ok = nb_row_recognize(&row, record, true, err) && nb_row_check_unread(&row, record, err) &&
               nb_label_row(&codec->labeller, &labelled, &row, err) &&
-              (all->tokens.count > 0 || nb_fail(err, "the row has nothing to train on"));
+              (all->tokens.count > 1 || nb_fail(err, "the row has nothing to train on"));
     for (size_t i = 0; ok && i < nb_encoding_example_count(all); i++) {
         size_t start = nb_encoding_start(all, i);
         add_example(reply, all->tokens.ids + start, all->is_target.data + start,
@@ -181,10 +181,21 @@ Nibble__V1__EncodeReply *nb_codec_encode(const nb_codec *codec,
 
 /* -- Decoding -- */
 
+/* An id past the tokenizer's last is no error, as a model with a padded vocabulary may draw it. */
+static bool check_ids(const Nibble__V1__DecodeRequest *request, nb_error *err)
+{
+    for (size_t i = 0; i < request->n_sequences; i++)
+        for (size_t t = 0; t < request->sequences[i]->n_tokens; t++)
+            if (request->sequences[i]->tokens[t] < 0)
+                return nb_fail(err, "%d is no token id; leave it out of what is decoded",
+                               request->sequences[i]->tokens[t]);
+    return true;
+}
+
 Nibble__V1__DecodeReply *nb_codec_decode(const nb_codec *codec,
                                          const Nibble__V1__DecodeRequest *request, nb_error *err)
 {
-    if (!check_tokenizer(codec, err))
+    if (!check_tokenizer(codec, err) || !check_ids(request, err))
         return NULL;
     Nibble__V1__DecodeReply *reply = nb_message_alloc(&nibble__v1__decode_reply__descriptor);
     reply->texts = nb_alloc(request->n_sequences, sizeof *reply->texts);

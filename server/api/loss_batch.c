@@ -9,25 +9,29 @@
 
 /* -- Checking -- */
 
-bool nb_check_datum_tokens(const int32_t *tokens, size_t count, const char *name, int32_t longest,
-                           const nb_job *job, nb_error *err)
+static bool check_vocabulary(const int32_t *tokens, size_t count, const char *name,
+                             const char *remedy, const nb_job *job, nb_error *err)
 {
-    if (count == 0)
-        return nb_fail(err, "it has no %s; give at least one", name);
-    if (count > (size_t)longest)
-        return nb_fail(
-            err,
-            "it has %zu %s, where there is room for %d; cut it, or make a learner with a "
-            "greater max_length",
-            count, name, longest);
     int32_t vocab_size = nb_lora_vocab_size(&job->adapter->lora, &job->config);
     for (size_t i = 0; i < count; i++)
         if (tokens[i] < 0 || tokens[i] >= vocab_size)
-            return nb_fail(err,
-                           "%s[%zu] is %d, outside the vocabulary of %d; to leave a target out, "
-                           "give it any token and the weight 0",
-                           name, i, tokens[i], vocab_size);
+            return nb_fail(err, "%s[%zu] is %d, outside the vocabulary of %d; %s", name, i,
+                           tokens[i], vocab_size, remedy);
     return true;
+}
+
+bool nb_check_datum_tokens(const Nibble__V1__Datum *datum, const nb_job *job, nb_error *err)
+{
+    int32_t longest = job->settings.rows.max_length;
+    if (datum->n_tokens == 0)
+        return nb_fail(err, "it has no tokens; give at least one");
+    if (datum->n_tokens > (size_t)longest)
+        return nb_fail(err,
+                       "it has %zu tokens, where there is room for %d; cut it, or make a learner "
+                       "with a greater max_length",
+                       datum->n_tokens, longest);
+    return check_vocabulary(datum->tokens, datum->n_tokens, "tokens",
+                            "use the learner's own tokenizer", job, err);
 }
 
 static bool check_numbers(const float *values, size_t count, const char *name, size_t token_count,
@@ -45,8 +49,7 @@ static bool check_numbers(const float *values, size_t count, const char *name, s
 static bool check_datum(const Nibble__V1__Datum *d, bool has_policy, const nb_job *job,
                         nb_error *err)
 {
-    int32_t longest = job->settings.rows.max_length;
-    if (!nb_check_datum_tokens(d->tokens, d->n_tokens, "tokens", longest, job, err))
+    if (!nb_check_datum_tokens(d, job, err))
         return false;
     if (d->n_target_tokens != d->n_tokens)
         return nb_fail(err, "it has %zu tokens and %zu target_tokens; give one for each token",
@@ -54,8 +57,9 @@ static bool check_datum(const Nibble__V1__Datum *d, bool has_policy, const nb_jo
     if (!has_policy && d->n_logprobs > 0)
         return nb_fail(err, "cross-entropy has no use for its logprobs; leave them out, or choose "
                             "another loss");
-    return nb_check_datum_tokens(d->target_tokens, d->n_tokens, "target_tokens", longest, job,
-                                 err) &&
+    return check_vocabulary(d->target_tokens, d->n_tokens, "target_tokens",
+                            "to leave a target out, give it any token and the weight 0", job,
+                            err) &&
            check_numbers(d->weights, d->n_weights, has_policy ? "advantages" : "weights",
                          d->n_tokens, err) &&
            (!has_policy || check_numbers(d->logprobs, d->n_logprobs, "logprobs", d->n_tokens, err));

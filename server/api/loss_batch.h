@@ -18,9 +18,8 @@ bool nb_loss_batch_make(nb_loss_batch *made, const nb_learn_call *call,
                         const Nibble__V1__Loss *loss, bool has_gradient, const nb_job *job,
                         nb_error *err);
 
-/* Refuses a list that is empty or longer than `longest`, or has a token that the job lacks. */
-bool nb_check_datum_tokens(const int32_t *tokens, size_t count, const char *name, int32_t longest,
-                           const nb_job *job, nb_error *err);
+/* Refuses tokens that are none, are more than the job's max_length, or have one that it lacks. */
+bool nb_check_datum_tokens(const Nibble__V1__Datum *datum, const nb_job *job, nb_error *err);
 
 typedef struct {
     double sum;

@@ -20,20 +20,21 @@ static bool ends_sample(const nb_sampling *sampling, int32_t token)
 static bool read_sampling(nb_sampling *sampling, const Nibble__V1__Sample *sample,
                           const nb_tokens *end_tokens, nb_error *err)
 {
-    bool is_valid = sample->sampling && nb_sampling_from_message(sampling, sample->sampling) &&
-                    sample->samples_per_prompt > 0;
-    for (size_t i = 0; is_valid && i < end_tokens->count; i++) {
+    if (!sample->sampling || !nb_sampling_from_message(sampling, sample->sampling) ||
+        sample->samples_per_prompt == 0)
+        return nb_fail(err,
+                       "sampling needs 1 or more samples, 1 to %d new tokens, a finite temperature "
+                       "of 0 or more, a top_p above 0 and up to 1, and at most %d stop ids",
+                       NB_MAX_MICRO_BATCH_TOKENS, NB_MAX_END_TOKENS_OF_SAMPLING);
+    for (size_t i = 0; i < end_tokens->count; i++) {
         if (ends_sample(sampling, end_tokens->ids[i]))
             continue;
-        is_valid = sampling->end_token_count < NB_MAX_END_TOKENS_OF_SAMPLING;
-        if (is_valid)
-            sampling->end_tokens[sampling->end_token_count++] = end_tokens->ids[i];
+        if (sampling->end_token_count == NB_MAX_END_TOKENS_OF_SAMPLING)
+            return nb_fail(err, "with the model's own, there are over %d stop ids; give fewer",
+                           NB_MAX_END_TOKENS_OF_SAMPLING);
+        sampling->end_tokens[sampling->end_token_count++] = end_tokens->ids[i];
     }
-    return is_valid ||
-           nb_fail(err,
-                   "sampling needs 1 or more samples and tokens, a temperature of 0 or more, a "
-                   "top_p above 0 and up to 1, and at most %d end tokens with the model's own",
-                   NB_MAX_END_TOKENS_OF_SAMPLING);
+    return true;
 }
 
 static bool check_prompts(const nb_learn_call *call, int32_t new_tokens, const nb_job *job,
@@ -49,11 +50,17 @@ static bool check_prompts(const nb_learn_call *call, int32_t new_tokens, const n
             "a call draws at most %d samples, whose prompts and whose new tokens are each "
             "at most %d in all; split it into several",
             NB_MAX_CALL_DATA, NB_MAX_CALL_TOKENS);
-    int32_t longest = NB_MAX(job->settings.rows.max_length - new_tokens, 0);
-    for (int32_t i = 0; i < call->datum_count; i++)
-        if (!nb_check_datum_tokens(call->data[i]->tokens, call->data[i]->n_tokens, "tokens",
-                                   longest, job, err))
-            return nb_fail_at(err, "prompt %d, before %d new tokens", i, new_tokens);
+    const int32_t max_length = job->settings.rows.max_length;
+    for (int32_t i = 0; i < call->datum_count; i++) {
+        if (!nb_check_datum_tokens(call->data[i], job, err))
+            return nb_fail_at(err, "prompt %d", i);
+        int32_t room = max_length - (int32_t)call->data[i]->n_tokens;
+        if (new_tokens > room)
+            return nb_fail(err,
+                           "prompt %d leaves room for %d new tokens, not %d; lower max_tokens, or "
+                           "make a learner with a max_length above %d",
+                           i, room, new_tokens, max_length);
+    }
     return true;
 }
 

@@ -103,6 +103,8 @@ def test_a_custom_loss_is_what_the_metrics_show(host, make):
     assert host.job(client.get_info().name).column("loss") == [2.5]
     with pytest.raises(ValueError, match="shape of the log-probabilities"):
         client.forward_backward_custom([DATUM], with_derivatives=lambda *_: (0, [[1.0]]))
+    with pytest.raises(ValueError, match="derivative of the custom loss is not finite"):
+        client.forward_backward_custom([DATUM], with_derivatives=lambda *_: (0, [[math.nan] * 11]))
     dropping = make(lora_dropout=0.1)
     refused = dropping.forward_backward_custom([DATUM], with_derivatives=lambda *_: (0, ones))
     assert "lora_dropout of 0" in failure(refused)
@@ -158,6 +160,7 @@ def test_a_sample_ends_with_the_token_that_completes_a_stop(make):
     stopped = draw(stops)
     assert stopped == [cut(sample) for sample in whole]
     assert {sample.stop_reason for sample in stopped} == {"stop", "length"}
+    assert draw(stops[2]) == draw([stops[2]]) != whole
 
 
 def test_only_the_last_eight_frozen_adapters_are_kept(make):
@@ -330,6 +333,13 @@ def test_mistaken_arguments_are_refused_at_once(make):
         (lambda: client.forward([datum_of([300] * 150000)]), "datum 0 takes 1,2.* cut or split"),
         (lambda: sampler.sample("text", max_tokens=1), "not a str"),
         (lambda: sampler.sample([1], max_tokens=1, stop=""), "a stop is empty"),
+        (lambda: sampler.sample([1], max_tokens=1, stop=b"a"), "stop is bytes"),
+        (lambda: sampler.sample([1], max_tokens=1, seed=-1), "seed must be .* from 0 to"),
+        (lambda: sampler.sample([1], max_tokens=1, seed=2**64), "seed must be"),
+        (lambda: sampler.sample([1], max_tokens=None), "max_tokens must be .*, not None"),
+        (lambda: sampler.sample([1], -1, max_tokens=1), "num_samples must be"),
+        (lambda: sampler.sample([2**40], max_tokens=1), "which is no token id"),
+        (lambda: client.load_state(api.SavedState("a/b")), "must be a str, not a SavedState"),
         (lambda: client.create_sampling_client(""), "name is empty"),
         (lambda: client.get_tokenizer().encode("a\0b"), "zero character"),
         (lambda: make(add_tokens="<a>,<b>"), "give tokens as a list"),
@@ -341,6 +351,12 @@ def test_mistaken_arguments_are_refused_at_once(make):
             call()
 
     assert "at most 65536 samples" in failure(sampler.sample([1], 70000, max_tokens=1))
+    assert "room for 62 new tokens, not 63" in failure(sampler.sample([1, 2], max_tokens=63))
+    assert "own tokenizer" in failure(sampler.sample([9999], max_tokens=1))
+    with pytest.raises(api.Error, match="-100 is no token id"):
+        client.get_tokenizer().decode([5, IGNORED])
+    with pytest.raises(api.Error, match="nothing to train on"):
+        client.get_tokenizer().encode_row({"input_ids": [5]})
     with pytest.raises(api.Error, match="a learner has no use for it"):
         make(epochs=2)
 
