@@ -8,6 +8,7 @@
 #include "cli/generate/dialogue.h"
 #include "cli/generate/scoring.h"
 #include "cli/view/json_output.h"
+#include "text/files/byte_stream.h"
 
 typedef enum { ONE_PROMPT, DATA, DIALOGUE } mode;
 
@@ -31,7 +32,7 @@ static mode mode_of(const nb_options *options)
     return isatty(STDIN_FILENO) ? DIALOGUE : ONE_PROMPT;
 }
 
-/* A job file has its data and its seed for training, so beside one those are passed over. */
+/* A job file has data, columns and a seed for training, so beside one those may have no effect. */
 static bool check_options(const nb_options *options, nb_error *err)
 {
     const mode m = mode_of(options);
@@ -52,8 +53,7 @@ static bool check_options(const nb_options *options, nb_error *err)
          "needs the chat template, which --raw leaves out; give only one of them"},
         {"raw", m == DATA,
          "cannot go with --data, as a row's shape decides whether it is a chat; to change that, "
-         "use "
-         "--columns"},
+         "use --columns"},
         {"raw", m == DIALOGUE && options->raw, "needs --prompt, as a chat uses the template"},
         {"json", m == DIALOGUE && options->json, "needs --prompt or --data"},
     };
@@ -66,6 +66,8 @@ static bool check_options(const nb_options *options, nb_error *err)
         json_decref(stop);
         if (!is_usable)
             return nb_fail(err, "--stop is empty or not UTF-8; give some text");
+        if (strstr(options->stops.items[i], "\\n"))
+            nb_warn("--stop has a backslash and an n, and no line end; for that, type $'\\n'");
     }
     if (is_greedy && !has_job_file && nb_option_is_stated(options, "seed"))
         nb_log("every --seed gives the same text without a --temperature above 0");
@@ -130,22 +132,36 @@ static bool pack(generation *g, nb_error *err)
 
 /* -- The three ways to ask -- */
 
-/* Without the line end that `echo` adds. */
-static bool read_piped_prompt(nb_buffer *prompt, nb_error *err)
+/* Without what `echo` or an editor adds: a byte order mark, and the last line end. */
+static const char *bare_text(nb_buffer *text)
+{
+    if (nb_slice_ends_with(nb_slice_of_buffer(text), nb_slice_of_text("\r\n")))
+        nb_buffer_truncate(text, text->size - 2);
+    else if (nb_slice_ends_with(nb_slice_of_buffer(text), nb_slice_of_text("\n")))
+        nb_buffer_truncate(text, text->size - 1);
+    const nb_slice mark = nb_slice_of_text(NB_BYTE_ORDER_MARK);
+    return text->data + (nb_slice_starts_with(nb_slice_of_buffer(text), mark) ? mark.size : 0);
+}
+
+/* Returns the prompt, which lies in `input`, or NULL. */
+static const char *read_piped_prompt(nb_buffer *input, nb_error *err)
 {
     enum { MOST_BYTES = 64 * NB_MAX_MICRO_BATCH_TOKENS };
     char block[4096];
-    for (size_t size; prompt->size <= MOST_BYTES && (size = fread(block, 1, sizeof block, stdin));)
-        nb_buffer_append(prompt, block, size);
-    if (prompt->size > 0 && prompt->data[prompt->size - 1] == '\n')
-        nb_buffer_truncate(prompt, prompt->size - 1);
-    if (prompt->size == 0)
-        return nb_fail(err,
-                       "there is nothing to answer; give --prompt or --data, pipe a prompt in, "
-                       "or run this on a terminal for a chat");
-    return (prompt->size <= MOST_BYTES && strlen(prompt->data) == prompt->size) ||
-           nb_fail(err, "standard input is too long for a prompt, or is no text; for a file of "
-                        "rows, use --data");
+    nb_buffer_append_text(input, "");
+    for (size_t size; input->size <= MOST_BYTES && (size = fread(block, 1, sizeof block, stdin));)
+        nb_buffer_append(input, block, size);
+    if (input->size > MOST_BYTES || strlen(input->data) != input->size) {
+        nb_fail(err, "standard input is too long for a prompt, or is no UTF-8 text; for a file of "
+                     "rows, use --data");
+        return NULL;
+    }
+    const char *prompt = bare_text(input);
+    if (*prompt)
+        return prompt;
+    nb_fail(err, "there is nothing to answer; give --prompt or --data, pipe a prompt in, or run "
+                 "this on a terminal for a chat");
+    return NULL;
 }
 
 static bool encode_prompt(generation *g, nb_question *question, const char *prompt, nb_error *err)
@@ -180,14 +196,31 @@ static bool answer_prompt(generation *g, const char *prompt, nb_error *err)
     return ok;
 }
 
+/* The record lacks training's --columns, and without them the same rows can have another shape. */
+static void warn_if_unlike_training(const generation *g, const nb_exam *exam)
+{
+    const nb_trained *trained = &g->model.trained;
+    const bool is_for_chats = trained->record.data && strcmp(trained->record.data, "chat") == 0;
+    const char *const remedy = "if its training had --columns, give the same here";
+    if (trained->is_raw && exam->chat_count > 0 && exam->plain_count == 0)
+        nb_warn("the rows are asked as chats, but the finetune is for plain text; %s", remedy);
+    if (is_for_chats && exam->plain_count > 0 && exam->chat_count == 0)
+        nb_warn("the rows are continued as plain text, but the finetune is for chats; %s", remedy);
+}
+
 static bool answer_data(generation *g, nb_error *err)
 {
+    const nb_list names = g->options->job.data;
+    /* A job file's own data is what was trained on, and its score would flatter. */
+    for (size_t i = 0; g->options->config && i < names.count; i++)
+        nb_log("answering the rows of %s", names.items[i]);
     const nb_asking asking = {g->tokenizer, g->chat, &g->answerer.rules.end_tokens,
                               .system = g->system, .prompts_are_chats = !reason_for_raw(g)};
     nb_exam exam = {0};
-    bool ok = nb_exam_read(&exam, g->options->job.data, &g->model.settings.rows, asking,
-                           &g->answerer, err) &&
-              pack(g, err) && nb_score_exam(&exam, &g->answerer, g->chat, g->options->json, err);
+    bool ok = nb_exam_read(&exam, names, &g->model.settings.rows, asking, &g->answerer, err);
+    if (ok)
+        warn_if_unlike_training(g, &exam);
+    ok = ok && pack(g, err) && nb_score_exam(&exam, &g->answerer, g->chat, g->options->json, err);
     nb_exam_close(&exam);
     return ok;
 }
@@ -210,10 +243,12 @@ bool nb_run_generate(const nb_options *options, nb_error *err)
         nb_dialogue_take_signals();
     nb_buffer piped = {0};
     generation g = {.options = options};
-    bool ok = (m != ONE_PROMPT || options->prompt || read_piped_prompt(&piped, err)) &&
-              open_model(&g, err);
+    const char *prompt = options->prompt;
+    if (m == ONE_PROMPT && !prompt)
+        prompt = read_piped_prompt(&piped, err);
+    bool ok = (m != ONE_PROMPT || prompt) && open_model(&g, err);
     if (ok && m == ONE_PROMPT)
-        ok = answer_prompt(&g, options->prompt ? options->prompt : piped.data, err);
+        ok = answer_prompt(&g, prompt, err);
     else if (ok)
         ok = m == DATA ? answer_data(&g, err) : hold_dialogue(&g, err);
     nb_answerer_close(&g.answerer);

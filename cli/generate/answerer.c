@@ -138,11 +138,14 @@ static bool take_draw(void *context, const nb_micro_batch *batch, int32_t exampl
     nb_reply_add(reply, &a->rules,
                  batch->draws[(int64_t)example * batch->draws_per_example + count - 1].token);
     const bool is_growing = reply->state == NB_REPLY_GROWING;
-    /* Nothing may be shown that came from a base which has changed. The run then fails. */
-    if ((!is_growing || r->is_single) && !nb_packed_model_check(a->base, &(nb_error){0}))
-        a->pulse.cancelled = true;
-    else if (!is_growing || r->is_single)
-        r->listener(r->context, reply);
+    if (!is_growing || r->is_single) {
+        /* Nothing may be shown that came from a base which has changed. The run then fails. */
+        const bool is_sound = nb_packed_model_check(a->base, &(nb_error){0});
+        if (is_sound)
+            r->listener(r->context, reply);
+        if (!is_sound || ferror(stdout))
+            a->pulse.cancelled = true;
+    }
     pthread_mutex_unlock(&r->lock);
     return is_growing && !a->is_interrupted;
 }
@@ -191,12 +194,15 @@ static bool grow_replies(nb_answerer *a, nb_reply *replies, int32_t count,
     return ok;
 }
 
-/* A base that has changed is the likely cause of any other failure. */
+/* A changed base or a failed write is the likely cause of any other failure. */
 bool nb_answerer_run(nb_answerer *a, nb_reply *replies, int32_t count, nb_reply_listener *listener,
                      void *context, nb_error *err)
 {
     bool ok = grow_replies(a, replies, count, listener, context, err);
-    return nb_packed_model_check(a->base, err) && ok;
+    return nb_packed_model_check(a->base, err) &&
+           (!ferror(stdout) || nb_fail(err, "cannot write to standard output; if it is a file, "
+                                            "make room on its disk")) &&
+           ok;
 }
 
 /* Cancelling loses the cache, so it is only for a prompt that is still being read. */

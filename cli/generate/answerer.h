@@ -22,8 +22,8 @@ typedef struct {
     bool has_warned_of_length;
 } nb_answerer;
 
-/* Hears of each reply as it finishes, and of a lone one at each token, from one thread at a time.
- */
+/* Hears of each reply as it finishes, and of a lone one at each token. One thread calls it at a
+ * time. It may write to standard output, and the run ends once that has failed. */
 typedef void nb_reply_listener(void *context, nb_reply *reply);
 
 /* Refuses a prompt that the model cannot take. It needs no base yet. */

@@ -42,6 +42,8 @@ static bool keep(nb_exam *exam, int64_t id, const nb_question *q)
                       q->expected.size,
                       q->written.size};
     exam->count++;
+    exam->chat_count += q->has_answer && q->is_chat;
+    exam->plain_count += q->has_answer && !q->is_chat;
     return write_all(exam->file, &h, sizeof h) &&
            write_all(exam->file, q->prompt.ids, h.prompt_count * sizeof(int32_t)) &&
            write_all(exam->file, q->end_tokens.ids, h.end_token_count * sizeof(int32_t)) &&

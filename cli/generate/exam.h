@@ -12,6 +12,7 @@
 typedef struct {
     FILE *file;
     int64_t count;
+    int64_t chat_count, plain_count; /* of those with an answer */
 } nb_exam;
 
 /* Fills in the ignored keys of `asking` itself. Whatever the result, the exam must be closed. */

@@ -9,8 +9,8 @@
 #include "base/wording.h"
 #include "cli/view/json_output.h"
 
-/* What is in memory at once, for each device. Its last replies run in ever smaller company, so it
- * is many times what a device decodes together. */
+/* A round is what is in memory at once, for each device. Its last replies are decoded only a few
+ * at a time, which is slow, so it has many times what a device decodes together. */
 enum { ROUND_ROWS = 1024, ROUND_TOKENS = 1 << 22 };
 
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
     bool prints_json;
     nb_reply *replies; /* of this round */
     int32_t reply_count, reported_count;
-    int64_t finished_count, token_count, cut_count, scored_count, match_count;
+    int64_t finished_count, token_count, cut_count, match_count;
 } scoring;
 
 static void report(scoring *s, const nb_reply *reply)
@@ -32,7 +32,6 @@ static void report(scoring *s, const nb_reply *reply)
                    nb_question_is_answered_by(question, s->chat, nb_slice_of_buffer(&text));
     s->token_count += (int64_t)reply->tokens.count;
     s->cut_count += reply->state == NB_REPLY_CUT;
-    s->scored_count += question->has_answer;
     s->match_count += matches;
 
     nb_progress_clear();
@@ -85,12 +84,9 @@ bool nb_score_exam(nb_exam *exam, nb_answerer *answerer, const nb_chat *chat, bo
 {
     scoring s = {exam, &answerer->rules, chat, .prints_json = prints_json};
     const double start_seconds = nb_now_seconds();
-    while (s.finished_count < exam->count) {
+    while (s.finished_count < exam->count)
         if (!run_round(&s, exam, answerer, err))
             return false;
-        if (ferror(stdout))
-            return nb_fail(err, "cannot write the answers to standard output");
-    }
     nb_progress_clear();
     nb_log("answered %" PRId64 " row%s with %" PRId64 " token%s in %.2f s", exam->count,
            nb_plural(exam->count), s.token_count, nb_plural(s.token_count),
@@ -98,9 +94,12 @@ bool nb_score_exam(nb_exam *exam, nb_answerer *answerer, const nb_chat *chat, bo
     if (s.cut_count > 0)
         nb_log("%" PRId64 " of them reached --max-new-tokens %d before an end token", s.cut_count,
                s.rules->max_new_tokens);
-    if (s.scored_count > 0)
-        nb_log("exact match: %" PRId64 " of %" PRId64 " (%.1f%%)", s.match_count, s.scored_count,
-               100 * (double)s.match_count / (double)s.scored_count);
+    const int64_t scored_count = exam->chat_count + exam->plain_count;
+    if (scored_count > 0 && scored_count < exam->count)
+        nb_log("%" PRId64 " of them had no answer to score against", exam->count - scored_count);
+    if (scored_count > 0)
+        nb_log("exact match: %" PRId64 " of %" PRId64 " (%.1f%%)", s.match_count, scored_count,
+               100 * (double)s.match_count / (double)scored_count);
     else
         nb_log("no row has an answer to score against; if one should, name its column, as in "
                "--columns answer=NAME");

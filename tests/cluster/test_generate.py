@@ -176,10 +176,47 @@ def test_a_system_message_that_the_template_drops_is_refused(generate, tmp_path)
     assert "drops the system message" in error_line(result)
 
 
-def test_a_piped_prompt_is_answered(generate):
-    piped = generate(launcher=["sh", "-c", 'echo "Who?" | "$@"', "sh"])
+@pytest.mark.parametrize("saved", [r"Who?\n", r"\357\273\277Who?\r\n"])
+def test_a_piped_prompt_is_answered(generate, saved):
+    piped = generate(launcher=["sh", "-c", 'printf "$0" | "$@"', saved])
 
     assert piped.stdout == generate(prompt="Who?").stdout
+
+
+@pytest.mark.parametrize("asked", [{"prompt": "a"}, {"rows": [chat("a", "b")]}])
+def test_a_failed_write_ends_the_run(generate, asked):
+    result = generate(launcher=["sh", "-c", '"$@" >/dev/full', "sh"], **asked, status=1)
+
+    assert "cannot write to standard output" in error_line(result)
+
+
+@pytest.mark.parametrize(
+    ("keys", "columns", "words"),
+    [
+        (("question", "answer"), "prompt=question,completion=answer", "asked as chats"),
+        (("prompt", "completion"), "question=prompt,answer=completion", "as plain text"),
+    ],
+)
+def test_rows_of_another_shape_than_in_training_are_pointed_out(
+    nibble, generate, settings, tmp_path, keys, columns, words
+):
+    rows = [dict(zip(keys, ("One?", " Two."), strict=True))]
+    job = {"data": write_rows(tmp_path / "train.jsonl", rows), "columns": columns, **ONE_THREAD}
+    adapter = nibble.train(model=settings["model"], batch_size=1, **job).folder
+
+    assert f"{words}, but the finetune" in generate(rows=rows, adapter=adapter).stderr
+    assert "but the finetune" not in generate(rows=rows, adapter=adapter, columns=columns).stderr
+
+
+def test_the_log_says_what_could_make_a_score_mislead(generate, tmp_path):
+    data = write_rows(tmp_path / "train.jsonl", [chat("a", "b"), chat("c")])
+    (tmp_path / "job.yaml").write_text(f"data: {data}")
+
+    log = generate(config=tmp_path / "job.yaml", stop=r"\n").stderr
+
+    assert f"answering the rows of {data}" in log
+    assert "1 of them had no answer" in log
+    assert "a backslash and an n" in log
 
 
 @pytest.fixture
