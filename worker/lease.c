@@ -169,10 +169,11 @@ static void start_upload(lease *l)
 static const nb_micro_batch *next_micro_batch(void *context, int32_t *index)
 {
     lease *l = context;
-    if (l->taken_count == l->count && !l->step.pulse->cancelled)
+    const nb_pulse *pulse = l->step.pulse;
+    if (l->taken_count == l->count && !pulse->cancelled)
         extend_lease(l);
     if (l->taken_count == l->count) {
-        if (l->outcome == NB_GO_ON && !l->step.pulse->cancelled)
+        if (l->outcome == NB_GO_ON && !pulse->cancelled)
             start_upload(l);
         return NULL;
     }

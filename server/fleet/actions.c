@@ -47,6 +47,7 @@ static void fail_step(nb_exchange *x, const nb_action *action, const char *worke
                       const Nibble__V1__FailureReport *report)
 {
     nb_error error;
+    NB_ASSERT(report || action->kind != NB_ACTION_STOP_FAILING);
     if (action->kind == NB_ACTION_STOP_FAILING)
         nb_fail(&error, "%.400s, also on a second try (worker %s); %s", report->reason, worker,
                 x->offer.is_driven ? "check the call and the learning rate"
@@ -111,6 +112,7 @@ static void carry_out(nb_exchange *x, const nb_action *action, const nb_fleet_ev
         x->phase = NB_STEP_COUNTED;
         break;
     case NB_ACTION_NOTE_RETRY:
+        NB_ASSERT(report);
         nb_exchange_warn(x, "%s: %.200s on worker %s; trying again",
                          place_of(x, action, report).text, report->reason, member->identity.name);
         break;

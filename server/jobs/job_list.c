@@ -51,13 +51,6 @@ nb_rpc_code nb_job_list_wait(nb_job_list *list, nb_call *call, nb_error *err)
     return NB_RPC_UNAVAILABLE;
 }
 
-void nb_job_list_let_go(nb_job_list *list, nb_listed_job *e)
-{
-    e->is_taken = false;
-    nb_job_list_start_waiting(list);
-    pthread_cond_broadcast(&list->changed);
-}
-
 nb_job_state nb_listed_job_state(const nb_listed_job *e)
 {
     if (e->record.state != NB_JOB_QUEUED)

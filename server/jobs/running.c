@@ -194,3 +194,10 @@ void nb_job_list_start_waiting(nb_job_list *list)
         pthread_detach(thread);
     }
 }
+
+void nb_job_list_let_go(nb_job_list *list, nb_listed_job *e)
+{
+    e->is_taken = false;
+    nb_job_list_start_waiting(list);
+    pthread_cond_broadcast(&list->changed);
+}

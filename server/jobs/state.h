@@ -65,8 +65,6 @@ nb_rpc_code nb_job_list_reach(const nb_job_list *list, nb_listed_job **entry, co
                               const nb_call *call, nb_error *err);
 /* Waits a little for a change. Not NB_RPC_OK once the call is over or the list is closed. */
 nb_rpc_code nb_job_list_wait(nb_job_list *list, nb_call *call, nb_error *err);
-/* Of a job that was taken. It starts whatever can now start. */
-void nb_job_list_let_go(nb_job_list *list, nb_listed_job *e);
 /* What it is while it cannot be borrowed. */
 nb_job_state nb_listed_job_state(const nb_listed_job *e);
 void nb_listed_job_free(nb_listed_job *e);
@@ -78,5 +76,7 @@ int nb_job_list_forget_removed(nb_job_list *list, const char *only_name);
 /* -- running.c -- */
 
 void nb_job_list_start_waiting(nb_job_list *list);
+/* Of a job that was taken. It starts whatever can now start. */
+void nb_job_list_let_go(nb_job_list *list, nb_listed_job *e);
 /* Whether it would be started at once if it joined the queue. */
 bool nb_job_list_would_start(const nb_job_list *list, int64_t value_count);
