@@ -18,9 +18,7 @@ static int64_t taps_used(const nb_convolution *c, int64_t t)
 /* The row of x that lies `back` tokens before token t. */
 static int64_t input_row(const nb_convolution *c, int64_t t, int64_t back)
 {
-    nb_limb limb = nb_limb_at(&c->forest, 0);
-    for (int64_t next = 1; limb.first_row + limb.row_count <= t; next++)
-        limb = nb_limb_at(&c->forest, next);
+    nb_limb limb = limb_of(&c->forest, t);
     int32_t position = limb.first_position + (int32_t)(t - back) - limb.first_row;
     return nb_row_at(&c->forest, limb, position);
 }

@@ -368,9 +368,7 @@ typedef struct {
 
 static seen_keys keys_of(const nb_attention *a, int64_t t)
 {
-    nb_limb limb = nb_limb_at(&a->forest, 0);
-    for (int64_t next = 1; limb.first_row + limb.row_count <= t; next++)
-        limb = nb_limb_at(&a->forest, next);
+    nb_limb limb = limb_of(&a->forest, t);
     int32_t end = a->cached_count + limb.first_position + (int32_t)t - limb.first_row + 1;
     int32_t count = a->window ? NB_MIN(a->window, end) : end;
     return (seen_keys){&a->forest, limb, end - count, count};
