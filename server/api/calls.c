@@ -52,12 +52,6 @@ struct nb_calls {
     char *other_name;
 };
 
-static nb_rpc_code refuse(nb_rpc_code code, const char *reason, nb_error *err)
-{
-    nb_fail(err, "%s", reason);
-    return code;
-}
-
 static size_t value_count(const nb_calls *c)
 {
     return (size_t)c->job->adapter->value_count;
@@ -76,7 +70,7 @@ static nb_rpc_code run_round(nb_calls *c, nb_open_step round, const nb_adapter *
         return NB_RPC_OK;
     return nb_exchange_ending(c->live->exchange) == NB_RUNNING
                ? NB_RPC_FAILED_PRECONDITION
-               : refuse(NB_RPC_UNAVAILABLE, "the job has been ended", err);
+               : nb_refuse(err, NB_RPC_UNAVAILABLE, "the job has been ended");
 }
 
 static nb_rpc_code await_resume(nb_calls *c, nb_error *err)
@@ -106,10 +100,11 @@ static nb_rpc_code find_weights(nb_calls *c, const nb_adapter **adapter,
     if (!weights || (!weights->frozen && !*weights->state))
         return NB_RPC_OK;
     if (weights->frozen && *weights->state)
-        return refuse(NB_RPC_INVALID_ARGUMENT, "name a frozen adapter or a state, not both", err);
+        return nb_refuse(err, NB_RPC_INVALID_ARGUMENT,
+                         "name a frozen adapter or a state, not both");
     /* A freeze may have been written, and the server killed before it counted. */
     if (weights->frozen > c->count)
-        return refuse(NB_RPC_NOT_FOUND, "no call has frozen that adapter yet", err);
+        return nb_refuse(err, NB_RPC_NOT_FOUND, "no call has frozen that adapter yet");
     uint64_t version =
         weights->frozen ? weights->frozen : nb_state_stamp(c->root, weights->state, c->live);
     char *name = nb_format("%" PRIu64 " %s", version, weights->state);
@@ -193,11 +188,10 @@ static nb_rpc_code add_gradient(nb_calls *c, const nb_loss_batch *data, nb_error
                                 .terms = {.is_summed = true, .policy = data->policy}};
     nb_rpc_code code = run_round(c, round, c->job->adapter, own, err);
     if (code == NB_RPC_OK && !is_first && !sums_fit(gradient, own, value_count(c)))
-        code =
-            refuse(NB_RPC_FAILED_PRECONDITION,
-                   "with the calls before it, the gradient is too large to sum; scale the weights "
-                   "down, or take a step first",
-                   err);
+        code = nb_refuse(
+            err, NB_RPC_FAILED_PRECONDITION,
+            "with the calls before it, the gradient is too large to sum; scale the weights "
+            "down, or take a step first");
     if (code == NB_RPC_OK)
         code = record(c, data->call, err);
     if (code == NB_RPC_OK && !is_first)
@@ -427,10 +421,10 @@ static nb_rpc_code finish(nb_calls *c, const nb_learn_call *call, nb_error *err)
 {
     nb_job *job = c->job;
     if (job->steps_done == 0)
-        return refuse(NB_RPC_FAILED_PRECONDITION,
-                      "the learner has taken no step, so it has no adapter to write; end it with "
-                      "nibble stop",
-                      err);
+        return nb_refuse(
+            err, NB_RPC_FAILED_PRECONDITION,
+            "the learner has taken no step, so it has no adapter to write; end it with "
+            "nibble stop");
     job->total_steps = job->steps_done;
     if (!nb_checkpoint_saver_save(c->live->saver, NULL, err) ||
         !nb_final_adapters_write(job, c->live->output, err) || record(c, call, err) != NB_RPC_OK) {
@@ -447,7 +441,7 @@ static nb_rpc_code apply(nb_calls *c, const nb_learn_call *call, nb_buffer *answ
     if (kind == NIBBLE__V1__LEARN_HEADER__CALL_FORWARD_BACKWARD)
         return forward_backward(c, call, answer, err);
     if (kind == NIBBLE__V1__LEARN_HEADER__CALL__NOT_SET || call->datum_count > 0)
-        return refuse(NB_RPC_INVALID_ARGUMENT, "the call is unknown, or takes no data", err);
+        return nb_refuse(err, NB_RPC_INVALID_ARGUMENT, "the call is unknown, or takes no data");
     nb_rpc_code code = await_resume(c, err);
     if (code != NB_RPC_OK)
         return code;

@@ -13,7 +13,6 @@ nb_handler nb_handle_pause, nb_handle_resume, nb_handle_save, nb_handle_stop, nb
 nb_handler nb_handle_submit, nb_handle_open_learner;
 nb_handler nb_handle_learn, nb_handle_encode, nb_handle_decode;
 
-nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason);
 nb_rpc_code nb_reply(nb_call *call, const ProtobufCMessage *reply, nb_error *err);
 nb_rpc_code nb_reply_empty(nb_call *call, nb_error *err);
 nb_rpc_code nb_reply_chunk(nb_call *call, const uint8_t *bytes, size_t size_bytes, nb_error *err);

@@ -12,7 +12,8 @@ static nb_rpc_code receive_data(nb_service *service, nb_call *call, nb_learn_cal
     for (;;) {
         size_t added_bytes = request->frames.size - *held_bytes;
         *held_bytes += added_bytes;
-        if ((service->call_bytes += added_bytes) > MAX_HELD_BYTES)
+        service->call_bytes += added_bytes;
+        if (service->call_bytes > MAX_HELD_BYTES)
             return nb_refuse(err, NB_RPC_RESOURCE_EXHAUSTED,
                              "the server holds too many calls; try again later");
         Nibble__V1__LearnPart *part = nb_call_receive(call, &nibble__v1__learn_part__descriptor);

@@ -2,12 +2,6 @@
 #include "base/clock.h"
 #include "server/service/handlers.h"
 
-nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason)
-{
-    nb_fail(err, "%s", reason);
-    return code;
-}
-
 nb_rpc_code nb_reply(nb_call *call, const ProtobufCMessage *reply, nb_error *err)
 {
     return nb_call_send(call, reply) ? NB_RPC_OK : nb_refuse(err, NB_RPC_CANCELLED, "cancelled");

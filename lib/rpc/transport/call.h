@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "base/error.h"
 #include "rpc/messages/message.h"
 
 typedef struct nb_call nb_call;
@@ -25,6 +26,9 @@ typedef enum {
     NB_RPC_DATA_LOSS = 15,
     NB_RPC_UNAUTHENTICATED = 16,
 } nb_rpc_code;
+
+/* Sets the error and returns the code, for a handler to return in turn. */
+nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason);
 
 /* False if the call is over; only its status says why. True does not mean delivered. */
 bool nb_call_send(nb_call *call, const ProtobufCMessage *message);
