@@ -8,7 +8,7 @@
 #include "cli/generate/dialogue.h"
 #include "cli/generate/scoring.h"
 #include "cli/view/json_output.h"
-#include "text/files/byte_stream.h"
+#include "text/files/text_file.h"
 
 typedef enum { ONE_PROMPT, DATA, DIALOGUE } mode;
 
@@ -132,36 +132,20 @@ static bool pack(generation *g, nb_error *err)
 
 /* -- The three ways to ask -- */
 
-/* Without what `echo` or an editor adds: a byte order mark, and the last line end. */
-static const char *bare_text(nb_buffer *text)
-{
-    if (nb_slice_ends_with(nb_slice_of_buffer(text), nb_slice_of_text("\r\n")))
-        nb_buffer_truncate(text, text->size - 2);
-    else if (nb_slice_ends_with(nb_slice_of_buffer(text), nb_slice_of_text("\n")))
-        nb_buffer_truncate(text, text->size - 1);
-    const nb_slice mark = nb_slice_of_text(NB_BYTE_ORDER_MARK);
-    return text->data + (nb_slice_starts_with(nb_slice_of_buffer(text), mark) ? mark.size : 0);
-}
-
-/* Returns the prompt, which lies in `input`, or NULL. */
-static const char *read_piped_prompt(nb_buffer *input, nb_error *err)
+/* Without the last line end, which `echo` or an editor adds. */
+static bool read_piped_prompt(nb_buffer *prompt, nb_error *err)
 {
     enum { MOST_BYTES = 64 * NB_MAX_MICRO_BATCH_TOKENS };
-    char block[4096];
-    nb_buffer_append_text(input, "");
-    for (size_t size; input->size <= MOST_BYTES && (size = fread(block, 1, sizeof block, stdin));)
-        nb_buffer_append(input, block, size);
-    if (input->size > MOST_BYTES || strlen(input->data) != input->size) {
-        nb_fail(err, "standard input is too long for a prompt, or is no UTF-8 text; for a file of "
-                     "rows, use --data");
-        return NULL;
-    }
-    const char *prompt = bare_text(input);
-    if (*prompt)
-        return prompt;
-    nb_fail(err, "there is nothing to answer; give --prompt or --data, pipe a prompt in, or run "
-                 "this on a terminal for a chat");
-    return NULL;
+    if (!nb_read_text_file(prompt, "/dev/stdin", MOST_BYTES, err))
+        return false;
+    if (prompt->size > 0 && prompt->data[prompt->size - 1] == '\n')
+        nb_buffer_truncate(prompt, prompt->size - 1);
+    if (prompt->size == 0)
+        return nb_fail(err,
+                       "there is nothing to answer; give --prompt or --data, pipe a prompt in, "
+                       "or run this on a terminal for a chat");
+    return strlen(prompt->data) == prompt->size ||
+           nb_fail(err, "standard input is no text; for a file of rows, use --data");
 }
 
 static bool encode_prompt(generation *g, nb_question *question, const char *prompt, nb_error *err)
@@ -243,12 +227,10 @@ bool nb_run_generate(const nb_options *options, nb_error *err)
         nb_dialogue_take_signals();
     nb_buffer piped = {0};
     generation g = {.options = options};
-    const char *prompt = options->prompt;
-    if (m == ONE_PROMPT && !prompt)
-        prompt = read_piped_prompt(&piped, err);
-    bool ok = (m != ONE_PROMPT || prompt) && open_model(&g, err);
+    bool ok = (m != ONE_PROMPT || options->prompt || read_piped_prompt(&piped, err)) &&
+              open_model(&g, err);
     if (ok && m == ONE_PROMPT)
-        ok = answer_prompt(&g, prompt, err);
+        ok = answer_prompt(&g, options->prompt ? options->prompt : piped.data, err);
     else if (ok)
         ok = m == DATA ? answer_data(&g, err) : hold_dialogue(&g, err);
     nb_answerer_close(&g.answerer);
