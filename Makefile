@@ -6,7 +6,7 @@ CONFIGURE := cmake --preset release --log-level=NOTICE
 ASSEMBLE := PYTHONPATH=tests .venv/test/bin/python deploy/gpu-bundle/assemble.py
 PEER := PYTHONPATH=tests .venv/peer/bin/python
 
-.PHONY: nibble arrow emulated suites package wheel demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
+.PHONY: nibble arrow emulated suites package wheel demo test test-long sanitized fuzz lint compare compare-experts compare-fp8 cute bench bench-text bench-wire bench-jobs bench-recovery bench-size gpu-estimate gpu-bundle gpu-bundle-proof clean
 # The targets share build/ and the package manager's lock. Ninja is parallel by itself.
 .NOTPARALLEL:
 
@@ -99,6 +99,9 @@ bench-wire: nibble .venv/test/installed
 	@$(INSTALL) cluster
 	PYTHONPATH=tests .venv/test/bin/python -m bench.wire
 	PYTHONPATH=tests .venv/test/bin/python -m bench.load
+
+bench-jobs: nibble .venv/test/installed
+	PYTHONPATH=tests .venv/test/bin/python -m bench.jobs
 
 bench-recovery: nibble .venv/test/installed
 	PYTHONPATH=tests .venv/test/bin/python -m bench.recovery

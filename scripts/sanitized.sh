@@ -38,5 +38,6 @@ cmake --build build/tsan
 for preset in asan tsan; do
     TEST_NIBBLE=build/$preset/nibble .venv/test/bin/pytest --numprocesses auto --dist loadfile \
         tests/cluster/test_{access,bad_steps,control,evaluation,fleet,monitoring}.py \
-        tests/cluster/test_{partition,protocol,resume,same_bytes}.py "$@"
+        tests/cluster/test_{partition,protocol,resume,same_bytes}.py \
+        tests/cluster/test_{jobs_together,job_queue,worker_of_jobs}.py "$@"
 done
