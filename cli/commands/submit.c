@@ -25,12 +25,16 @@ static bool send_header(nb_call *call, const nb_options *options, const nb_job_f
     Nibble__V1__SubmitHeader header = NIBBLE__V1__SUBMIT_HEADER__INIT;
     header.name = (char *)options->name;
     header.settings = list;
+    /* The server compares a model's folder with its own, and works in another folder than we do. */
+    char *folder = options->job.model ? realpath(options->job.model, NULL) : NULL;
     for (size_t i = 0; i < nb_option_count; i++) {
         const nb_option *option = &nb_option_table[i];
         if (!options->stated[i] || !travels_as_text(option))
             continue;
         const nb_list *field = (const void *)((const char *)options + option->offset);
         nb_list values = {(const char **)&options->stated[i], 1};
+        if (folder && strcmp(option->name, "model") == 0)
+            values.items = (const char **)&folder;
         if (nb_value_is_list(option->type))
             values = field == &options->job.skip_lines ? files->skip_lines : *field;
         Nibble__V1__Setting *setting = list[header.n_settings++] = &settings[i];
@@ -42,7 +46,9 @@ static bool send_header(nb_call *call, const nb_options *options, const nb_job_f
     Nibble__V1__SubmitPart part = NIBBLE__V1__SUBMIT_PART__INIT;
     part.part_case = NIBBLE__V1__SUBMIT_PART__PART_HEADER;
     part.header = &header;
-    return nb_call_send(call, &part.base);
+    bool is_open = nb_call_send(call, &part.base);
+    free(folder);
+    return is_open;
 }
 
 /* -- The files. A call that the server has ended takes no more, and its status says why. -- */

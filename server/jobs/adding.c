@@ -22,8 +22,8 @@ static nb_rpc_code check_name_is_free(const nb_job_list *list, const char *name,
     nb_listed_job *e = nb_job_list_find(list, name);
     if (!e || !nb_is_listed(e)) {
         bool may_resume = !is_learner && nb_call_caller(call)->role == NB_ROLE_ADMIN;
-        nb_queue_folder_clear_claim(list->hosting.queue, name);
-        return may_resume || !nb_queue_folder_has_output(list->hosting.queue, name)
+        nb_queue_folder_clear_claim(list->hosting->queue, name);
+        return may_resume || !nb_queue_folder_has_output(list->hosting->queue, name)
                    ? NB_RPC_OK
                    : refuse_as_taken(
                          name, "the server has a folder of that name, so choose another", err);
@@ -110,8 +110,8 @@ void nb_job_list_release(nb_job_list *list, const char *name)
 {
     nb_listed_job *e = find_reserved(list, name);
     if (!nb_is_listed(e))
-        nb_queue_folder_clear_claim(list->hosting.queue, name);
-    nb_queue_folder_tidy(list->hosting.queue, name, nb_is_listed(e) ? &e->record : NULL);
+        nb_queue_folder_clear_claim(list->hosting->queue, name);
+    nb_queue_folder_tidy(list->hosting->queue, name, nb_is_listed(e) ? &e->record : NULL);
     pthread_mutex_lock(&list->lock);
     nb_job_list_let_go(list, e);
     pthread_mutex_unlock(&list->lock);
@@ -119,7 +119,7 @@ void nb_job_list_release(nb_job_list *list, const char *name)
 
 bool nb_job_list_add(nb_job_list *list, nb_job_record *record, nb_hosted_job *hosted, nb_error *err)
 {
-    const nb_queue_folder *queue = list->hosting.queue;
+    const nb_queue_folder *queue = list->hosting->queue;
     nb_listed_job *e = find_reserved(list, record->name);
     pthread_mutex_lock(&list->lock);
     record->number = ++list->last_number;

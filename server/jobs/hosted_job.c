@@ -5,7 +5,9 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/memory.h"
+#include "base/wording.h"
 #include "server/monitor/status.h"
 
 nb_hosted_job *nb_hosted_job_new(const nb_hosting *hosting, const nb_job_record *record,
@@ -39,6 +41,27 @@ void nb_hosted_job_free(nb_hosted_job *hosted)
     free(hosted);
 }
 
+/* Before anything is allocated, since running out of memory would end the other jobs too. */
+static bool check_size(const nb_hosted_job *hosted, nb_error *err)
+{
+    const nb_job_settings *settings = &hosted->request.settings;
+    const nb_model_config *config = &hosted->hosting->base->config;
+    nb_lora lora = {.rank = settings->lora_rank};
+    if (settings->init_adapter) /* which --max-upload has bounded */
+        return true;
+    if (!nb_lora_set_targets(&lora, config, settings->target_modules, err))
+        return false;
+    nb_parameters table = nb_parameters_new(&lora, config);
+    double needed_bytes = nb_job_memory_bytes(table.value_count);
+    nb_parameters_free(&table);
+    return needed_bytes <= hosted->hosting->memory_bytes ||
+           nb_fail(err,
+                   "the adapter needs %s on the server, which has %s for jobs; lower --lora-r, or "
+                   "name fewer --target-modules",
+                   nb_bytes_text(needed_bytes).text,
+                   nb_bytes_text(hosted->hosting->memory_bytes).text);
+}
+
 bool nb_hosted_job_open(nb_hosted_job *hosted, bool is_learner, nb_error *err)
 {
     const nb_hosting *hosting = hosted->hosting;
@@ -54,7 +77,10 @@ bool nb_hosted_job_open(nb_hosted_job *hosted, bool is_learner, nb_error *err)
         .thread_count = hosting->thread_count,
         .activity = hosted->activity,
     };
-    hosted->live = nb_live_job_open(&options, err);
+    if (hosted->request.assumed_model)
+        nb_log("taking the server's %s for the model %.200s", hosting->base->model,
+               hosted->request.assumed_model);
+    hosted->live = check_size(hosted, err) ? nb_live_job_open(&options, err) : NULL;
     if (!hosted->live)
         return false;
     nb_live_job_join(hosted->live, hosting->fleet);

@@ -13,7 +13,16 @@ typedef struct {
     nb_job_host host;
     nb_upkeep upkeep;
     int thread_count;
+    double memory_bytes; /* that the server had for jobs, once its base was packed */
 } nb_hosting;
+
+/* The server's memory for a job whose adapter has so many values: the adapter in both its
+ * encodings, two moments, a sum or two, the best adapter, and a copy of most of that for a
+ * checkpoint. */
+static inline double nb_job_memory_bytes(int64_t value_count)
+{
+    return 48.0 * (double)value_count;
+}
 
 typedef struct {
     const nb_hosting *hosting;

@@ -62,7 +62,7 @@ nb_job_state nb_listed_job_state(const nb_listed_job *e)
 
 int nb_job_list_forget_removed(nb_job_list *list, const char *only_name)
 {
-    const nb_queue_folder *queue = list->hosting.queue;
+    const nb_queue_folder *queue = list->hosting->queue;
     int count = 0;
     for (nb_listed_job **link = &list->entries, *e; (e = *link);) {
         bool is_in_use = e->is_taken || e->waiter_count > 0 || e->loan_count > 0;
@@ -96,7 +96,7 @@ static void insert_by_number(nb_job_list *list, nb_listed_job *e)
 
 static bool read_entry(nb_job_list *list, const char *name, nb_error *err)
 {
-    const nb_queue_folder *queue = list->hosting.queue;
+    const nb_queue_folder *queue = list->hosting->queue;
     nb_job_record record;
     if (!nb_queue_folder_read(queue, &record, name, err))
         return nb_fail(err, "%s; or else move its folder away, and submit the job again",
@@ -113,10 +113,10 @@ static bool read_entry(nb_job_list *list, const char *name, nb_error *err)
     return true;
 }
 
-nb_job_list *nb_job_list_open(const nb_hosting *hosting, int most_running, nb_error *err)
+nb_job_list *nb_job_list_open(nb_hosting *hosting, int most_running, nb_error *err)
 {
     nb_job_list *list = nb_alloc(1, sizeof *list);
-    *list = (nb_job_list){.hosting = *hosting,
+    *list = (nb_job_list){.hosting = hosting,
                           .most_running = most_running,
                           .listener = nb_log_listener_of_thread(),
                           .lock = PTHREAD_MUTEX_INITIALIZER,
@@ -134,17 +134,17 @@ nb_job_list *nb_job_list_open(const nb_hosting *hosting, int most_running, nb_er
 
 bool nb_job_list_start(nb_job_list *list, nb_error *err)
 {
-    const nb_base *base = list->hosting.base;
+    const nb_base *base = list->hosting->base;
     pthread_mutex_lock(&list->lock);
     int unfinished_count = 0;
     for (const nb_listed_job *e = list->entries; e; e = e->next)
         unfinished_count += nb_is_waiting(e);
     list->is_started = nb_queue_folder_set_base(
-        list->hosting.queue, base->model, nb_model_source_commit(base->source),
+        list->hosting->queue, base->model, nb_model_source_commit(base->source),
         nb_fingerprint_weights(base->packed), unfinished_count > 0, err);
     if (list->is_started && unfinished_count > 0)
         nb_log("going on with %d job%s", unfinished_count, nb_plural(unfinished_count));
-    list->free_bytes = (double)nb_available_memory_bytes();
+    list->free_bytes = list->hosting->memory_bytes = (double)nb_available_memory_bytes();
     nb_job_list_start_waiting(list);
     pthread_cond_broadcast(&list->changed);
     bool is_started = list->is_started;

@@ -10,8 +10,8 @@ enum { NB_MAX_LISTED_JOBS = 1024 };
 
 typedef struct nb_job_list nb_job_list;
 
-/* Reads the queue. Nothing runs until it is started. */
-nb_job_list *nb_job_list_open(const nb_hosting *hosting, int most_running, nb_error *err);
+/* Reads the queue. Nothing runs until it is started, which sets the memory of `hosting`. */
+nb_job_list *nb_job_list_open(nb_hosting *hosting, int most_running, nb_error *err);
 /* Once the base is packed. Refuses a base that is not that of the unfinished jobs. */
 bool nb_job_list_start(nb_job_list *list, nb_error *err);
 /* For a process that is about to die: saves the running jobs, and starts no other. */

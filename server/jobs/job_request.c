@@ -141,11 +141,18 @@ static char *last_part(const char *model)
     return nb_format("%.*s", (int)(model + end - start), start);
 }
 
-/* A client cannot know where the server keeps a folder, so that one is known by its name. */
+/* Two folders of one name may hold different models, so a client's folder must be the very one. A
+ * name on the hub is taken for a copy in a folder of that name. */
 static bool names_base(const char *model, const nb_base *base)
 {
     if (nb_model_source_commit(base->source))
         return strcasecmp(model, base->model) == 0;
+    if (*model == '/') {
+        char *folder = realpath(base->model, NULL);
+        bool is_same = folder && strcmp(model, folder) == 0;
+        free(folder);
+        return is_same;
+    }
     char *given = last_part(model), *own = last_part(base->model);
     bool is_same = strcmp(given, own) == 0;
     free(own);
@@ -172,6 +179,8 @@ static bool take_base(parser *p, const nb_base *base, nb_error *err)
             "all of this server's jobs share its --%s, and the job asks for another; leave "
             "that out, or submit it to another server",
             other);
+    if (settings->model && *settings->model != '/' && !nb_model_source_commit(base->source))
+        p->request->assumed_model = settings->model;
     settings->model = base->model;
     settings->quant = base->quant;
     settings->is_quant_stated = true;

@@ -16,7 +16,8 @@ typedef struct {
 typedef struct {
     nb_job_settings settings;
     nb_upkeep upkeep;
-    nb_list texts; /* that the settings borrow */
+    const char *assumed_model; /* the name for which the base's folder is taken, or NULL */
+    nb_list texts;             /* that the settings borrow */
 } nb_job_request;
 
 /* {NAME: [VALUE]}, which the caller releases. */

@@ -162,7 +162,7 @@ static nb_rpc_code await_job(nb_job_list *list, nb_listed_job *e, nb_call *call,
 static nb_rpc_code open_at_rest(nb_job_list *list, nb_job_loan *loan, nb_error *err)
 {
     const nb_job_record *record = &loan->entry->record;
-    loan->hosted = nb_hosted_job_new(&list->hosting, record, err);
+    loan->hosted = nb_hosted_job_new(list->hosting, record, err);
     if (!loan->hosted)
         return NB_RPC_FAILED_PRECONDITION;
     const nb_log_listener *own = nb_log_listener_of_thread();
@@ -240,7 +240,7 @@ static nb_rpc_code record_state(nb_job_list *list, nb_listed_job *e, nb_job_stat
     changed.state = state;
     changed.number = state == NB_JOB_QUEUED ? ++list->last_number : changed.number;
     pthread_mutex_unlock(&list->lock);
-    bool ok = nb_queue_folder_write(list->hosting.queue, &changed, err);
+    bool ok = nb_queue_folder_write(list->hosting->queue, &changed, err);
     pthread_mutex_lock(&list->lock);
     if (!ok)
         return NB_RPC_INTERNAL;

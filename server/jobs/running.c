@@ -7,18 +7,8 @@
 #include "rpc/messages/message.h"
 #include "server/jobs/state.h"
 
-enum {
-    /* The adapter in both its encodings, two moments, a sum or two, the best adapter, and a copy of
-     * most of that for a checkpoint. */
-    BYTES_A_VALUE = 48,
-    /* A learner whose client has been silent for this long makes room for a job that waits. */
-    PARKING_MS = 60000,
-};
-
-static double needed_bytes(int64_t value_count)
-{
-    return (double)value_count * BYTES_A_VALUE;
-}
+/* A learner whose client has been silent for this long makes room for a job that waits. */
+enum { PARKING_MS = 60000 };
 
 /* The first one always has room, so the queue never stands still. */
 static bool has_room(const nb_job_list *list, int64_t value_count)
@@ -26,7 +16,7 @@ static bool has_room(const nb_job_list *list, int64_t value_count)
     int count = list->running_count - list->stranded_count;
     return list->is_started && !list->is_closed &&
            (count == 0 ||
-            (count < list->most_running && needed_bytes(value_count) <= list->free_bytes));
+            (count < list->most_running && nb_job_memory_bytes(value_count) <= list->free_bytes));
 }
 
 static nb_listed_job *first_waiting(const nb_job_list *list)
@@ -71,13 +61,13 @@ static bool rest(void *context, int64_t duration_ms)
     }
     bool is_given_up = e->is_given_up;
     pthread_mutex_unlock(&list->lock);
-    return !is_given_up && list->hosting.host.rest(list->hosting.host.context, duration_ms);
+    return !is_given_up && list->hosting->host.rest(list->hosting->host.context, duration_ms);
 }
 
 static char *name_access(void *context, const nb_live_job *live)
 {
     const nb_listed_job *e = context;
-    const nb_job_host *server = &e->list->hosting.host;
+    const nb_job_host *server = &e->list->hosting->host;
     return server->name_access(server->context, live);
 }
 
@@ -146,12 +136,12 @@ static void *run_to_its_end(void *argument)
 {
     nb_listed_job *e = argument;
     nb_job_list *list = e->list;
-    const nb_queue_folder *queue = list->hosting.queue;
+    const nb_queue_folder *queue = list->hosting->queue;
     const nb_log_listener *of_server = list->listener;
     nb_log_set_listener(of_server);
     nb_error err;
     nb_hosted_job *hosted =
-        e->loaded ? e->loaded : nb_hosted_job_new(&list->hosting, &e->record, &err);
+        e->loaded ? e->loaded : nb_hosted_job_new(list->hosting, &e->record, &err);
     e->loaded = NULL;
     Nibble__V1__Status *status = NULL;
     if (hosted) {
@@ -175,7 +165,7 @@ static void *run_to_its_end(void *argument)
     list->running_count--;
     list->stranded_count -= e->is_stranded;
     e->is_running = e->is_stranded = e->is_given_up = false;
-    list->free_bytes += needed_bytes(e->record.value_count);
+    list->free_bytes += nb_job_memory_bytes(e->record.value_count);
     nb_job_list_let_go(list, e);
     pthread_mutex_unlock(&list->lock);
     return NULL;
@@ -187,7 +177,7 @@ void nb_job_list_start_waiting(nb_job_list *list)
     for (nb_listed_job *e; (e = first_waiting(list)) && has_room(list, e->record.value_count);) {
         e->is_taken = e->is_running = true;
         list->running_count++;
-        list->free_bytes -= needed_bytes(e->record.value_count);
+        list->free_bytes -= nb_job_memory_bytes(e->record.value_count);
         pthread_t thread;
         bool is_started = nb_thread_start(&thread, run_to_its_end, e);
         NB_ASSERT(is_started);

@@ -27,7 +27,7 @@ typedef struct nb_listed_job {
 } nb_listed_job;
 
 struct nb_job_list {
-    nb_hosting hosting;
+    nb_hosting *hosting;
     int most_running;
     const nb_log_listener *listener; /* the server's */
 

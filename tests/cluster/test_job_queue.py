@@ -10,6 +10,7 @@ import grpc  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 import pytest
 
+from support import isolation
 from support.chats import TEMPLATE, TURN_END, TURN_START, chat
 from support.client import Client, Code, pb, refusal
 from support.data import token_rows, write_rows
@@ -141,6 +142,8 @@ def test_a_slice_is_submitted_as_its_rows(server, job, tmp_path):
 def test_a_bad_job_is_refused_to_its_clients_face_and_leaves_nothing(server, job, tmp_path):
     bad_rows = write_rows(tmp_path / "bad.jsonl", [ROWS[0], {"input_ids": [99999, 1]}])
     large = write_rows(tmp_path / "large.jsonl", ROWS * 100)
+    namesake = tmp_path / "elsewhere" / server.model.name
+    namesake.mkdir(parents=True)
     server.serve(max_upload="16KiB")
 
     for change, told in [
@@ -148,12 +151,34 @@ def test_a_bad_job_is_refused_to_its_clients_face_and_leaves_nothing(server, job
         ({"data": large}, r"over 16.*--max-upload"),
         ({"target_modules": "no_proj"}, "no_proj"),
         ({"model": "some/other"}, "this server holds"),
+        ({"model": namesake}, "this server holds"),
         ({"quant": "none"}, "share its --quant"),
         ({"name": "../up"}, "--name"),
     ]:
         assert re.search(told, server.refusal("submit", **{"name": "bad", **job, **change}))
         assert traces(server) == set()
     assert server.jobs() == []
+
+
+def test_a_model_is_the_servers_folder_or_a_name_on_the_hub_that_ends_like_it(server, job):
+    server.serve()
+
+    by_folder = server.submit("a", **job, model=f"{server.model}/../{server.model.name}/")
+    by_name = server.submit("b", **job, model=f"owner/{server.model.name}")
+
+    assert "taking the server's" not in by_folder.stderr
+    assert f"taking the server's {server.model} for the model owner/" in by_name.stderr
+
+
+def test_a_job_waits_for_the_servers_memory_unless_it_could_never_fit(server, job, tmp_path):
+    (size,) = re.findall(r"(\d+) values", server.serve().submit("first", **job).stderr)
+    server.process.kill()
+    server.serve(launcher=isolation.with_memory(tmp_path / "meminfo", int(size) * 48 * 3 // 2))
+
+    server.submit("second", **job)
+
+    server.await_states(first="waiting", second="queued")
+    assert "lower --lora-r" in server.refusal("submit", name="third", **{**job, "lora_r": 4})
 
 
 def test_no_client_can_name_a_path_on_the_server(server, job):

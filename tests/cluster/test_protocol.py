@@ -99,7 +99,10 @@ def test_welcome_describes_the_job(serve, job):
     assert not welcome.job.lora.use_rslora
     assert welcome.job.lora.modules == ["q_proj", "k_proj", "down_proj"]
     assert welcome.job.seed == 9
-    assert (welcome.job.max_micro_batch_tokens, welcome.job.max_example_tokens) == (ROW_TOKENS, ROW_TOKENS)
+    assert (welcome.job.max_micro_batch_tokens, welcome.job.max_example_tokens) == (
+        ROW_TOKENS,
+        ROW_TOKENS,
+    )
 
 
 def test_shards_match_their_hashes(serve):
@@ -569,7 +572,11 @@ def test_weights_of_a_half_give_the_gradient_of_a_step_with_twice_the_targets(ni
         ("job.lora.modules", None, "impossible job"),
         ("job.lora.modules", ["q_proj", "experts"], "impossible job"),
         ("job.lora.modules", ["model.layers.2.mlp.up_proj"], "impossible job"),
-        ("job.lora.modules", ["q_proj", "v_proj", "down_proj"], "lays the adapter out in another way"),
+        (
+            "job.lora.modules",
+            ["q_proj", "v_proj", "down_proj"],
+            "lays the adapter out in another way",
+        ),
         ("job.lora.parameters_hash", None, "lays the adapter out in another way"),
         ("shards", None, "impossible job"),
         ("shards", [{"hash": b"../short", "size_bytes": 1}] * 4, "impossible job"),

@@ -36,6 +36,15 @@ def without_privileges() -> tuple[str, ...]:
     return launcher
 
 
+def with_memory(file: Path, size_bytes: int) -> tuple[str, ...]:
+    """The words that make a command find so much memory available. It writes `file` for that."""
+    file.write_text(f"MemAvailable: {size_bytes // 1024} kB\n")
+    script = 'mount --bind "$0" /proc/meminfo && exec "$@"'
+    launcher = (*_AS_OWN_ROOT, "--mount", "sh", "-c", script, str(file))
+    require("a mount namespace", *launcher, "true")
+    return launcher
+
+
 @contextlib.contextmanager
 def mode(path: Path, bits: int) -> Iterator[None]:
     before = path.stat().st_mode
