@@ -98,9 +98,3 @@ void nb_call_cancel(nb_call *call)
 {
     grpc_call_cancel(call->handle, NULL);
 }
-
-nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason)
-{
-    nb_fail(err, "%s", reason);
-    return code;
-}

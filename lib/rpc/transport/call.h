@@ -28,7 +28,11 @@ typedef enum {
 } nb_rpc_code;
 
 /* Sets the error and returns the code, for a handler to return in turn. */
-nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason);
+static inline nb_rpc_code nb_refuse(nb_error *err, nb_rpc_code code, const char *reason)
+{
+    nb_fail(err, "%s", reason);
+    return code;
+}
 
 /* False if the call is over; only its status says why. True does not mean delivered. */
 bool nb_call_send(nb_call *call, const ProtobufCMessage *message);
