@@ -71,9 +71,10 @@ static bool send_file(nb_call *call, const nb_job_file *file, bool *is_open, nb_
     uint8_t *chunk = nb_alloc(NB_CHUNK_BYTES, 1);
     part.part_case = NIBBLE__V1__SUBMIT_PART__PART_DATA;
     double sent_bytes = 0;
-    for (size_t size_bytes; *is_open && (size_bytes = fread(chunk, 1, NB_CHUNK_BYTES, in)) > 0;) {
+    for (size_t size_bytes = NB_CHUNK_BYTES; *is_open && size_bytes == NB_CHUNK_BYTES;) {
+        size_bytes = fread(chunk, 1, NB_CHUNK_BYTES, in);
         part.data = (ProtobufCBinaryData){size_bytes, chunk};
-        *is_open = nb_call_send(call, &part.base);
+        *is_open = size_bytes == 0 || nb_call_send(call, &part.base);
         sent_bytes += (double)size_bytes;
         if (sent_bytes < (double)file->size_bytes)
             nb_progress("uploading", sent_bytes / (double)file->size_bytes, "%s", file->name);

@@ -99,13 +99,12 @@ nb_rpc_code nb_handle_learn(void *context, nb_call *call, const void *message, n
 /* -- Text -- */
 
 /* One of the two requests is NULL. */
-static nb_rpc_code convert(const nb_service *service, nb_call *call,
+static nb_rpc_code convert(const nb_service *service, nb_call *call, const char *name,
                            const Nibble__V1__EncodeRequest *encode,
                            const Nibble__V1__DecodeRequest *decode, nb_error *err)
 {
     nb_named_job job;
-    nb_rpc_code code =
-        nb_borrow_learner(service, &job, encode ? encode->job : decode->job, call, err);
+    nb_rpc_code code = nb_borrow_learner(service, &job, name, call, err);
     if (code != NB_RPC_OK)
         return code;
     const nb_codec *codec;
@@ -123,10 +122,12 @@ static nb_rpc_code convert(const nb_service *service, nb_call *call,
 
 nb_rpc_code nb_handle_encode(void *context, nb_call *call, const void *message, nb_error *err)
 {
-    return convert(context, call, message, NULL, err);
+    const Nibble__V1__EncodeRequest *request = message;
+    return convert(context, call, request->job, request, NULL, err);
 }
 
 nb_rpc_code nb_handle_decode(void *context, nb_call *call, const void *message, nb_error *err)
 {
-    return convert(context, call, NULL, message, err);
+    const Nibble__V1__DecodeRequest *request = message;
+    return convert(context, call, request->job, NULL, request, err);
 }
