@@ -464,7 +464,8 @@ def test_both_sides_must_agree_to_do_without_tls(nibble, host, model, tmp_path):
 # -- Scripts --
 
 WAITING_SCRIPT = """
-import sys, nibble
+import signal, sys, nibble
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 nibble._connection.PATIENCE_S = 0.02
 client = nibble.connect(sys.argv[1]).get_training_client(sys.argv[2])
 future = client.optim_step(nibble.AdamParams())
