@@ -65,7 +65,7 @@ def test_grpcurl_needs_no_proto_file(nibble, small_job, conda_forge, tmp_path, i
     assert {"nibble.v1.ParameterServer", "grpc.health.v1.Health"} <= {
         *grpcurl("list").stdout.split()
     }
-    assert "It answers in every state" in grpcurl("describe").stdout
+    assert "Hands in the gradient sum of a lease" in grpcurl("describe").stdout
     assert "double loss = 4;" in grpcurl("describe", "nibble.v1.Status").stdout
     assert "not found" in grpcurl("describe", "nibble.v1.Nothing", check=False).stderr
     assert json.loads(grpcurl("grpc.health.v1.Health/Check").stdout) == {"status": "SERVING"}
