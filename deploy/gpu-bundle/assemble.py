@@ -21,6 +21,8 @@ from support.program import ROOT
 HERE = Path(__file__).parent
 PROGRAMS = ("nibble", "compare-runs", "time-sampling")
 SIZE_LIMIT_BYTES = 50_000_000
+# There is no room for these two. What they add is the engine's choice of layers, and no kernel's.
+CASES = [case for case in CUDA_CASES if case.name not in ("gemma4-upper", "qwen3_5-upper")]
 # The host's driver and NCCL are loaded into the same process, and were chosen to suit its own.
 HOST_LIBRARIES = re.compile(r"(libc|libm|libresolv|libgcc_s|libstdc\+\+)\.so")
 
@@ -94,7 +96,7 @@ def link_equal_files(folder: Path) -> None:
 
 def write_contents(folder: Path, build: Path, module: Path) -> None:
     copy_binaries(folder, build, module)
-    for case in CUDA_CASES:
+    for case in CASES:
         write_case(folder / "cases" / case.name, case)
     write_text_job(folder / "text")
     link_equal_files(folder)
