@@ -11,7 +11,6 @@
 #include "server/api/frozen.h"
 #include "server/api/loss_batch.h"
 #include "server/api/named_states.h"
-#include "server/storage/checkpoint_manifest.h"
 #include "server/storage/final_adapters.h"
 #include "server/storage/saved_job.h"
 #include "tensor/fixed_point.h"
@@ -263,10 +262,7 @@ static uint64_t oldest_saved_count(const nb_calls *c)
     nb_error ignored;
     if (nb_list_folder(folder, note_oldest, (void *)&oldest, &ignored) && oldest) {
         char *path = nb_format("%s/%s", folder, oldest);
-        json_t *manifest;
-        if (nb_checkpoint_manifest_verify(&manifest, path, NB_ANY_STEP, &ignored) == NB_WHOLE)
-            count = nb_saved_job_drive(nb_json_get(manifest, "job")).call_count;
-        json_decref(manifest);
+        count = nb_saved_job_call_count(path);
         free(path);
     }
     free(oldest);

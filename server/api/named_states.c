@@ -60,17 +60,6 @@ uint64_t nb_state_stamp(const char *root, const char *text, const nb_live_job *l
 
 /* -- Saving -- */
 
-static bool is_saved_by(const char *folder, uint64_t call_number)
-{
-    json_t *manifest;
-    bool is_whole =
-        nb_checkpoint_manifest_verify(&manifest, folder, NB_ANY_STEP, &(nb_error){0}) == NB_WHOLE;
-    bool is_own =
-        is_whole && nb_saved_job_drive(nb_json_get(manifest, "job")).call_count == call_number;
-    json_decref(manifest);
-    return is_own;
-}
-
 static void count_name(void *count, const char *name)
 {
     *(int *)count += *name != '.'; /* a draft is none */
@@ -125,7 +114,7 @@ nb_rpc_code nb_state_save(const nb_live_job *live, const char *name, uint64_t ca
     nb_list_folder(states, count_name, &count, err);
     nb_rpc_code code = NB_RPC_OK;
     if (nb_path_exists(folder)) {
-        code = is_saved_by(folder, call_number) ? NB_RPC_OK : NB_RPC_ALREADY_EXISTS;
+        code = nb_saved_job_call_count(folder) == call_number ? NB_RPC_OK : NB_RPC_ALREADY_EXISTS;
         nb_fail(err, "there is a state named %s already, and none is replaced; choose another name",
                 name);
     } else if (count >= NB_MAX_STATES) {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "server/job/fingerprint.h"
+#include "server/storage/checkpoint_manifest.h"
 
 json_t *nb_saved_job_format(const nb_job *job, const json_t *fingerprint,
                             const nb_device_history *devices, nb_drive drive)
@@ -25,6 +26,16 @@ nb_drive nb_saved_job_drive(const json_t *saved)
     const json_t *learner = nb_json_get(saved, "learner");
     return (nb_drive){(uint64_t)json_integer_value(nb_json_get(learner, "calls")),
                       (int32_t)json_integer_value(nb_json_get(learner, "adam_steps"))};
+}
+
+uint64_t nb_saved_job_call_count(const char *folder)
+{
+    json_t *manifest;
+    uint64_t count = 0;
+    if (nb_checkpoint_manifest_verify(&manifest, folder, NB_ANY_STEP, &(nb_error){0}) == NB_WHOLE)
+        count = nb_saved_job_drive(nb_json_get(manifest, "job")).call_count;
+    json_decref(manifest);
+    return count;
 }
 
 const char *nb_saved_job_commit(const nb_found_checkpoint *checkpoint, const char *model)

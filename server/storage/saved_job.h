@@ -14,6 +14,8 @@ const char *nb_saved_job_commit(const nb_found_checkpoint *checkpoint, const cha
 nb_device_history nb_saved_job_devices(const nb_found_checkpoint *checkpoint);
 
 nb_drive nb_saved_job_drive(const json_t *saved);
+/* The calls in a learner's checkpoint or state, or 0 unless the folder holds a whole one. */
+uint64_t nb_saved_job_call_count(const char *folder);
 
 /* Puts a job that was just opened where the checkpoint stands, but for its arrays. Brings the
  * checkpoint's `job` up to date, which can from then on be read as a fingerprint. */
