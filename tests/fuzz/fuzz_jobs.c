@@ -15,6 +15,7 @@
 #include "server/coordinator/scheduler.h"
 #include "server/service/service.h"
 #include "support/calls.h"
+#include "support/stopped_clock.h"
 #include "support/tokenizers.h"
 
 enum { SUBMIT, OPEN, LEARN, ENCODE, DECODE, STATUS, FETCH, PAUSE, RESUME, SAVE, STOP, KIND_COUNT };
@@ -32,21 +33,6 @@ static pthread_t worker_thread;
 /* -- Time stands still, a wait lasts a moment, and nothing waits for the disk -- */
 
 enum { MOMENT_NS = 1000000, SECOND_NS = 1000000000 };
-
-double nb_now_seconds(void)
-{
-    return 0;
-}
-
-double nb_unix_seconds(void)
-{
-    return 0;
-}
-
-int64_t nb_now_ms(void)
-{
-    return 0;
-}
 
 void nb_sleep_ms(int64_t duration_ms)
 {

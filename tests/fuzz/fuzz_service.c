@@ -11,6 +11,7 @@
 #include "rpc/messages/job_description.h"
 #include "server/service/service.h"
 #include "support/calls.h"
+#include "support/stopped_clock.h"
 
 /* Member ids are random, so an input writes these in their place. */
 static const uint64_t stand_ins[] = {0x4141414141414141, 0x4242424242424242};
@@ -30,21 +31,6 @@ static void put_in_worker_ids(uint8_t *message, size_t size_bytes)
         if (place)
             memcpy(place, &worker_ids[i], sizeof(uint64_t));
     }
-}
-
-double nb_now_seconds(void)
-{
-    return 0;
-}
-
-double nb_unix_seconds(void)
-{
-    return 0;
-}
-
-int64_t nb_now_ms(void)
-{
-    return 0;
 }
 
 void nb_sleep_ms(int64_t duration_ms)
